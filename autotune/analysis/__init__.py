@@ -1,0 +1,1 @@
+"""Whole jobs on one machine, built from the producer, the worker and the store."""

@@ -1,0 +1,65 @@
+"""The `autotune` command. Commands import what they need when they run, so that `autotune run` starts quickly."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+
+import click
+
+from autotune import tools
+from autotune.errors import AutotuneError, UsageError
+
+_COMMANDS = {
+    "tune": "tuning",
+    "submit": "tuning",
+    "worker": "worker",
+    "run": "run",
+    "status": "submissions",
+    "cancel": "submissions",
+    "report": "submissions",
+    "compare": "compare",
+    "store": "store",
+    "doctor": "doctor",
+}
+INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return getattr(importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name]}"), cmd_name)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="tinygrad-autotune")
+def autotune() -> None:
+    """Tune tinygrad's kernels once, and let every program compile with the result."""
+
+
+def main() -> None:
+    tools.extend_path()
+    try:
+        code = autotune.main(prog_name="autotune", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        code = 2
+    except click.ClickException as error:
+        code = _fail(error.format_message(), error.exit_code)
+    except AutotuneError as error:
+        code = _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+    except (click.Abort, KeyboardInterrupt):
+        code = _fail("interrupted", INTERRUPTED)
+    except OSError as error:
+        code = _fail(f"{error.filename}: {error.strerror}" if error.filename else os.strerror(error.errno or 0), 1)
+    sys.exit(code or 0)
+
+
+def _fail(message: str, code: int) -> int:
+    click.echo(f"autotune: {' '.join(message.split())}", err=True)
+    return code

@@ -1,0 +1,81 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from autotune.errors import UsageError
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+redis = click.option("--redis", "url", metavar="URL", help="Default: AUTOTUNE_REDIS_URL, or the embedded Redis.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on stdout.")
+local_device = click.option("--device", metavar="D", help="CPU, CL, AMD:1, ... Default: tinygrad's default device.")
+_POSITIVE = click.IntRange(1, 1 << 31)
+
+
+def _stacked(function: Callable[..., Any], *decorators: Decorator) -> Callable[..., Any]:
+    return functools.reduce(lambda decorated, decorator: decorator(decorated), reversed(decorators), function)
+
+
+def workload(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Passes the command one `source`: a built-in model, or the program after `--`."""
+    from autotune.workloads.models import DTYPES, MODELS, ModelSpec
+
+    @functools.wraps(command)
+    def with_source(model: str | None, program: tuple[str, ...], **given: Any) -> Any:
+        from autotune.workloads.capture import Command
+
+        sizes = {name: value for name in ("batch_size", "seq_len", "dtype") if (value := given.pop(name)) is not None}
+        if (model is None) == (not program):
+            raise UsageError("name one workload: --model NAME, or a program as in `-- python app.py`")
+        if program and sizes:
+            raise UsageError(f"--{next(iter(sizes)).replace('_', '-')} goes with --model; a program sets its own")
+        return command(source=Command(program) if model is None else ModelSpec(model, **sizes), **given)
+
+    return _stacked(
+        with_source,
+        click.option("--model", metavar="NAME", help=f"A built-in model: {', '.join(MODELS)}."),
+        click.option("--batch-size", type=_POSITIVE, metavar="N"),
+        click.option("--seq-len", type=_POSITIVE, metavar="N"),
+        click.option("--dtype", metavar="TYPE", help=f"{', '.join(DTYPES)}. Default: {DTYPES[0]}."),
+        click.argument("program", nargs=-1, metavar="[-- PROGRAM ...]"),
+    )
+
+
+def search_settings(command: Callable[..., Any]) -> Callable[..., Any]:
+    return _stacked(
+        command,
+        click.option("--beam-width", type=_POSITIVE, default=2, metavar="N", help="For beam. Default: 2."),
+        click.option(
+            "--rollouts", type=_POSITIVE, default=200, metavar="N", help="For mcts, per kernel. Default: 200."
+        ),
+        click.option("--seed", type=int, default=0, metavar="N", help="For mcts and random."),
+    )
+
+
+def terms(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Passes the command one `terms`."""
+    from autotune import settings
+    from autotune.types import STRATEGIES, Search, Terms
+
+    @functools.wraps(command)
+    def with_terms(strategy: str, budget: str | None, force: bool, **given: Any) -> Any:
+        how = Search(strategy, *(given.pop(name) for name in ("beam_width", "rollouts", "seed")))
+        return command(terms=Terms(how, None if budget is None else settings.budget_seconds(budget), force), **given)
+
+    return _stacked(
+        with_terms,
+        click.option("--strategy", default=STRATEGIES[0], metavar="NAME", help=f"{', '.join(STRATEGIES)}."),
+        click.option(
+            "--budget",
+            metavar="TIME",
+            help="Worker time per target, as in 90s, 10m or 2h. Default: 2m, and guided stops once its gains dry up.",
+        ),
+        search_settings,
+        click.option("--force", is_flag=True, help="Measure afresh what is already tuned. Records stay unless beaten."),
+    )

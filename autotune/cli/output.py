@@ -1,0 +1,114 @@
+"""How reports look: tables, live progress and JSON."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from autotune.fleet.status import Report, TargetReport
+
+_LINE_EVERY_S = 10.0
+
+
+def console(stderr: bool = False) -> Console:
+    """Markup is off, since labels and commands are users' text. Piped output is not squeezed into 80 columns."""
+    result = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not result.is_terminal:
+        result.width = 240
+    return result
+
+
+def print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2, default=dataclasses.asdict))
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    scale, unit = (1, "s") if seconds >= 1 or not seconds else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.{2 if seconds * scale < 10 else 1 if seconds * scale < 100 else 0}f} {unit}"
+
+
+def print_table(columns: str, rows: Iterable[Iterable[object]]) -> None:
+    """`columns` are separated by commas; those that start with `>` are aligned right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name in columns.split(","):
+        right = name.startswith(">")
+        table.add_column(name.lstrip(">"), justify="right" if right else "left", no_wrap=right, overflow="fold")
+    for row in rows:
+        table.add_row(*map(str, row))
+    console().print(table)
+
+
+def headline(report: Report) -> str:
+    if report.detail:
+        return report.detail
+    return f"{report.state}, {report.trials} trials, {report.speedup:.2f}x{'' if report.ended else ' so far'}"
+
+
+def print_report(report: Report, kernels: bool = True) -> None:
+    click.echo(f"{report.id}  {report.workload}: {headline(report)}")
+    for target in report.targets:
+        click.echo(f"\n{target.target}")
+        if kernels:
+            _print_kernels(target)
+        else:
+            for kernel in (kernel for kernel in target.kernels if kernel.reason):
+                click.echo(f"skipped {kernel.label} {kernel.shape}: {kernel.reason}")
+        times = f"{duration(target.default_s)} by default, {duration(target.tuned_s)} tuned"
+        effort = f"{target.trials} trials in {target.spent_s:.0f} s"
+        click.echo(f"Total: {times}, a speed-up of {target.speedup:.2f}x ({effort})")
+    for refusal in report.refused:
+        click.echo(f"refused {refusal}")
+
+
+def _print_kernels(target: TargetReport) -> None:
+    rows = (
+        (
+            kernel.label,
+            kernel.shape,
+            kernel.calls,
+            duration(kernel.default_s),
+            duration(kernel.tuned_s),
+            "-" if kernel.gflops is None else f"{kernel.gflops:.1f}",
+            " ".join(kernel.opts) or "none" if kernel.state == "tuned" else f"({kernel.state}) {kernel.reason}",
+        )
+        for kernel in target.kernels
+    )
+    print_table("label,shape,>calls,>default,>tuned,>GFLOPS,opts", rows)
+
+
+@contextlib.contextmanager
+def live_progress() -> Iterator[Callable[[Report], None]]:
+    """On stderr: a bar in a terminal, and elsewhere a line when the state changes and every few seconds."""
+    errors = console(stderr=True)
+    columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    bar = Progress(*columns, console=errors, transient=True, auto_refresh=False)
+    task, last = bar.add_task("", total=1), ("", 0.0)
+
+    def show(report: Report) -> None:
+        nonlocal last
+        if errors.is_terminal:
+            spent_s = min((target.spent_s for target in report.targets), default=0)
+            bar.start()  # not sooner, or it would draw over the output of a program that is being captured
+            bar.update(task, description=headline(report), completed=min(0.99, spent_s / report.budget_s), refresh=True)
+        elif report.state != last[0] or time.monotonic() - last[1] > _LINE_EVERY_S:
+            click.echo(f"{report.workload}: {headline(report)}", err=True)
+            last = report.state, time.monotonic()
+
+    try:
+        yield show
+    finally:
+        if errors.is_terminal:
+            bar.stop()

@@ -1,0 +1,107 @@
+"""`autotune tune` and `autotune submit`."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import signal
+from typing import TYPE_CHECKING
+
+import click
+
+from autotune.cli import INTERRUPTED, options
+from autotune.compiler.devices import DeviceName
+from autotune.errors import AutotuneError
+from autotune.processes import one_math_thread
+
+if TYPE_CHECKING:
+    from autotune.fleet.status import Report
+    from autotune.producer import Ticket
+    from autotune.types import Terms
+    from autotune.workloads.capture import Command
+    from autotune.workloads.models import ModelSpec
+
+
+@click.command()
+@options.workload
+@options.local_device
+@options.terms
+@options.redis
+@options.as_json
+def tune(source: ModelSpec | Command, device: str | None, terms: Terms, url: str | None, as_json: bool) -> int:
+    """Tune a workload on this machine and print the report.
+
+    Ctrl-C keeps what was found, and running it again resumes.
+    """
+    name = DeviceName.parse(device) if device is not None else DeviceName.from_environment()
+    one_math_thread()
+    from autotune.analysis import tune as job
+    from autotune.cli import output
+
+    logging.getLogger("autotune").addHandler(logging.NullHandler())  # the report says what was skipped
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with output.live_progress() as show:
+        report = job.tune(source, name, terms, url, show)
+    _print(report, as_json)
+    if report.state == "cancelled":
+        click.echo("autotune: stopped early; what was found is kept, and the same command resumes", err=True)
+        return INTERRUPTED
+    return 0
+
+
+@click.command()
+@options.workload
+@click.option("--device", metavar="D", help="The kind of device to tune for. Default: every target with a worker.")
+@options.terms
+@click.option("--wait", is_flag=True, help="Show progress until it ends, then print the report.")
+@options.redis
+@options.as_json
+def submit(
+    source: ModelSpec | Command, device: str | None, terms: Terms, wait: bool, url: str | None, as_json: bool
+) -> None:
+    """Queue a workload for the fleet and print the submission's id."""
+    if device is not None:
+        DeviceName.parse(device)
+    from autotune.producer import Producer
+
+    async def work() -> Report:
+        async with Producer(url) as producer:
+            ticket = await producer._submit(source, device, terms)
+            if not as_json:
+                click.echo(ticket.id)
+            return await (_follow(ticket) if wait else ticket.report())
+
+    report = asyncio.run(work())
+    if wait or as_json:
+        _print(report, as_json)
+    else:
+        for note in (report.detail, *(f"refused {refusal}" for refusal in report.refused)):
+            if note:
+                click.echo(f"autotune: {note}", err=True)
+    if wait and report.state == "cancelled":
+        raise AutotuneError(f"submission {report.id} was cancelled")
+
+
+async def _follow(ticket: Ticket) -> Report:
+    from autotune.cli import output
+
+    ending = asyncio.ensure_future(ticket.wait())
+    try:
+        with output.live_progress() as show:
+            while not ending.done():
+                show(await ticket.report())
+                await asyncio.wait([ending], timeout=0.5)
+    except asyncio.CancelledError:
+        click.echo(f"autotune: the fleet goes on; to stop it, run: autotune cancel {ticket.id}", err=True)
+        raise
+    finally:
+        ending.cancel()
+    return ending.result()
+
+
+def _print(report: Report, as_json: bool) -> None:
+    from autotune.cli import output
+
+    (output.print_json if as_json else output.print_report)(report)
+    if report.state == "failed":
+        raise AutotuneError(report.detail)

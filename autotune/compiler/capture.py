@@ -1,0 +1,104 @@
+"""Find the kernels that tensors need, or that a running program executes."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from tinygrad import Device, Tensor, tensor
+from tinygrad.engine import jit, realize
+from tinygrad.helpers import Context
+from tinygrad.schedule import create_linear_with_vars
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import UOp
+
+from autotune.compiler import codec, flags, label
+from autotune.errors import FormatError
+from autotune.types import Flags, Sighting
+
+
+def of_tensors(tensors: Iterable[Tensor]) -> list[Sighting]:
+    """The kernels that realizing these tensors would run. The tensors are left as they were."""
+    pending = [t.uop for t in tensors if not t.uop.is_virtual and not t.uop.has_buffer_identity()]
+    if not pending:
+        return []
+    # Tensor.linear_with_vars would point the tensors at buffers that nothing has filled.
+    with Context(CAPTURING=0, NO_MEMORY_PLANNER=1, SPEC=0):
+        linear, values = create_linear_with_vars(tensor.transform_to_call(UOp.sink(*pending))[0])
+    return _sightings(_count(linear), flags.current(), values)
+
+
+def watch(report: Callable[[list[Sighting]], None]) -> None:
+    """Report every execution in this process from now on, JIT replays included, and keep BEAM from searching."""
+    run_linear, jit_lower, replay = realize.run_linear, jit.jit_lower, jit.CapturedJit.__call__
+    lowered: weakref.WeakKeyDictionary[UOp, tuple[Counter[UOp], Flags]] = weakref.WeakKeyDictionary()
+
+    def run(linear: UOp, var_vals: dict[str, int] | None = None, *args: Any, **kwargs: Any) -> None:
+        if sightings := _sightings(_count(linear), flags.current(), var_vals or {}):
+            report(sightings)
+        run_linear(linear, var_vals, *args, **kwargs)
+
+    def lower(linear: UOp, *args: Any) -> UOp:
+        result = jit_lower(linear, *args)
+        lowered[result] = _count(linear), flags.current()
+        return result
+
+    def call(self: Any, input_uops: list[UOp], var_vals: dict[str, int]) -> Any:
+        if self._linear in lowered:
+            report(_sightings(*lowered[self._linear], var_vals))
+        return replay(self, input_uops, var_vals)
+
+    for owner, name, replacement in (
+        *((module, "run_linear", run) for module in (realize, tensor, jit)),
+        (jit, "jit_lower", lower),
+        (jit.CapturedJit, "__call__", call),
+        (realize, "pm_beam", realize.PatternMatcher([])),
+    ):
+        setattr(owner, name, replacement)
+
+
+def stand_in(kind: str) -> None:
+    """If a device of this kind will not open, compute on the CPU under its name. The name decides the schedule."""
+    get_class = Device.get_class
+
+    def open_or_stand_in(name: str) -> Any:
+        try:
+            device = get_class(name)(name)
+            device.renderer  # noqa: B018 - a card without its compiler is no use either
+        except Exception:
+            with Context(DEV=kind):  # drops a GPU renderer or arch that DEV may name
+                device = get_class("CPU")(name)
+                renderer = device.renderer
+            device._select_renderer = lambda: renderer
+        return device
+
+    patched: Any = Device
+    patched.get_class = lambda name: open_or_stand_in if name.split(":")[0] == kind else get_class(name)
+
+
+def _count(linear: UOp) -> Counter[UOp]:
+    return Counter(call.src[0] for call in linear.src if call.op is Ops.CALL and call.src[0].op is Ops.SINK)
+
+
+def _sightings(counts: Mapping[UOp, int], active: Flags, values: Mapping[str, int]) -> list[Sighting]:
+    found = []
+    for ast, calls in counts.items():
+        if described := _describe(ast):
+            data, name, shape, variables, refusal = described
+            used = {variable: values[variable] for variable in variables if variable in values}
+            found.append(Sighting(data, name, shape, active, calls, used, refusal))
+    return found
+
+
+@functools.cache
+def _describe(ast: UOp) -> tuple[bytes, str, str, list[str], str] | None:
+    if not codec.is_tunable(ast):
+        return None
+    try:
+        data, refusal = codec.encode(ast).data, ""
+    except FormatError as error:
+        data, refusal = b"", str(error)
+    return data, label.label(ast), label.shape(ast), [variable.expr for variable in ast.variables()], refusal

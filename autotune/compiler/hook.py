@@ -1,0 +1,110 @@
+"""Make tinygrad compile with stored opts, by wrapping the one function that every compile passes through."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from tinygrad import Device
+from tinygrad.codegen import do_to_program, to_program_cache, to_program_key
+from tinygrad.engine import realize
+from tinygrad.helpers import NUM_CPU_THREADS, Context, to_tuple
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import UOp
+
+from autotune.compiler import codec, flags, target
+from autotune.compiler.opts import threads_needed, with_opts
+from autotune.errors import FormatError, one_line
+from autotune.types import Flags, Opts, Target
+
+_stock = realize.lower_and_compile
+_Use = tuple[UOp, str, Flags]  # a kernel, the device that it runs on, and the flags that it compiles under
+
+
+class Source(Protocol):
+    def find(self, target: Target, kernels: Sequence[str]) -> Mapping[str, Opts | None]:
+        """The opts of each kernel that has a record. None means tinygrad's default."""
+
+    def failed(self, target: Target | None, kernel: str | None, reason: str) -> None:
+        """A record could not be used, or the lookup itself went wrong."""
+
+
+def install(source: Source) -> None:
+    patched: Any = realize
+    patched.lower_and_compile = _Hook(source)
+
+
+def uninstall() -> None:
+    realize.lower_and_compile = _stock
+
+
+class _Hook:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._chosen: dict[_Use, UOp] = {}  # hits and misses alike, so each is looked up once
+        self._unproven: dict[_Use, tuple[Target, str, Opts]] = {}  # hits that have not compiled yet
+
+    def __call__(self, linear: UOp) -> UOp:
+        try:
+            uses = self._look_up(linear)
+        except Exception as error:  # whatever goes wrong in here, the user's program must go on
+            self._source.failed(None, None, f"the lookup failed ({one_line(error)})")
+            return _stock(linear)
+        try:
+            return _stock(self._swap(linear, uses))
+        except Exception:
+            if not self._unproven:
+                raise
+            self._compile_one_by_one()
+        finally:
+            self._unproven.clear()
+        return _stock(self._swap(linear, uses))
+
+    def _look_up(self, linear: UOp) -> dict[UOp, _Use]:
+        calls = [call for call in linear.src if call.op is Ops.CALL and call.src[0].op is Ops.SINK]
+        active = flags.current() if calls else ()
+        uses = {call: (call.src[0], to_tuple(call.device)[0], active) for call in calls}
+        wanted: defaultdict[Target, list[tuple[_Use, str]]] = defaultdict(list)
+        for use in dict.fromkeys(uses.values()):
+            ast, device, _ = use
+            if use in self._chosen:
+                continue
+            self._chosen[use] = ast
+            if codec.is_tunable(ast):
+                try:
+                    wanted[target.of_device(device).with_flags(active)].append((use, codec.encode(ast).key))
+                except FormatError:
+                    continue  # no record can exist for a kernel that the codec refuses
+        for where, kernels in wanted.items():
+            found = self._source.find(where, [key for _, key in kernels])
+            for use, key in kernels:
+                if key in found:
+                    self._choose(use, where, key, found[key])
+        return uses
+
+    def _choose(self, use: _Use, where: Target, key: str, opts: Opts | None) -> None:
+        try:
+            self._chosen[use] = with_opts(use[0], opts)
+        except KeyError as error:
+            self._source.failed(where, key, f"a record names the unknown opt {error}")
+        else:
+            if opts is not None:
+                self._unproven[use] = where, key, opts
+
+    def _swap(self, linear: UOp, uses: Mapping[UOp, _Use]) -> UOp:
+        calls = (c.replace(src=(self._chosen[uses[c]], *c.src[1:])) if c in uses else c for c in linear.src)
+        return linear.replace(src=tuple(calls))
+
+    def _compile_one_by_one(self) -> None:
+        """One illegal opt aborts tinygrad's whole batch. Find the hits at fault and give them their default back."""
+        for use, (where, key, opts) in self._unproven.items():
+            ast, renderer = self._chosen[use], Device[use[1]].renderer
+            if (cache_key := to_program_key(ast, renderer)) in to_program_cache:
+                continue
+            try:
+                with Context(NUM_CPU_THREADS=max(NUM_CPU_THREADS.value, threads_needed(opts))):
+                    to_program_cache[cache_key] = do_to_program(ast, renderer)
+            except Exception as error:
+                self._chosen[use] = use[0]
+                self._source.failed(where, key, f"a record's opts do not compile ({one_line(error)})")

@@ -1,0 +1,122 @@
+"""Open a device, hold one kernel's buffers on it, and launch programs."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import dataclass
+from typing import Any
+
+from tinygrad import Device, Tensor
+from tinygrad.device import Buffer
+from tinygrad.dtype import AddrSpace, DType, dtypes
+from tinygrad.engine.realize import optimize_local_size
+from tinygrad.uop import Ops
+
+from autotune.compiler import codec, target
+from autotune.compiler.program import DeviceInfo, Program, Subject
+
+_MOST_LOADED = 8
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One of a kernel's buffers."""
+
+    index: int
+    size: int
+    dtype: str  # a numpy name, "bfloat16", or one of tinygrad's "float8_" names
+    written: bool
+
+
+def open_device(name: str | None) -> DeviceInfo:
+    name = Device.canonicalize(name)
+    renderer = pickle.dumps(Device[name].renderer)
+    return DeviceInfo(name, target.of_device(name), target.driver(name), target.runs_on_host_cores(name), renderer)
+
+
+def self_test(device: str) -> None:
+    """Compile and run a kernel whose answer is known."""
+    if (answer := (Tensor([1.0, 2.0, 3.0], device=device) * 2).sum().item()) != 12:
+        raise RuntimeError(f"2 * (1 + 2 + 3) came out as {answer}")
+
+
+class Rig:
+    """One kernel's buffers on a device, and the programs that were last launched on them."""
+
+    def __init__(self, device: str, subject: Subject) -> None:
+        self.subject = subject
+        self._device: Any = Device[device]
+        ast = codec.decode(subject.kernel, device)
+        nodes = ast.toposort()
+        params = [node for node in nodes if node.op is Ops.PARAM and node.arg.addrspace is not AddrSpace.ALU]
+        written = {node.src[0].buf_uop for node in nodes if node.op is Ops.STORE}
+        self.slots = [Slot(p.arg.slot, p.max_numel(), _dtype_name(p.dtype), p in written) for p in params]
+        self.float_types = {_dtype_name(node.dtype) for node in nodes if node.dtype in dtypes.floats}
+        self.bounds = {variable.expr: _bounds(variable) for variable in ast.variables()}
+
+        needed, limit = sum(p.max_numel() * p.dtype.itemsize for p in params), target.memory_bytes(device)
+        if limit is not None and needed > limit:
+            raise MemoryError(f"its buffers take {needed / 1e9:.1f} GB and the limit here is {limit / 1e9:.1f} GB")
+        try:
+            self._buffers = {p.arg.slot: Buffer(device, p.max_numel(), p.dtype).allocate() for p in params}
+        except OSError as error:
+            raise MemoryError(f"its buffers take {needed / 1e9:.1f} GB: {error}") from None
+        self._loaded: dict[str, tuple[Any, Any]] = {}
+
+    def write(self, slot: Slot, data: memoryview) -> None:
+        buffer = self._buffers[slot.index]
+        buffer.allocator._copyin(buffer._buf, data)
+        self._device.synchronize()
+
+    def read(self, slot: Slot, into: memoryview) -> None:
+        buffer = self._buffers[slot.index]
+        buffer.allocator._copyout(into, buffer._buf)
+
+    def load(self, program: Program) -> tuple[Any, Any]:
+        if (loaded := self._loaded.pop(program.binary, None)) is None:
+            lowered = pickle.loads(program.payload)  # from our own compile pool
+            if lowered.arg.local_size is None and (call := optimize_local_size(lowered.call(), lowered)):
+                lowered = call.src[0]
+            loaded = lowered.arg, self._device.runtime(lowered.to_elf())
+        self._loaded[program.binary] = loaded
+        if len(self._loaded) > _MOST_LOADED:
+            del self._loaded[next(iter(self._loaded))]
+        return loaded
+
+    def launch(self, program: Program, values: dict[str, int]) -> float:
+        """Run once and return the device's own time for it."""
+        info, runtime = self.load(program)
+        if hasattr(self._device, "invalidate_caches"):
+            self._device.invalidate_caches()
+        global_size, local_size = info.launch_dims(values)
+        buffers = [self._buffers[index]._buf for index in info.globals]
+        seconds = runtime(*buffers, global_size=global_size, local_size=local_size, vals=info.vals(values), wait=True)
+        return max(float(seconds), 1e-9)
+
+
+def _dtype_name(dtype: DType) -> str:
+    if dtype in dtypes.fp8s or dtype == dtypes.bool:
+        return dtype.name
+    if dtype == dtypes.bfloat16:
+        return "bfloat16"
+    return f"{'float' if dtypes.is_float(dtype) else 'uint' if dtypes.is_unsigned(dtype) else 'int'}{dtype.bitsize}"
+
+
+def _bounds(variable: Any) -> tuple[int, int]:
+    step = variable.arg.multiple_of or 1
+    return -(-int(variable.vmin) // step) * step, int(variable.vmax) // step * step
+
+
+def float8_values(name: str) -> list[float]:
+    """What each of the 256 bit patterns of an 8-bit float type stands for."""
+    from tinygrad.dtype import fp8_to_float
+
+    dtype = next(dtype for dtype in dtypes.fp8s if dtype.name == name)
+    return [fp8_to_float(bits, dtype) for bits in range(256)]
+
+
+def release_memory(device: str) -> None:
+    """Give back what dropped rigs held: tinygrad keeps freed buffers for reuse, and every kernel's sizes differ."""
+    allocator = Device[device].allocator
+    if hasattr(allocator, "free_cache"):
+        allocator.free_cache()

@@ -1,0 +1,67 @@
+"""Turn a kernel and its opts into a launchable program, with no device open."""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import os
+import pickle
+
+from tinygrad.codegen import do_to_program
+from tinygrad.helpers import NUM_CPU_THREADS, Context, ansistrip
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import UOp
+
+from autotune.compiler import anatomy, codec, flags
+from autotune.compiler.opts import from_native, threads_needed, with_opts
+from autotune.compiler.program import Program, Subject
+from autotune.types import Anatomy, Opts
+
+_COLLECT_AFTER_OBJECTS = 1_500_000
+
+
+class Lowerer:
+    """Lives in each process of the compile pool."""
+
+    def __init__(self) -> None:
+        # Lowering makes millions of short-lived nodes, and runs faster when the collector does not chase them.
+        gc.disable()
+        gc.freeze()
+
+    def use(self, device: str, renderer: bytes) -> None:
+        """`renderer` is a pickle from our own sandbox process, never from Redis."""
+        self._device, self._renderer = device, pickle.loads(renderer)
+
+    def anatomy(self, subject: Subject) -> Anatomy:
+        with flags.applied(subject.flags):
+            return anatomy.read(codec.decode(subject.kernel, self._device), self._renderer, subject.bindings)
+
+    def text(self, subject: Subject) -> str:
+        return codec.decode(subject.kernel, self._device).pyrender()
+
+    def lower(self, subject: Subject, opts: Opts | None) -> Program:
+        if gc.get_count()[0] > _COLLECT_AFTER_OBJECTS:
+            gc.collect()
+        start = _cpu_seconds()
+        ast = with_opts(codec.decode(subject.kernel, self._device), opts)
+        with flags.applied(subject.flags), Context(NUM_CPU_THREADS=max(NUM_CPU_THREADS.value, threads_needed(opts))):
+            program = do_to_program(ast, self._renderer)  # to_program would cache every candidate forever
+        sink, linear, source, binary = program.src
+        info = program.arg
+        # The name spells out the axes, so equal code under two names must hash the same.
+        code = source.arg.replace(info.function_name, "")
+        params = tuple(node for node in linear.src if node.op is Ops.PARAM)
+        launchable = program.replace(src=(UOp.sink(*params), linear.replace(src=params), source, binary))
+        return Program(
+            opts=from_native(sink.arg.applied_opts),
+            binary=hashlib.sha256(f"{code}{info.global_size}{info.local_size}".encode()).hexdigest()[:16],
+            name=ansistrip(info.name),
+            source=source.arg,
+            payload=pickle.dumps(launchable),
+            compile_s=_cpu_seconds() - start,
+        )
+
+
+def _cpu_seconds() -> float:
+    """Ours and the compiler's. Wall time would count the pauses for timing."""
+    return sum(os.times()[:4])

@@ -1,0 +1,35 @@
+"""What passes between a worker and its child processes. Plain data, so the worker never loads tinygrad."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from autotune.types import Bindings, Flags, Kernel, Opts, Target
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A kernel, set up as its workload runs it."""
+
+    kernel: Kernel
+    flags: Flags = ()
+    bindings: Bindings = ()
+
+
+@dataclass(frozen=True)
+class Program:
+    opts: Opts
+    binary: str  # a hash of the code and its launch sizes
+    name: str
+    compile_s: float
+    source: str = field(repr=False)
+    payload: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    target: Target
+    driver: str
+    on_host_cores: bool
+    renderer: bytes = field(repr=False)

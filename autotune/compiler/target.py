@@ -1,0 +1,163 @@
+"""What an open device is: its hardware model, renderer and compiler."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+import re
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from tinygrad import Device
+
+from autotune.compiler import version
+from autotune.types import Target, digest
+
+# tinygrad reads these once per process, so a worker cannot adopt a workload's values. They count as the compiler.
+_FIXED_SETTINGS = ("ALIGNED", "ALLOW_HALF8", "DMC", "EXPAND_SSA", "LLVMOPT", "THREADS")
+
+
+def of_device(name: str) -> Target:
+    """The target of a device, without flags. Opens the device."""
+    device = Device[name]
+    return _describe(device, device.renderer)
+
+
+def driver(name: str) -> str:
+    device: Any = Device[name]
+    interface = type(device.iface).__name__ if hasattr(device, "iface") else platform.system()
+    return getattr(device, "driver_version", None) or f"{interface} {platform.release()}"
+
+
+def runs_on_host_cores(name: str) -> bool:
+    """Whether other processes on this machine would slow the device's kernels."""
+    device: Any = Device[name]
+    if _kind(device) != "CL":
+        return _kind(device) in ("CPU", "PYTHON") or _is_mock(device)
+    from tinygrad.runtime.autogen import opencl
+
+    return bool(_cl_info(device, opencl.CL_DEVICE_TYPE) & opencl.CL_DEVICE_TYPE_CPU)
+
+
+def memory_bytes(name: str) -> int | None:
+    """How much one kernel's buffers may take, on a device that would promise more and then kill the process."""
+    if not runs_on_host_cores(name):
+        return None
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    group = Path("/sys/fs/cgroup/memory.max")
+    if group.is_file() and (text := group.read_text().strip()).isdigit():
+        limits.append(int(text))
+    return min(limits) // 3  # checking an output takes two more copies of it
+
+
+@functools.cache
+def _describe(device: Any, renderer: Any) -> Target:
+    model = _model(device)
+    arch = renderer.target.arch
+    settings = "".join(f" {name}={os.environ[name]}" for name in _FIXED_SETTINGS if name in os.environ)
+    return Target(
+        device=_kind(device),
+        model=f"emulated {model}" if _is_mock(device) or _kind(device) in ("PYTHON", "NULL") else model,
+        renderer=type(renderer).__name__.removesuffix("Renderer"),
+        arch=arch if len(arch) <= 40 else digest(arch),  # CL's is its whole list of extensions
+        compiler=_compiler(device, renderer.compiler) + settings,
+        tinygrad=version.build(),
+    )
+
+
+def _kind(device: Any) -> str:
+    # From the class, not the name: a CPU that stands in for a GPU during capture is still a CPU.
+    return type(device).__name__.removesuffix("Device").upper()
+
+
+def _is_mock(device: Any) -> bool:
+    interface = type(getattr(device, "iface", None)).__name__
+    return interface.startswith("MOCK") or device.renderer.target.interface.startswith("MOCK")
+
+
+def _model(device: Any) -> str:
+    match _kind(device):
+        case "CPU":
+            return _cpu_model()
+        case "CL":
+            return device.device_name
+        case "AMD":
+            return f"{device.arch} {device.cu_cnt} CUs, device {device.iface.props.get('device_id', 0):#x}"
+        case "CUDA":
+            from tinygrad.runtime.autogen import cuda
+
+            cuda.cuDeviceGetName(name := ctypes.create_string_buffer(256), len(name), device.cu_device)
+            return name.value.decode()
+        case "NV":
+            from tinygrad.runtime.ops_nv import nv_gpu
+
+            request = nv_gpu.NV2080_CTRL_GPU_GET_NAME_STRING_PARAMS()
+            reply = device.iface.rm_control(device.subdevice, nv_gpu.NV2080_CTRL_CMD_GPU_GET_NAME_STRING, request)
+            return bytes(reply.gpuNameString.ascii).partition(b"\0")[0].decode() or device.arch
+        case "METAL":
+            from tinygrad.runtime.ops_metal import from_ns_str
+
+            return from_ns_str(device.sysdevice.name())
+    return device.arch or _kind(device)
+
+
+def _cpu_model() -> str:
+    if platform.system() == "Darwin":
+        return _output("sysctl", "-n", "machdep.cpu.brand_string").strip()
+    with open("/proc/cpuinfo") as file:
+        first_core = file.read(8192).partition("\n\n")[0]
+    info = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_core.splitlines())}
+    # Virtual machines give one name to several generations, so the family and model numbers go in too.
+    numbers = (info[key] for key in ("cpu family", "model", "CPU implementer", "CPU part") if key in info)
+    return f"{info.get('model name', platform.machine())} {'/'.join(numbers)}"
+
+
+def _compiler(device: Any, compiler: Any) -> str:
+    if _kind(device) == "CL":
+        return f"OpenCL driver {_major(device.driver_version)}"
+    name = type(compiler).__name__.removesuffix("Compiler")
+    if name == "Clang":
+        banner = _output(os.environ.get("CC", "clang"), "--version")
+        return f"{'Apple ' if 'Apple' in banner else ''}clang {_major(banner.partition('version')[2])}"
+    if name.endswith("LLVM"):
+        from tinygrad.runtime.autogen import llvm
+
+        return f"LLVM {_ask_version(llvm.LLVMGetVersion, ctypes.c_uint, 3)}"
+    if name == "NVRTC":
+        from tinygrad.runtime.autogen import nvrtc
+
+        return f"NVRTC {_ask_version(nvrtc.nvrtcVersion, ctypes.c_int, 2)}"
+    if name == "HIP":
+        from tinygrad.runtime.autogen import comgr
+
+        return f"comgr {_ask_version(comgr.amd_comgr_get_version, ctypes.c_uint64, 2)}"
+    if name == "NVCC":
+        return f"nvcc {_major(_output('nvcc', '--version').partition('release')[2])}"
+    if name == "Metal":
+        return f"Metal on macOS {_major(platform.mac_ver()[0])}"
+    return name or "built-in"
+
+
+def _ask_version(function: Any, integer: Any, count: int) -> int:
+    parts = [integer() for _ in range(count)]
+    function(*map(ctypes.byref, parts))
+    return parts[0].value
+
+
+def _cl_info(device: Any, what: int) -> int:
+    from tinygrad.runtime.autogen import opencl
+
+    opencl.clGetDeviceInfo(device.cl_dev, what, 8, ctypes.byref(value := ctypes.c_uint64()), None)
+    return value.value
+
+
+def _major(text: str) -> str:
+    match = re.search(r"\d+", text)
+    return match[0] if match else "unknown"
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=30).stdout

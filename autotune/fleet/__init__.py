@@ -1,0 +1,1 @@
+"""Submissions, leases, the planner and the Redis that they live in. There is no coordinator process."""

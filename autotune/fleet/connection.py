@@ -1,0 +1,80 @@
+"""Reach the fleet's Redis, or the embedded one when no URL is set."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Self
+
+import redis
+from redis.backoff import ConstantBackoff
+from redis.retry import Retry
+
+from autotune import settings
+from autotune.errors import AutotuneError, UsageError, one_line
+from autotune.fleet.embedded import Embedded
+
+_CONNECT_S, _REPLY_S = 3.0, 15.0
+
+
+class Connection:
+    def __init__(self, url: str | None = None, retry_s: float = 0.0) -> None:
+        """Fails at once if Redis is away now. Later commands keep trying for `retry_s`, to outlive a restart."""
+        url = settings.redis_url(url)
+        self._embedded = None if url else Embedded()
+        self.url = self._embedded.url if self._embedded else url or ""
+        self.name = "the embedded Redis" if self._embedded else f"Redis at {settings.without_password(self.url)}"
+        try:
+            with self.explained():
+                self.redis = self._client()
+                self.redis.ping()
+                if retry_s:
+                    self.redis.close()
+                    self.redis = self._client(retry=Retry(ConstantBackoff(0.5), int(2 * retry_s)))
+        except BaseException:
+            if self._embedded:
+                self._embedded.close()
+            raise
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"socket_connect_timeout": _CONNECT_S, "socket_timeout": _REPLY_S, "protocol": 2}
+
+    def close(self) -> None:
+        self.redis.close()
+        if self._embedded:
+            self._embedded.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.close()
+        if isinstance(error, redis.RedisError):
+            raise self._explain(error) from None
+
+    @contextlib.contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turn redis-py's errors into ours."""
+        try:
+            yield
+        except redis.RedisError as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: redis.RedisError) -> AutotuneError:
+        if isinstance(error, redis.AuthenticationError):
+            return AutotuneError(f"{self.name} refused the user name or password; put the right ones in the URL")
+        if isinstance(error, redis.ConnectionError | redis.TimeoutError):
+            return AutotuneError(f"cannot reach {self.name}: {one_line(error)}")
+        if isinstance(error, redis.OutOfMemoryError):
+            return AutotuneError(f"{self.name} is full; raise its maxmemory")
+        return AutotuneError(f"{self.name} refused a command: {one_line(error)}")
+
+    def _client(self, **options: Any) -> redis.Redis:
+        try:
+            client = redis.Redis.from_url(self.url, **self.options, **options)
+            pool = client.connection_pool
+            pool.connection_class(**pool.connection_kwargs)  # an unknown query option would only fail later
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"malformed Redis URL {settings.without_password(self.url)!r}: {error}") from None
+        return client

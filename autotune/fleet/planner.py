@@ -1,0 +1,80 @@
+"""Fill a target's queue with its next slices, and finish what is done. Anyone may call it, at any time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from autotune import keys
+from autotune.fleet import jobs, presence, schedule, standing
+from autotune.fleet.schedule import Phase, Slice
+from autotune.fleet.standing import Standing
+from autotune.fleet.submissions import Submissions
+from autotune.store import Store
+from autotune.types import Submission, Target, Verdict
+
+_LOCK_MS = 5000
+_BASELINES_PER_WORKER = 16
+
+
+class Planner:
+    def __init__(self, store: Store, submissions: Submissions, hardware: Target) -> None:
+        self._store, self._submissions, self._hardware = store, submissions, hardware
+        self.queue = jobs.queue(store.redis, hardware)
+
+    def plan(self, only: str | None = None) -> bool:
+        """Whether this target has work left. With `only`, other submissions are left to other workers."""
+        wanted = self._submissions.open_for(self._hardware)
+        ours = [(each, account) for each, account in wanted if only in (None, each.id)]
+        lock = keys.planning(self._hardware.key)
+        if not ours or self.queue.count or not self._store.redis.set(lock, 1, nx=True, px=_LOCK_MS):
+            return bool(ours)
+        try:
+            workers, unfinished = max(1, presence.live_targets(self._store)[self._hardware]), False
+            chosen: dict[str, Slice] = {}
+            # Whoever has had the least goes first, so a small submission need not wait for a large one.
+            for submission, account in sorted(ours, key=lambda pair: pair[1].spent_s):
+                if len(chosen) >= workers:
+                    break
+                standings = standing.read(self._store, submission, self._hardware)
+                slices = schedule.next_slices(submission, account.spent_s, standings)
+                if not slices and not any(each.leased for each in standings):
+                    self._finish(submission, standings)
+                    continue
+                unfinished = True
+                room = workers * (_BASELINES_PER_WORKER if slices and slices[0].phase is Phase.BASELINE else 1)
+                for each in slices[: room - len(chosen)]:
+                    payers = _other_payers(submission, each, [other for other, _ in wanted])
+                    chosen.setdefault(str(standings[each.entry].pair), replace(each, payers=payers))
+            jobs.enqueue(self.queue, list(chosen.values()))
+            return unfinished
+        finally:
+            self._store.redis.delete(lock)
+
+    def _finish(self, submission: Submission, standings: Sequence[Standing]) -> None:
+        """Give every timed kernel a record, and note the budget, so that the same request searches no further."""
+        for each in standings:
+            if each.progress and each.progress.default and not each.progress.failure:
+                verdict = Verdict.DEFAULT if each.progress.trials else Verdict.UNSEARCHED
+                if each.record is None or (each.record.verdict, verdict) == (Verdict.UNSEARCHED, Verdict.DEFAULT):
+                    strategy = submission.search.strategy if each.progress.trials else ""
+                    record = replace(each.progress.default, verdict=verdict, strategy=strategy)
+                    self._store.replace_record(record, each.record_bytes)
+        pipeline = self._store.redis.pipeline()
+        for each in schedule.major(standings):
+            if not each.settled:
+                pipeline.hset(keys.settled(each.pair), submission.search.key, submission.budget_s)
+        pipeline.execute()
+        self._submissions.finish(submission.id, self._hardware)
+
+
+def _other_payers(submission: Submission, piece: Slice, others: Sequence[Submission]) -> tuple[str, ...]:
+    """Twenty submissions of one model share one budget's worth of search, rather than take twenty."""
+    entry = submission.entries[piece.entry]
+    return tuple(
+        other.id
+        for other in others
+        if other.id != submission.id
+        and other.search.key == submission.search.key
+        and any((each.kernel, each.flags) == (entry.kernel, entry.flags) for each in other.entries)
+    )

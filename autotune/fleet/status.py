@@ -1,0 +1,136 @@
+"""A submission's report. Its fields are the CLI's JSON and what `Producer` returns, so they only ever grow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from autotune.fleet import presence, standing
+from autotune.fleet.standing import Standing
+from autotune.fleet.submissions import Account, Ledger, Submissions
+from autotune.store import Store
+from autotune.types import Submission, Target, Verdict
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    kernel: str
+    label: str
+    shape: str
+    calls: int
+    state: str  # pending, searching, tuned, default, unsearched or skipped
+    reason: str  # why it was skipped
+    trials: int
+    default_s: float | None
+    tuned_s: float | None
+    gflops: float | None
+    opts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TargetReport:
+    target: str
+    workers: int
+    finished: bool
+    spent_s: float
+    trials: int
+    default_s: float
+    tuned_s: float
+    speedup: float
+    kernels: tuple[KernelReport, ...]  # heaviest first
+
+
+@dataclass(frozen=True)
+class Report:
+    id: str
+    workload: str
+    state: str  # waiting, running, done, failed or cancelled
+    detail: str  # what it waits for, or why it failed
+    strategy: str
+    budget_s: float
+    trials: int
+    speedup: float  # the least among its targets
+    refused: tuple[str, ...]
+    targets: tuple[TargetReport, ...]
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ("waiting", "running")
+
+
+def report(store: Store, submissions: Submissions, submission_id: str) -> Report:
+    submission, ledger = submissions.get(submission_id), submissions.ledger(submission_id)
+    live = presence.live_targets(store)
+    targets = tuple(_target(store, submission, account, live[account.target]) for account in ledger.accounts.values())
+    state, detail = _state(submission, ledger, targets, live)
+    return Report(
+        id=submission.id,
+        workload=submission.name,
+        state=state,
+        detail=detail,
+        strategy=submission.search.strategy,
+        budget_s=submission.budget_s,
+        trials=sum(target.trials for target in targets),
+        speedup=min((target.speedup for target in targets), default=1.0),
+        refused=submission.refused,
+        targets=targets,
+    )
+
+
+def _state(
+    submission: Submission, ledger: Ledger, targets: tuple[TargetReport, ...], live: Mapping[Target, int]
+) -> tuple[str, str]:
+    if ledger.cancelled:
+        return "cancelled", ""
+    if ledger.done:
+        kernels = [kernel for target in targets for kernel in target.kernels]
+        if all(kernel.state == "skipped" for kernel in kernels):
+            return "failed", f"no kernel could be tuned; the first was {kernels[0].reason}"
+        return "done", ""
+    unfinished = [target for target in targets if not target.finished]
+    if any(target.workers for target in unfinished) or (not targets and any(map(submission.selects, live))):
+        return "running", ""
+    if unfinished:
+        return "waiting", f"waiting for a worker on {unfinished[0].target}"
+    start = f"start one with: autotune worker --device {submission.device or 'DEVICE'}"
+    return "waiting", f"waiting for a worker on {submission.device or 'any device'}; {start}"
+
+
+def _target(store: Store, submission: Submission, account: Account, workers: int) -> TargetReport:
+    kernels = [_kernel(each) for each in standing.read(store, submission, account.target)]
+    kernels.sort(key=lambda kernel: -kernel.calls * (kernel.default_s or 0))
+    default_s = sum(kernel.calls * (kernel.default_s or 0) for kernel in kernels)
+    tuned_s = sum(kernel.calls * (kernel.tuned_s or 0) for kernel in kernels)
+    return TargetReport(
+        target=str(account.target),
+        workers=workers,
+        finished=account.finished,
+        spent_s=account.spent_s,
+        trials=account.trials,
+        default_s=default_s,
+        tuned_s=tuned_s,
+        speedup=default_s / tuned_s if tuned_s else 1.0,
+        kernels=tuple(kernels),
+    )
+
+
+def _kernel(each: Standing) -> KernelReport:
+    progress, timing = each.progress, each.timing
+    failure = progress.failure if progress else ""
+    if each.record and (each.record.verdict is Verdict.TUNED or not failure):
+        state = each.record.verdict.value
+    else:
+        state = "skipped" if failure else "searching" if progress and progress.trials else "pending"
+    return KernelReport(
+        kernel=each.entry.kernel,
+        label=each.entry.label,
+        shape=each.entry.shape,
+        calls=each.entry.calls,
+        state=state,
+        reason=failure,
+        trials=progress.trials if progress else 0,
+        default_s=timing.default_s if timing else None,
+        tuned_s=timing.tuned_s if timing else None,
+        gflops=timing.flops / timing.tuned_s / 1e9 if timing else None,
+        opts=tuple(map(str, timing.opts)) if timing else (),
+    )

@@ -1,0 +1,1 @@
+"""The opt space, and what predicts a candidate's time without lowering it."""

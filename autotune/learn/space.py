@@ -1,0 +1,213 @@
+"""The opts that a kernel can take on a target, worked out without tinygrad.
+
+An Opt names its axis by position, which shifts as earlier opts use axes up. A Move names it by its place in the
+bare kernel, so a plan's moves can be changed, dropped, reordered, or carried to another kernel.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from autotune.types import Anatomy, Axis, Opt, Opts
+
+MAX_TILE, MAX_WORKGROUP = 256, 1024  # upcast x unroll; local x group
+_MOST = {"UPCAST": 16, "UNROLL": 32, "LOCAL": 256, "GROUP": 256, "GROUPTOP": 256}
+_MAKES = {"GROUP": "GROUP_REDUCE", "GROUPTOP": "GROUP_REDUCE"} | {
+    op: op for op in ("UPCAST", "UNROLL", "LOCAL", "THREAD")
+}
+_PADS = (4, 8, 16, 32)
+# tinygrad sorts a kernel's axes by this, then by age.
+_ORDER = dict(WEAK=-1, LOOP=-1, THREAD=0, GLOBAL=0, WARP=1, LOCAL=2, GROUP_REDUCE=2, UPCAST=3, REDUCE=4, UNROLL=5)
+OUTPUT_KINDS = ("WEAK", "GLOBAL")
+_BARE_KINDS = ("WEAK", "GLOBAL", "LOOP", "REDUCE")
+
+
+class Move(NamedTuple):
+    op: str
+    axis: int  # in the bare kernel. For TC, the choice of axes; for NOLOCALS, 0
+    amount: int = 0  # for SWAP, the other axis
+
+
+Plan = tuple[Move, ...]
+
+
+class Loop(NamedTuple):
+    kind: str
+    origin: int
+    size: int
+    step: int  # how far one iteration moves along the bare kernel's axis
+    factor: int
+
+
+class Nest(NamedTuple):
+    """A kernel's loops after some opts. Plans with equal nests give equal kernels."""
+
+    loops: tuple[Loop, ...]
+    tensor_core: int = -1
+    no_locals: bool = False
+
+    def product(self, *kinds: str) -> int:
+        return math.prod([loop.size for loop in self.loops if loop.kind in kinds])
+
+    @property
+    def tile(self) -> int:
+        """How many copies of the body are spelled out, beyond those that one tensor core instruction covers."""
+        sizes = [loop.size for loop in self.loops if loop.kind in ("UPCAST", "UNROLL") and loop.origin >= 0]
+        return math.prod(sizes)
+
+    @property
+    def workgroup(self) -> int:
+        return self.product("WARP", "LOCAL", "GROUP_REDUCE")
+
+
+class Space:
+    def __init__(self, anatomy: Anatomy) -> None:
+        self.anatomy = anatomy
+        self._built: dict[Plan, tuple[Nest, Opts] | None] = {(): (Nest(self._loops(anatomy.axes)), ())}
+        self._plans: dict[Opts, Plan | None] = {}
+
+    def nest(self, plan: Plan) -> Nest | None:
+        """None if the plan is illegal or past the limits."""
+        built = self._build(plan)
+        return built[0] if built else None
+
+    def opts(self, plan: Plan) -> Opts:
+        built = self._build(plan)
+        if built is None:
+            raise ValueError(f"illegal plan: {plan}")
+        return built[1]
+
+    def plan(self, opts: Opts) -> Plan | None:
+        """The plan that these opts carry out, or None if this space has no such plan."""
+        if opts not in self._plans:
+            before = self.plan(opts[:-1]) if opts else ()
+            move = self._move(before, opts[-1]) if opts and before is not None else None
+            plan = (*before, move) if before is not None and move else None if opts else ()
+            self._plans[opts] = plan if plan is not None and self.nest(plan) else None
+        return self._plans[opts]
+
+    def moves(self, plan: Plan) -> list[Move]:
+        """Every legal next move."""
+        nest = self.nest(plan)
+        return [move for move in self._candidates(nest, plan) if self.nest((*plan, move))] if nest else []
+
+    def amounts(self, op: str, factor: int) -> tuple[int, ...]:
+        return divisors(factor, self.anatomy.max_threads if op == "THREAD" else _MOST[op])
+
+    def _candidates(self, nest: Nest, plan: Plan) -> Iterator[Move]:
+        anatomy = self.anatomy
+        if not plan:
+            yield from (Move("TC", opt.axis or 0) for opt, _ in anatomy.tensor_cores)
+        outputs = [loop for loop in nest.loops if loop.kind in OUTPUT_KINDS]
+        reduces = [loop for loop in nest.loops if loop.kind == "REDUCE"]
+        splits = [("UPCAST", outputs), ("UNROLL", reduces), ("THREAD", outputs)]
+        if anatomy.has_local:
+            splits += [("LOCAL", outputs), ("GROUP", reduces), ("GROUPTOP", reduces)]
+        for op, loops in splits:
+            yield from (Move(op, loop.origin, amount) for loop in loops for amount in self.amounts(op, loop.factor))
+        yield from (Move("SWAP", a.origin, b.origin) for a in outputs for b in outputs if a.origin < b.origin)
+        yield from (Move("PADTO", loop.origin, amount) for loop in (*outputs, *reduces) for amount in _PADS)
+        if anatomy.has_local and anatomy.no_locals:
+            yield Move("NOLOCALS", 0)
+
+    def _loops(self, axes: tuple[Axis, ...]) -> tuple[Loop, ...]:
+        # A tensor core splits the inner end off its axes, so what is left of them steps further.
+        bare = self.anatomy.axes
+        return tuple(
+            Loop(a.kind, a.origin, a.size, -(-bare[a.origin].size // a.size) if a.origin >= 0 else 1, a.factor)
+            for a in axes
+        )
+
+    def _build(self, plan: Plan) -> tuple[Nest, Opts] | None:
+        if plan not in self._built:
+            before = self._build(plan[:-1])
+            step = before and self._apply(before[0], plan[-1], first=len(plan) == 1)
+            fits = step and step[0].tile <= MAX_TILE and step[0].workgroup <= MAX_WORKGROUP
+            self._built[plan] = (step[0], (*before[1], step[1])) if before and step and fits else None
+        return self._built[plan]
+
+    def _apply(self, nest: Nest, move: Move, first: bool) -> tuple[Nest, Opt] | None:
+        if move.op == "TC":
+            found = [(opt, axes) for opt, axes in self.anatomy.tensor_cores if opt.axis == move.axis]
+            return (Nest(self._loops(found[0][1]), move.axis), found[0][0]) if first and found else None
+        if move.op == "NOLOCALS":
+            legal = nest.workgroup == 1 and not nest.no_locals
+            return (nest._replace(no_locals=True), Opt("NOLOCALS")) if legal else None
+        loops = list(nest.loops)
+        at = _position(loops, move.axis)
+        if at is None:
+            return None
+        loop, amount = loops[at], move.amount
+        if move.op == "SWAP":
+            other = _position(loops, amount)
+            if other is None or other == at or not loop.kind == loops[other].kind == "GLOBAL":
+                return None
+            loops[at], loops[other] = loops[other], loop
+            return nest._replace(loops=tuple(loops)), Opt("SWAP", at, other)
+        if move.op == "PADTO":
+            size = -(-loop.size // amount) * amount if amount > 1 else loop.size
+            if self.anatomy.axes[loop.origin].symbolic or not loop.size < size <= 1.35 * loop.size:
+                return None
+            loops[at] = loop._replace(size=size, factor=size)
+            return nest._replace(loops=tuple(loops)), Opt("PADTO", at, amount)
+
+        listed = self._addressable(nest, move.op)
+        if at not in listed or amount < 2 or loop.factor % amount or not self._allows(nest, move, loop):
+            return None
+        rest, outer = max(1, loop.size // amount), move.op in ("GROUPTOP", "THREAD")
+        loops[at] = Loop(loop.kind, loop.origin, rest, loop.step * (1 if outer else amount), loop.factor // amount)
+        if rest == 1 and not self.anatomy.axes[loop.origin].symbolic:
+            del loops[at]
+        loops.append(Loop(_MAKES[move.op], loop.origin, amount, loop.step * (rest if outer else 1), amount))
+        loops.sort(key=lambda each: _ORDER[each.kind])
+        return Nest(tuple(loops), nest.tensor_core, nest.no_locals), Opt(move.op, listed.index(at), amount)
+
+    def _allows(self, nest: Nest, move: Move, loop: Loop) -> bool:
+        if move.op == "THREAD":
+            return move.amount <= self.anatomy.max_threads and loop.kind == "WEAK" and nest.product("THREAD") == 1
+        if move.amount > _MOST[move.op] or loop.kind not in (
+            OUTPUT_KINDS if move.op in ("UPCAST", "LOCAL") else ("REDUCE",)
+        ):
+            return False
+        if move.op in ("UPCAST", "UNROLL"):
+            return True
+        return self.anatomy.has_local and not nest.no_locals and (move.op == "LOCAL" or nest.tensor_core < 0)
+
+    def _addressable(self, nest: Nest, op: str) -> list[int]:
+        """The positions that an opt's axis number counts through."""
+        if op == "UNROLL":
+            return [
+                at
+                for at, loop in enumerate(nest.loops)
+                if loop.kind == "GROUP_REDUCE"
+                or (loop.kind == "REDUCE" and not self.anatomy.axes[loop.origin].symbolic)
+            ]
+        return [at for at, loop in enumerate(nest.loops) if op not in ("GROUP", "GROUPTOP") or loop.kind == "REDUCE"]
+
+    def _move(self, plan: Plan, opt: Opt) -> Move | None:
+        if opt.op in ("TC", "NOLOCALS"):
+            return Move(opt.op, opt.axis or 0)
+        nest = self.nest(plan)
+        if nest is None or opt.op not in (*_MAKES, "SWAP", "PADTO") or not isinstance(opt.arg, int):
+            return None
+        listed = self._addressable(nest, opt.op)
+        if opt.axis not in range(len(listed)) or opt.axis is None:
+            return None
+        loop = nest.loops[listed[opt.axis]]
+        if loop.kind not in _BARE_KINDS:
+            return None
+        if opt.op == "SWAP":
+            return Move("SWAP", loop.origin, nest.loops[opt.arg].origin) if opt.arg in listed else None
+        return Move(opt.op, loop.origin, opt.arg or loop.size)
+
+
+def _position(loops: list[Loop], origin: int) -> int | None:
+    return next((at for at, loop in enumerate(loops) if loop.origin == origin and loop.kind in _BARE_KINDS), None)
+
+
+@functools.cache
+def divisors(number: int, most: int) -> tuple[int, ...]:
+    return tuple(amount for amount in range(2, min(number, most) + 1) if number % amount == 0)

@@ -1,0 +1,34 @@
+"""The local copy of the records that this machine has used, for when Redis is away. It may always be deleted."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+from autotune import settings
+from autotune.types import Pair
+
+
+def read(pair: Pair) -> bytes | None:
+    try:
+        return _path(pair).read_bytes()
+    except OSError:
+        return None
+
+
+def update(pair: Pair, data: bytes | None) -> None:
+    """None forgets a record that Redis no longer has. A home that cannot be written just gets no copy."""
+    path = _path(pair)
+    with contextlib.suppress(OSError):
+        if data is None:
+            path.unlink()
+        elif data != read(pair):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.getpid()}")
+            draft.write_bytes(data)
+            draft.replace(path)
+
+
+def _path(pair: Pair) -> Path:
+    return settings.home() / "records" / pair.target / pair.kernel

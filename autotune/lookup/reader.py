@@ -1,0 +1,122 @@
+"""Read records from Redis under one time limit for the whole process, whatever Redis or the network does."""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autotune import keys, settings
+from autotune.errors import AutotuneError, one_line
+from autotune.fleet import embedded
+
+WAIT_S = 0.5  # in all. A healthy Redis uses none of it
+_FREE_S, _FREE_PER_KERNEL_S = 0.003, 0.0001
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What Redis holds for one kernel."""
+
+    records: dict[str, bytes]  # by target key
+    submitted: bool
+
+
+class Reader:
+    """Connects and reads in a thread, because a name lookup or a trickle of bytes ignores socket timeouts."""
+
+    def __init__(self, url: str | None) -> None:
+        self._url = settings.redis_url(url)
+        self._name = f"Redis at {settings.without_password(self._url)}" if self._url else "the embedded Redis"
+        self._left_s = WAIT_S
+        self._away = ""
+        self._embedded: embedded.Embedded | None = None
+        self._start()
+
+    def read(self, kernels: Sequence[str]) -> list[Stored]:
+        """Raises AutotuneError, then and ever after, once Redis has failed or used up its time."""
+        if self._away:
+            raise AutotuneError(self._away)
+        if self._pid != os.getpid():
+            self._embedded = None
+            self._start()  # a fork has no threads
+        self._imported.wait()
+        start, reply = time.monotonic(), queue.SimpleQueue[Any]()
+        self._requests.put((kernels, reply))
+        free_s = _FREE_S + _FREE_PER_KERNEL_S * len(kernels)
+        try:
+            result = reply.get(timeout=max(0, self._left_s) + free_s)
+        except queue.Empty:
+            result = AutotuneError(f"{self._name} is too slow")
+        self._left_s -= max(0, time.monotonic() - start - free_s)
+        if isinstance(result, Exception):
+            ours = isinstance(result, AutotuneError)
+            self._away = str(result) if ours else f"cannot read {self._name}: {one_line(result)}"
+            raise AutotuneError(self._away)
+        return result
+
+    def close(self) -> None:
+        if self._pid == os.getpid():
+            self._requests.put(None)
+            if self._url is None:
+                self._thread.join(0.2 if self._away else 5)  # it may be the embedded server's last user
+
+    def _start(self) -> None:
+        self._pid = os.getpid()
+        self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._imported = threading.Event()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        client: Any = None
+        try:
+            client = self._connect()
+        except Exception as error:
+            client = error
+        finally:
+            self._imported.set()
+        for kernels, reply in iter(self._requests.get, None):
+            try:
+                client = client or self._connect()
+                reply.put(client if isinstance(client, Exception) else self._fetch(client, kernels))
+            except Exception as error:
+                reply.put(error)
+        if self._embedded is not None:
+            self._embedded.close()
+
+    def _connect(self) -> Any:
+        """None where nothing was ever submitted on this machine: that needs no server."""
+        if self._url is None and not embedded.has_data():
+            return None
+        import redis
+        from redis.backoff import NoBackoff
+        from redis.retry import Retry
+
+        self._imported.set()
+        if self._url is None:
+            self._embedded = embedded.Embedded()
+        url = self._embedded.url if self._embedded else self._url or ""
+        # One retry, for a connection that the server closed while the program was busy.
+        return redis.Redis.from_url(url, protocol=2, socket_timeout=5, retry=Retry(NoBackoff(), 1))
+
+    @staticmethod
+    def _fetch(client: Any, kernels: Sequence[str]) -> list[Stored]:
+        if client is None:
+            return [Stored({}, False) for _ in kernels]
+        pipeline = client.pipeline(transaction=False)
+        for kernel in kernels:
+            pipeline.hgetall(keys.records(kernel)).exists(keys.kernel(kernel))
+        replies = pipeline.execute(raise_on_error=False)
+        if refusal := next((reply for reply in replies[1::2] if isinstance(reply, Exception)), None):
+            raise refusal
+        return [
+            Stored({name.decode(errors="replace"): data for name, data in found.items()}, bool(exists))
+            if isinstance(found, dict)
+            else Stored({"*": b""}, True)  # the key holds another type
+            for found, exists in zip(replies[::2], replies[1::2])
+        ]

@@ -1,0 +1,96 @@
+"""Decide what each kernel compiles with, and keep count of the hits and of why the misses missed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from autotune.errors import AutotuneError, FormatError
+from autotune.lookup import copy
+from autotune.lookup.reader import Reader, Stored
+from autotune.store import read_record, readable
+from autotune.types import Opts, Pair, Record, Target, Verdict
+
+_UNUSABLE = "with an unusable record"
+
+
+class Resolver:
+    def __init__(self, url: str | None, warn: Callable[[str], None] = lambda problem: None) -> None:
+        """`warn` hears of the first problem only."""
+        self._reader, self._warn = Reader(url), warn
+        self._results: dict[Pair, Record | str] = {}  # a record, or why there is none
+        self.problems: list[str] = []
+
+    def close(self) -> None:
+        self._reader.close()
+
+    @property
+    def hits(self) -> int:
+        return sum(isinstance(result, Record) for result in self._results.values())
+
+    @property
+    def misses(self) -> Counter[str]:
+        return Counter(result for result in self._results.values() if isinstance(result, str))
+
+    def find(self, target: Target, kernels: Sequence[str]) -> Mapping[str, Opts | None]:
+        pairs = [Pair(kernel, target.key) for kernel in dict.fromkeys(kernels)]
+        if new := [pair for pair in pairs if pair not in self._results]:
+            try:
+                stored: Sequence[Stored | None] = self._reader.read([pair.kernel for pair in new])
+            except AutotuneError as error:
+                self._problem(f"{error}; used the local copy and tinygrad's defaults", once=True)
+                stored = [None] * len(new)
+            self._results.update((pair, self._resolve(pair, target, held)) for pair, held in zip(new, stored))
+        found = (result for pair in pairs if isinstance(result := self._results[pair], Record))
+        return {record.kernel: record.opts if record.verdict is Verdict.TUNED else None for record in found}
+
+    def failed(self, target: Target | None, kernel: str | None, reason: str) -> None:
+        if target and kernel:
+            self._results[Pair(kernel, target.key)] = _UNUSABLE
+        self._problem(f"{reason}; used tinygrad's default" if kernel else reason, once=not kernel)
+
+    def summary(self) -> str:
+        misses = self.misses
+        line = f"{self.hits} of {self.hits + misses.total()} kernels hit"
+        if misses:
+            line += f"; missed {', '.join(f'{count} {cause}' for cause, count in misses.most_common())}"
+        return f"{line}; {self.problems[0]}" if self.problems else line
+
+    def _resolve(self, pair: Pair, target: Target, stored: Stored | None) -> Record | str:
+        data = copy.read(pair) if stored is None else stored.records.get(pair.target, stored.records.get("*"))
+        try:
+            record = None if data is None else read_record(data, pair)
+        except FormatError as error:
+            self._problem(f"{error}; used tinygrad's default")
+            return _UNUSABLE
+        if stored is None:
+            return record or "not in the local copy"
+        copy.update(pair, data)
+        return record or _why_missing(target, stored)
+
+    def _problem(self, problem: str, once: bool = False) -> None:
+        if not self.problems:
+            self._warn(problem)
+        if not (once and problem in self.problems):
+            self.problems.append(problem)
+
+
+def _why_missing(target: Target, stored: Stored) -> str:
+    others = [record.target for data in stored.records.values() if (record := readable(Record, data))]
+    if not others:
+        return "submitted but not tuned yet" if stored.submitted else "never submitted"
+    return f"tuned only for {min((_differences(target, other) for other in others), key=lambda d: (-d[0], d[1]))[1]}"
+
+
+def _differences(ours: Target, theirs: Target) -> tuple[int, str]:
+    """How much two targets have in common, and the first thing that they do not."""
+    if (ours.device, ours.model) != (theirs.device, theirs.model):
+        hardware = "device" if ours.device != theirs.device else "CPU" if ours.device == "CPU" else "GPU"
+        return 0, f"another {hardware} ({theirs.device} {theirs.model})"
+    if ours.tinygrad != theirs.tinygrad:
+        return 1, f"another tinygrad build ({theirs.tinygrad})"
+    if ours.compiler != theirs.compiler:
+        return 2, f"another compiler ({theirs.compiler}, not {ours.compiler})"
+    if (ours.renderer, ours.arch) != (theirs.renderer, theirs.arch):
+        return 3, f"another compiler set-up ({theirs.renderer} {theirs.arch})"
+    return 4, f"other codegen flags ({' '.join(f'{name}={value}' for name, value in theirs.flags) or 'the defaults'})"

@@ -1,0 +1,227 @@
+"""One device's sandbox and compile pool, and the experiments that a search runs with them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
+
+from autotune.compiler.devices import DeviceName
+from autotune.compiler.program import DeviceInfo, Program, Subject
+from autotune.errors import AutotuneError
+from autotune.measure.cases import USUAL, Case
+from autotune.measure.child import ChildError, Raised, TimedOut
+from autotune.measure.pool import Pool, Task
+from autotune.measure.race import Result, race
+from autotune.measure.sandbox import Sandbox
+from autotune.processes import usable_cores
+from autotune.types import Anatomy, Opts, Outcome, Trial
+
+DEFAULT_RUN_LIMIT_S = 120.0
+_LEAST_RUN_LIMIT_S, _RUN_LIMIT_FACTOR = 2.0, 20
+# With no opts, a kernel has been seen to take up to this many times its default's time.
+_BARE_SLOWDOWN = {True: 8, False: 200}  # on the host's cores, and on a GPU
+_BARE_LIMIT_S = 4.0
+_FRESH_S = 2.0  # how long a reference's time may stand in for timing it again
+_LONG_S, _TIMING_S, _MOST_ROUNDS = 0.02, 0.12, 5
+_MOST_POOL_PROCESSES = 16
+
+
+class Untunable(AutotuneError):
+    """Even the default kernel cannot be compiled or run here."""
+
+
+class Lab:
+    def __init__(self, device: DeviceName | None) -> None:
+        """Returns at once, with the processes starting in the background. `open` waits for them."""
+        self.sandbox = Sandbox(device)
+        self.pool = Pool(min(usable_cores(), _MOST_POOL_PROCESSES))
+        self._recent: tuple[Subject, str, float, float] | None = None
+
+    def open(self) -> DeviceInfo:
+        self.device = self.sandbox.open()
+        self.pool.use(self.device)
+        return self.device
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.sandbox.close()
+        self.pool.close()
+
+    def prepare(self, subject: Subject) -> None:
+        """Start on what `baseline` will need."""
+        self.pool.request(Task("anatomy", subject))
+        self.pool.request(Task("lower", subject))
+
+    def prepare_reference(self, subject: Subject) -> None:
+        """Start on what `judge` will need, when a pool process has nothing better to do."""
+        self.pool.request(Task("lower", subject, ()))
+
+    def program(self, subject: Subject, opts: Opts | None) -> Program:
+        return self.pool.result(Task("lower", subject, opts))
+
+    def text(self, subject: Subject) -> str:
+        """The kernel's AST, as Python."""
+        return self.pool.result(Task("text", subject))
+
+    def baseline(self, subject: Subject) -> tuple[Anatomy, Trial, float]:
+        """The kernel's anatomy, and its default's trial and time."""
+        self.prepare(subject)
+        try:
+            anatomy, default = self.pool.result(Task("anatomy", subject)), self.program(subject, None)
+            self.sandbox.load(subject, default)
+            with self.pool.paused():
+                first = self.sandbox.remember(subject, default, USUAL, DEFAULT_RUN_LIMIT_S)
+                # This time only ranks kernels; promotion times the default again. A long one needs no second run.
+                seconds = self.sandbox.time(subject, default, DEFAULT_RUN_LIMIT_S) if (first or 0) < _LONG_S else first
+        except ChildError as error:
+            raise Untunable(_why_untunable(error)) from None
+        assert seconds is not None
+        self._recent = subject, default.binary, seconds, time.monotonic()
+        return anatomy, Trial(default.opts, Outcome.TIMED, 1.0, default.binary, default.compile_s), seconds
+
+    def trial(self, subject: Subject, opts: Opts, trials: Sequence[Trial], leader: Trial, default_s: float) -> Trial:
+        """Compile, check and time one candidate beside the leader. Its failure is an outcome, never an exception."""
+        try:
+            program = self.program(subject, opts)
+        except ChildError as error:
+            outcome = Outcome.ILLEGAL if isinstance(error, Raised) else _outcome(error)
+            return Trial(opts, outcome, detail=f"while compiling: {error}")
+        made = functools.partial(Trial, opts, binary=program.binary, compile_s=program.compile_s)
+        if twin := next((trial for trial in reversed(trials) if trial.binary == program.binary), None):
+            return made(twin.outcome, twin.ratio, detail=twin.detail)
+
+        limit_s = _run_limit(default_s)
+        try:
+            default = self.program(subject, None)
+            reference = default if leader.binary == default.binary else self.program(subject, leader.opts)
+            self.sandbox.remember(subject, default, USUAL, DEFAULT_RUN_LIMIT_S)
+        except ChildError as error:
+            raise Untunable(_why_untunable(error)) from None
+        try:
+            self.sandbox.load(subject, program)
+            with self.pool.paused():
+                first = self.sandbox.remember(subject, program, USUAL, limit_s)
+                ratio = self._ratio(subject, program, reference, first, limit_s)
+            # Loose, since the default has rounding error of its own. Promotion makes the strict check.
+            if (error_size := self.sandbox.error(subject, program, default, USUAL)) > 20:
+                return made(Outcome.WRONG, detail=_how_wrong(error_size))
+        except ChildError as error:
+            return made(_outcome(error), detail=str(error))
+        return made(Outcome.TIMED, ratio * leader.ratio)
+
+    def verify(self, subject: Subject, opts: Opts, default_s: float) -> Trial | None:
+        """Check the output on every case. If it fails, returns a trial that overrules its earlier one."""
+        self.prepare_reference(subject)
+        try:
+            finalist, default = self.program(subject, opts), self.program(subject, None)
+            for case in self.sandbox.cases(subject):
+                if wrong := self._check(subject, finalist, default, case, default_s):
+                    return Trial(opts, Outcome.WRONG, binary=finalist.binary, detail=wrong)
+        except ChildError as error:
+            return Trial(opts, _outcome(error), detail=str(error))
+        return None
+
+    def judge(self, subject: Subject, opts: Opts, holder: Opts | None, default_s: float) -> Result | Trial:
+        """Verify a finalist, then race it against the default and the opts that hold the record."""
+        if failure := self.verify(subject, opts, default_s):
+            return failure
+        try:
+            programs = [
+                self.program(subject, opts),
+                self.program(subject, None),
+                *self._if_it_compiles(subject, holder),
+            ]
+            ours, *theirs = (functools.partial(self.sandbox.time, subject, p, _run_limit(default_s)) for p in programs)
+            with self.pool.paused():
+                result = race(ours, theirs)
+                return replace(result, won=result.won and not self._loses_at_bounds(subject, *programs[:2]))
+        except ChildError as error:
+            return Trial(opts, _outcome(error), detail=str(error))
+
+    def _ratio(self, subject: Subject, program: Program, leader: Program, first: float | None, limit: float) -> float:
+        """The candidate's time over the leader's. The further apart they are, the fewer rounds it takes."""
+        if first and first > 1e-3 and self._recent and self._recent[:2] == (subject, leader.binary):
+            seconds, when = self._recent[2:]
+            if time.monotonic() - when < _FRESH_S and first > 2 * seconds:
+                return first / seconds
+        # The checked run had cold caches, which only a long kernel can ignore.
+        ours, theirs = [first] if first and first > _LONG_S else [], []
+        for rounds in range(1, _MOST_ROUNDS + 1):
+            theirs.append(self.sandbox.time(subject, leader, limit))
+            if len(ours) < rounds:
+                ours.append(self.sandbox.time(subject, program, limit))
+            gap = statistics.median(math.log(a / b) for a, b in zip(ours, theirs))
+            if abs(gap) > 0.8 / rounds**2 or (rounds > 1 and sum(ours) + sum(theirs) > _TIMING_S):
+                break
+        faster, times = (program, ours) if gap < 0 else (leader, theirs)
+        self._recent = subject, faster.binary, statistics.median(times), time.monotonic()
+        return math.exp(gap)
+
+    def _check(self, subject: Subject, finalist: Program, default: Program, case: Case, default_s: float) -> str:
+        """Why the finalist is wrong on this case, or "" if it is right."""
+        limit_s = _run_limit(default_s) if case.size != "most" else DEFAULT_RUN_LIMIT_S
+        reference = self._reference(subject, default, case, default_s)
+        self.sandbox.remember(subject, finalist, case, limit_s)
+        error = self.sandbox.error(subject, finalist, reference, case)
+        if 1 < error <= 20 and reference is not default:
+            # A long sum drifts in the bare kernel itself. The finalist may differ from it as much as the default does.
+            self.sandbox.remember(subject, default, case, DEFAULT_RUN_LIMIT_S)
+            error /= max(1, 2 * min(10, self.sandbox.error(subject, default, reference, case)))
+        return _how_wrong(error) if error > 1 else ""
+
+    def _reference(self, subject: Subject, default: Program, case: Case, default_s: float) -> Program:
+        """The kernel with no opts, run on this case; or the default, where that would be too slow or fails."""
+        if default_s * _BARE_SLOWDOWN[self.device.on_host_cores] < _BARE_LIMIT_S:
+            try:
+                bare = self.program(subject, ())
+                self.sandbox.remember(subject, bare, case, 2 * _BARE_LIMIT_S)
+                return bare
+            except ChildError:
+                pass
+        self.sandbox.remember(subject, default, case, DEFAULT_RUN_LIMIT_S)
+        return default
+
+    def _loses_at_bounds(self, subject: Subject, finalist: Program, default: Program) -> bool:
+        """A symbolic kernel's record serves every size, so it may not be slower at the least or the greatest."""
+        for case in (case for case in self.sandbox.cases(subject) if case.size != "usual"):
+            ours, theirs = (
+                functools.partial(self.sandbox.time, subject, program, DEFAULT_RUN_LIMIT_S, case)
+                for program in (finalist, default)
+            )
+            if race(theirs, [ours]).won:
+                return True
+        return False
+
+    def _if_it_compiles(self, subject: Subject, opts: Opts | None) -> list[Program]:
+        try:
+            return [] if opts is None else [self.program(subject, opts)]
+        except Raised:
+            return []  # nobody can use such a record, so it need not be beaten
+
+
+def _run_limit(default_s: float) -> float:
+    return _LEAST_RUN_LIMIT_S + _RUN_LIMIT_FACTOR * default_s
+
+
+def _outcome(error: ChildError) -> Outcome:
+    return Outcome.TIMED_OUT if isinstance(error, TimedOut) else Outcome.CRASHED
+
+
+def _how_wrong(error: float) -> str:
+    return "its output differs" + (f" by {error:.3g} times the tolerance" if math.isfinite(error) else "")
+
+
+def _why_untunable(error: ChildError) -> str:
+    kind = error.kind if isinstance(error, Raised) else ""
+    if kind == "MemoryError":
+        return f"too large for the device's memory: {error}"
+    if kind == "FormatError":
+        return f"refused by the decoder: {error}"
+    return f"its default {'timed out' if isinstance(error, TimedOut) else 'failed'}: {error}"

@@ -1,0 +1,62 @@
+"""Decide from interleaved timings whether a challenger is faster by more than the noise."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+Timer = Callable[[], float]
+
+MARGIN = math.log(1.02)  # the least win worth a new record
+ROUT = math.log(1.5)  # a win this large in each of the first rounds needs no more of them
+ROUT_ROUNDS, MOST_ROUNDS = 3, 16
+# One-sided Student's t at 0.1%, by the number of rounds. It is this strict because the race looks several times.
+_CRITICAL = {5: 7.17, 8: 4.79, 12: 4.02, 16: 3.73}
+
+
+@dataclass(frozen=True)
+class Result:
+    won: bool
+    ratios: tuple[float, ...]  # the challenger's time over each rival's
+    seconds: tuple[float, ...]  # each rival's median time
+    spread: float
+
+
+def race(challenger: Timer, rivals: Sequence[Timer]) -> Result:
+    """The challenger wins only if it beats every rival. A rival that is beaten is timed no further."""
+    gaps: list[list[float]] = [[] for _ in rivals]
+    times: list[list[float]] = [[] for _ in rivals]
+    standing = list(range(len(rivals)))
+    for round_number in range(MOST_ROUNDS):
+        # Whoever runs second finds warmer caches and clocks, so the order alternates.
+        ours = challenger() if round_number % 2 else None
+        for rival in standing:
+            times[rival].append(rivals[rival]())
+        ours = ours or challenger()
+        for rival in standing:
+            gaps[rival].append(math.log(times[rival][-1] / ours))
+        standing = [rival for rival in standing if not _beaten(gaps[rival])]
+        if not standing or any(_hopeless(gaps[rival]) for rival in standing):
+            break
+    return Result(
+        won=not standing,
+        ratios=tuple(math.exp(-statistics.median(gap)) for gap in gaps),
+        seconds=tuple(map(statistics.median, times)),
+        spread=statistics.stdev(gaps[0]),
+    )
+
+
+def _beaten(gaps: list[float]) -> bool:
+    if len(gaps) == ROUT_ROUNDS:
+        return min(gaps) > ROUT
+    if len(gaps) not in _CRITICAL or statistics.median(gaps) < MARGIN:
+        return False
+    if len(gaps) == MOST_ROUNDS and sum(gap <= MARGIN / 2 for gap in gaps) <= 1:
+        return True  # a sign test, for timings whose rare spikes swamp the t test
+    return statistics.fmean(gaps) - _CRITICAL[len(gaps)] * statistics.stdev(gaps) / math.sqrt(len(gaps)) > 0
+
+
+def _hopeless(gaps: list[float]) -> bool:
+    return len(gaps) >= 5 and statistics.median(gaps) < MARGIN / 2

@@ -1,0 +1,87 @@
+"""The device, held in a child process that is restarted after a hang, a fault or memory growth."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from autotune.compiler.devices import DeviceName
+from autotune.compiler.program import DeviceInfo, Program, Subject
+from autotune.errors import AutotuneError
+from autotune.measure.cases import USUAL, Case
+from autotune.measure.child import Child, ChildError, Raised
+from autotune.tools import explain_device_error
+
+OPEN_LIMIT_S = 120.0
+LOAD_LIMIT_S = 60.0
+_MEMORY_LIMIT = 2 << 30  # it starts afresh between kernels once it has held this much
+
+
+class Sandbox:
+    def __init__(self, device: DeviceName | None) -> None:
+        """`device` None is tinygrad's default device. Returns at once; `open` waits for the device."""
+        self._device, self._name = device, str(device) if device else None
+        self._child: Child | None = self._spawn()
+        self._info: DeviceInfo | None = None
+        self._subject: Subject | None = None
+
+    def open(self) -> DeviceInfo:
+        if self._child is None:
+            self._child = self._spawn()
+        if self._info is None:
+            try:
+                self._info = self._child.receive(OPEN_LIMIT_S)
+            except ChildError as error:
+                self.close()
+                raise AutotuneError(explain_device_error(self._name, str(error))) from None
+        return self._info
+
+    def close(self) -> None:
+        if self._child is not None:
+            self._child.kill()
+        self._child = self._info = None
+
+    def self_test(self) -> None:
+        self.open()
+        assert self._child is not None
+        self._child.call("self_test", timeout=LOAD_LIMIT_S)
+
+    def cases(self, subject: Subject) -> list[Case]:
+        return self._call("cases", subject, timeout=LOAD_LIMIT_S)
+
+    def load(self, subject: Subject, program: Program) -> None:
+        self._call("load", subject, program, timeout=LOAD_LIMIT_S)
+
+    def remember(self, subject: Subject, program: Program, case: Case, limit_s: float) -> float | None:
+        return self._run("remember", subject, program, case, limit_s)
+
+    def error(self, subject: Subject, program: Program, reference: Program, case: Case) -> float:
+        return self._call("error", subject, program.binary, reference.binary, case, timeout=LOAD_LIMIT_S)
+
+    def time(self, subject: Subject, program: Program, limit_s: float, case: Case = USUAL) -> float:
+        return self._run("time", subject, program, case, limit_s)
+
+    def _run(self, method: str, subject: Subject, program: Program, case: Case, limit_s: float) -> Any:
+        self.load(subject, program)
+        if self.open().target.device == "CL":
+            limit_s += LOAD_LIMIT_S / 4  # OpenCL drivers finish compiling in the first launch
+        return self._call(method, subject, program, case, timeout=limit_s)
+
+    def _spawn(self) -> Child:
+        environment = {"OPENBLAS_NUM_THREADS": "1", **({"DEV": self._device.dev} if self._device else {})}
+        child = Child("autotune.measure.runner:Runner", environment)
+        child.send("open", self._name)
+        return child
+
+    def _call(self, method: str, subject: Subject, *args: object, timeout: float) -> Any:
+        if subject != self._subject and self._child is not None and self._child.peak_memory > _MEMORY_LIMIT:
+            self.close()
+        self._subject = subject
+        self.open()
+        assert self._child is not None
+        try:
+            return self._child.call(method, subject, *args, timeout=timeout)
+        except ChildError as error:
+            # After a failed launch, a driver's state cannot be trusted.
+            if not isinstance(error, Raised) or method in ("remember", "time"):
+                self.close()
+            raise

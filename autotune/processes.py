@@ -1,0 +1,43 @@
+"""Small helpers for the processes that autotune starts."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+
+def python_command(module: str, *args: str) -> list[str]:
+    """Run one of our modules. -P keeps a user's `random.py` in the working directory from shadowing a library."""
+    return [sys.executable, "-P", "-m", module, *args]
+
+
+def die_with_parent(parent: int, signal_number: int) -> None:
+    """Have Linux send this process a signal when `parent` ends, even by SIGKILL."""
+    if sys.platform == "linux":
+        import ctypes
+
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal_number)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), signal_number)
+
+
+def describe_exit(code: int) -> str:
+    return signal.strsignal(-code) or f"signal {-code}" if code < 0 else f"exit code {code}"
+
+
+def one_math_thread() -> None:
+    """Load numpy with one thread: its pool would spin on the cores that time kernels. Children are not affected."""
+    name = "OPENBLAS_NUM_THREADS"
+    before, os.environ[name] = os.environ.get(name), "1"
+    import numpy  # noqa: F401
+
+    if before is None:
+        del os.environ[name]
+    else:
+        os.environ[name] = before
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,161 @@
+"""The asyncio producer: submit a workload, follow it, cancel it. Nothing here blocks the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import redis.asyncio
+
+from autotune import keys, settings
+from autotune.compiler.devices import DeviceName
+from autotune.errors import UsageError
+from autotune.fleet import presence, status
+from autotune.fleet.connection import Connection
+from autotune.fleet.planner import Planner
+from autotune.fleet.status import Report
+from autotune.fleet.submissions import Submissions
+from autotune.store import Store
+from autotune.types import Search, Submission, Terms, Workload
+from autotune.workloads.capture import Command, capture
+from autotune.workloads.models import ModelSpec
+
+if TYPE_CHECKING:
+    from tinygrad import Tensor
+
+T = TypeVar("T")
+_RETRY_S = 10.0
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: str  # submitted, joined, record, skipped, finished or cancelled
+    target: str
+    kernel: str
+
+
+def enqueue(store: Store, workload: Workload, device: str | None, terms: Terms, target: str | None = None) -> str:
+    """Store the kernels and the submission, and queue its first slices for each target that has a worker."""
+    submission = Submission(
+        id=secrets.token_hex(6),
+        name=workload.name,
+        entries=workload.entries,
+        device=device,
+        search=terms.search,
+        budget_s=terms.budget_s or settings.DEFAULT_BUDGET_S,
+        # Only the guided search can tell when its gains have dried up.
+        patient=terms.budget_s is not None or terms.search.strategy != "guided",
+        force=bool(terms.force),
+        created=store.now(),
+        refused=workload.refused,
+        target=target,
+    )
+    submissions, targets = Submissions(store), list(filter(submission.selects, presence.live_targets(store)))
+    store.put_kernels(workload.kernels)
+    submissions.add(submission, targets)
+    for hardware in targets:
+        Planner(store, submissions, hardware).plan()
+    return submission.id
+
+
+class Producer:
+    """`async with Producer(url) as producer`. With no URL it uses AUTOTUNE_REDIS_URL, or the embedded Redis."""
+
+    def __init__(self, url: str | None = None) -> None:
+        self._url = settings.redis_url(url)
+        self._connection: Connection | None = None
+
+    async def __aenter__(self) -> Self:
+        self._connection = connection = await asyncio.to_thread(Connection, self._url, _RETRY_S)
+        self._store = Store(connection.redis)
+        self._submissions = Submissions(self._store)
+        self._stream: Any = await asyncio.to_thread(redis.asyncio.from_url, connection.url, **connection.options)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        connection, self._connection = self._open(), None
+        await self._stream.aclose()
+        await asyncio.to_thread(connection.close)
+
+    async def submit(
+        self,
+        tensors: Tensor | Iterable[Tensor],
+        *,
+        device: str | None = None,
+        strategy: str = "guided",
+        budget: str | float | None = None,
+        beam_width: int = 2,
+        rollouts: int = 200,
+        seed: int = 0,
+        force: bool = False,
+    ) -> Ticket:
+        """Submit the kernels that these unrealized tensors need. The tensors are left as they were."""
+        budget_s = None if budget is None else settings.budget_seconds(budget)
+        terms = Terms(Search(strategy, beam_width, rollouts, seed), budget_s, force)
+        many = isinstance(tensors, Iterable) and not hasattr(tensors, "shape")
+        listed: list[Any] = list(tensors) if many else [tensors]  # type: ignore[arg-type]
+        return await self._submit(listed, device, terms)
+
+    async def follow(self, submission_id: str) -> Ticket:
+        """A submission made earlier, or on another machine."""
+        await self._call(lambda: self._submissions.get(submission_id))
+        return Ticket(self, submission_id)
+
+    async def _submit(self, source: ModelSpec | Command | list[Tensor], device: str | None, terms: Terms) -> Ticket:
+        self._open()
+        name = None if device is None else await asyncio.to_thread(DeviceName.parse, device)
+        workload, kind = await capture(source, name), name.kind if name else None
+        return Ticket(self, await self._call(lambda: enqueue(self._store, workload, kind, terms)))
+
+    async def _call(self, function: Callable[[], T]) -> T:
+        # RQ has no asyncio client, so whatever may plan runs in a thread.
+        with self._open().explained():
+            return await asyncio.to_thread(function)
+
+    def _open(self) -> Connection:
+        if self._connection is None:
+            raise UsageError("use the producer inside `async with autotune.Producer(url) as producer:`")
+        return self._connection
+
+
+class Ticket:
+    """A handle on one submission."""
+
+    def __init__(self, producer: Producer, submission_id: str) -> None:
+        self._producer, self.id = producer, submission_id
+
+    async def report(self) -> Report:
+        producer = self._producer
+        return await producer._call(lambda: status.report(producer._store, producer._submissions, self.id))
+
+    async def cancel(self) -> bool:
+        """Records found so far are kept. False if it had already ended."""
+        return await self._producer._call(lambda: self._producer._submissions.cancel(self.id))
+
+    async def wait(self) -> Report:
+        async for _ in self.events():
+            pass
+        return await self.report()
+
+    async def events(self) -> AsyncIterator[Event]:
+        """Every event from the submission's start, until it ends."""
+        producer, position = self._producer, b"0"
+        while True:
+            # Read before the stream: an ending is written together with its event, so none can be missed.
+            ledger = await producer._call(lambda: producer._submissions.ledger(self.id))
+            ended = ledger.done or ledger.cancelled
+            with producer._open().explained():
+                try:
+                    reply = await producer._stream.xread(
+                        {keys.events(self.id): position}, block=None if ended else 1000
+                    )
+                except (redis.ConnectionError, redis.TimeoutError):
+                    await asyncio.sleep(0.2)
+                    continue  # the ledger read retries, and raises if Redis stays away
+            for position, fields in reply[0][1] if reply else ():  # noqa: B007 - the next read starts there
+                yield Event(*(fields.get(name, b"").decode() for name in (b"kind", b"target", b"kernel")))
+            if ended:
+                return

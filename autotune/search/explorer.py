@@ -1,0 +1,77 @@
+"""The search loop for one kernel: keep the compile pool fed with a strategy's proposals, and measure what is ready."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from autotune.compiler.program import Subject
+from autotune.learn.model import History, Landscape
+from autotune.measure.lab import Lab
+from autotune.measure.pool import Task
+from autotune.search.problem import Problem, Strategy, leader
+from autotune.types import Opts, Search, Trial
+
+
+class Explorer:
+    def __init__(
+        self,
+        lab: Lab,
+        subject: Subject,
+        history: History,
+        search: Search,
+        strategy: Strategy,
+        relatives: Sequence[History] = (),
+    ) -> None:
+        self._lab, self._subject, self._search, self._strategy = lab, subject, search, strategy
+        self._relatives, self._default_s = relatives, history.default_s
+        self._landscape: Landscape = history.landscape
+        self.trials = list(history.trials)
+        self._pending: list[Task] = []
+
+    @property
+    def history(self) -> History:
+        return History(self._landscape, self.trials, self._default_s)
+
+    def promise(self) -> float | None:
+        """What the next candidate would be worth, or None if the strategy has run out."""
+        proposal = next(self._strategy(Problem(self.history, self._search, self._relatives)), None)
+        return proposal.promise if proposal else None
+
+    def feed(self, wanted: Callable[[float], bool]) -> None:
+        """Propose until every pool process has a candidate, or `wanted` turns down the next one's promise."""
+        # On a GPU nothing pauses the pool, so a second row of candidates keeps the device from waiting.
+        depth = self._lab.pool.size * (1 if self._lab.device.on_host_cores else 2)
+        while len(self._pending) < depth:
+            pending = [task.opts or () for task in self._pending]
+            proposal = next(self._strategy(Problem(self.history, self._search, self._relatives, pending)), None)
+            if proposal is None or not wanted(proposal.promise):
+                return
+            self._pending.append(Task("lower", self._subject, self._landscape.space.opts(proposal.plan)))
+            self._lab.pool.request(self._pending[-1], urgent=True)
+
+    def next_ready(self, give_up: Callable[[], bool]) -> Opts | None:
+        """Wait for a pending candidate to compile. None if there is none, or once `give_up` says so."""
+        while self._pending and not give_up():
+            for task in self._pending:
+                self._lab.pool.request(task)  # its result may have been pushed out of the pool's cache
+            if task_done := self._lab.pool.first_done(self._pending, timeout=0.1):
+                self._pending.remove(task_done)
+                return task_done.opts
+        self._lab.pool.withdraw(self._pending)
+        self._pending = []
+        return None
+
+    def measure(self, opts: Opts) -> Trial:
+        trial = self._lab.trial(self._subject, opts, self.trials, leader(self.trials), self._default_s)
+        self.trials.append(replace(trial, search=self._search.key))
+        return self.trials[-1]
+
+    def run(self, while_: Callable[[], bool]) -> None:
+        """Search with no store: propose for as long as `while_` holds, and measure all that was proposed."""
+        while True:
+            if while_():
+                self.feed(lambda _: True)
+            if (opts := self.next_ready(give_up=lambda: False)) is None:
+                return
+            self.measure(opts)

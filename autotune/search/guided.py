@@ -1,0 +1,81 @@
+"""The default strategy: lowering is most of a trial's cost, so choose before compiling.
+
+Candidates come from seed tiles, from similar kernels' winners, and from local descent on the cost model's
+predictions. They are tried in order of expected gain per second.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from autotune.learn.model import CostModel
+from autotune.learn.space import Plan
+from autotune.search import tiles, transfer
+from autotune.search.problem import Problem, Proposal, leader
+
+_DESCENT_ROUNDS, _DESCENT_WIDTH = 3, 4
+_BEST_TRIALS = 3  # of this kernel and of each relative, as starting points
+_REORDER_MATTERS = 0.02  # how often another order of the same upcasts gave other code
+_TWIN_DISTANCE = 1.0
+_TWIN_GAIN = 0.3  # expected of a near twin's winner on another target, of which the cost model knows nothing
+
+
+def propose(problem: Problem, per_second: bool = True, descend: bool = True) -> Iterator[Proposal]:
+    """The two switches are for bench/ablation.py."""
+    history, space = problem.history, problem.space
+    landscape = history.landscape
+    pending = [plan for plan in map(space.plan, problem.pending) if plan is not None]
+    model = CostModel(history, problem.relatives, pending)
+    best_ratio = leader(history.trials).ratio
+    best = history.log_time(best_ratio)
+    gains: dict[Plan, float] = {}
+    costs: dict[Plan, float] = {}
+
+    def score(plans: Sequence[Plan]) -> None:
+        if new := [plan for plan in dict.fromkeys(plans) if plan not in gains]:
+            mean, deviation = model.predict(new)
+            runs_s = 4 * history.default_s * best_ratio * np.exp(np.clip(mean - best, 0, 3))
+            gains.update(zip(new, expected_saving(mean - best, deviation)))
+            costs.update((plan, landscape.compile_seconds(plan) + run_s) for plan, run_s in zip(new, runs_s))
+
+    def rate(plan: Plan) -> float:
+        return gains[plan] / costs[plan]
+
+    key = rate if per_second else gains.__getitem__
+    carried = [
+        (relative, transfer.refit(plan, relative.landscape, landscape))
+        for relative in problem.relatives
+        for _, plan in relative.timed()[: _BEST_TRIALS if relative.same_target else 1]
+    ]
+    score([*tiles.seeds(space), *(plan for _, plan in carried)])
+    for relative, plan in carried:
+        if not relative.same_target and transfer.distance(relative.landscape, landscape) < _TWIN_DISTANCE:
+            gains[plan] = max(gains[plan], _TWIN_GAIN)
+
+    frontier = [plan for _, plan in history.timed()[:_BEST_TRIALS]]
+    expanded: set[Plan] = set()
+    for _ in range(_DESCENT_ROUNDS if descend else 0):
+        frontier += sorted(gains.keys() - expanded, key=lambda plan: (-key(plan), plan))[:_DESCENT_WIDTH]
+        score([near for plan in frontier for near in tiles.neighbours(space, plan)])
+        expanded.update(frontier)
+        frontier = []
+    score(tiles.reorderings(space, history.timed()[0][1]) if history.timed() else [])
+    tried = {tiles.tidy(plan) for plan in (*pending, *(plan for _, plan in history.timed()))}
+    for plan in gains:
+        if tiles.tidy(plan) in tried:
+            gains[plan] *= _REORDER_MATTERS
+    ranked = sorted(filter(problem.is_new, gains), key=key, reverse=True)
+    return (Proposal(plan, rate(plan)) for plan in ranked)
+
+
+def expected_saving(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """E[max(0, 1 - e^x)] for a normal x: the share of the leader's time that a candidate is expected to save."""
+    z = -mean / deviation
+    return np.maximum(0, _normal_cdf(z) - np.exp(np.minimum(mean + deviation**2 / 2, 20)) * _normal_cdf(z - deviation))
+
+
+def _normal_cdf(values: np.ndarray) -> np.ndarray:
+    return np.array([math.erfc(-value / math.sqrt(2)) / 2 for value in values.tolist()])

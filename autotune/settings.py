@@ -1,0 +1,52 @@
+"""What the user sets: the home folder, the Redis URL and budgets."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from autotune.errors import UsageError
+
+DEFAULT_BUDGET_S = 120.0
+_UNITS = {"s": 1, "m": 60, "h": 3600}
+
+
+def home() -> Path:
+    if chosen := os.environ.get("AUTOTUNE_HOME"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser() / "autotune"
+
+
+def redis_url(given: str | None = None) -> str | None:
+    """The checked URL of the fleet's Redis, or None for the embedded one."""
+    url = (given or os.environ.get("AUTOTUNE_REDIS_URL") or "").strip()
+    if not url:
+        return None
+    try:
+        parts = urlsplit(url)
+        on_host = parts.hostname and parts.port != 0 and re.fullmatch(r"/?\d*", parts.path)
+        valid = parts.path if parts.scheme == "unix" else parts.scheme in ("redis", "rediss") and on_host
+    except ValueError:
+        valid = False
+    if not valid:
+        forms = "redis://[:PASSWORD@]HOST[:PORT][/DB], rediss://... or unix:///PATH"
+        raise UsageError(f"malformed Redis URL {without_password(url)!r}; write {forms}")
+    return url
+
+
+def without_password(url: str) -> str:
+    return re.sub(r"(?i)(password=)[^&]*", r"\1***", re.sub(r"^(\w+://)?.*@", r"\1***@", url))
+
+
+def budget_seconds(budget: str | float) -> float:
+    """`90s`, `10m`, `1h30m`, or a number of seconds."""
+    text, number = str(budget).replace(" ", "").lower(), r"(\d+(?:\.\d+)?|\.\d+)"
+    if re.fullmatch(number, text):
+        text += "s"
+    seconds = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(rf"{number}([smh])", text))
+    if not re.fullmatch(rf"({number}[smh])+", text) or not 0 < seconds < math.inf:
+        raise UsageError(f"malformed budget {budget!r}; write a positive time such as 90s, 10m or 2h")
+    return seconds

@@ -1,0 +1,106 @@
+"""Kernels, trials and records in Redis. Trials are written under a lease: see fleet/lease.py."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from autotune import keys, wire
+from autotune.errors import FormatError
+from autotune.types import Anatomy, Kernel, Pair, Progress, Record, Trial
+
+if TYPE_CHECKING:
+    from redis import Redis
+
+T = TypeVar("T")
+_SWAP = """
+if (redis.call('HGET', KEYS[1], ARGV[1]) or '') ~= ARGV[2] then return 0 end
+if KEYS[2] and redis.call('GET', KEYS[2]) ~= ARGV[4] then return 0 end
+redis.call('HSET', KEYS[1], ARGV[1], ARGV[3])
+return 1
+"""
+
+
+def read_record(data: bytes, pair: Pair) -> Record:
+    record = wire.unpack(Record, data)
+    if (record.kernel, record.target.key) != pair:
+        raise FormatError("a stored record is filed under another kernel or target")
+    return record
+
+
+def readable(kind: type[T], data: bytes | None) -> T | None:
+    """For what a worker can measure again: damaged is the same as missing."""
+    with contextlib.suppress(FormatError):
+        return wire.unpack(kind, data) if isinstance(data, bytes) else None
+    return None
+
+
+class Store:
+    def __init__(self, redis: Redis) -> None:
+        self.redis: Any = redis
+
+    def now(self) -> float:
+        """The server's clock, the only one that every machine shares."""
+        seconds, microseconds = self.redis.time()
+        return seconds + microseconds / 1e6
+
+    def put_kernels(self, kernels: Iterable[Kernel]) -> None:
+        if by_key := {keys.kernel(kernel.key): kernel.data for kernel in kernels}:
+            self.redis.mset(by_key)
+
+    def kernel(self, key: str) -> Kernel:
+        kernel = Kernel(self.redis.get(keys.kernel(key)) or b"")
+        if kernel.key != key:
+            raise FormatError("refused by the decoder: its stored bytes are missing or do not match its key")
+        return kernel
+
+    def trials(self, pair: Pair) -> list[Trial]:
+        return [trial for data in self.redis.lrange(keys.trials(pair), 0, -1) if (trial := readable(Trial, data))]
+
+    def anatomy(self, pair: Pair) -> Anatomy | None:
+        return readable(Anatomy, self.redis.get(keys.anatomy(pair)))
+
+    def progress(self, pairs: Sequence[Pair]) -> list[Progress | None]:
+        return [readable(Progress, data) for data in self.redis.mget(map(keys.progress, pairs))] if pairs else []
+
+    def recently_searched(self, device: str, count: int) -> list[Pair]:
+        return [Pair(*name.decode().split(":")) for name in self.redis.zrevrange(keys.searched(device), 0, count - 1)]
+
+    def records(self, pairs: Sequence[Pair]) -> list[tuple[Record | None, bytes]]:
+        """Each pair's record, or None if it has no readable one, with the bytes that `replace_record` expects."""
+        pipeline = self.redis.pipeline(transaction=False)
+        for pair in pairs:
+            pipeline.hget(keys.records(pair.kernel), pair.target)
+        found: list[tuple[Record | None, bytes]] = []
+        for pair, data in zip(pairs, pipeline.execute(raise_on_error=False)):
+            data = data if isinstance(data, bytes) else b""
+            try:
+                found.append((read_record(data, pair) if data else None, data))
+            except FormatError:
+                found.append((None, data))
+        return found
+
+    def replace_record(self, record: Record, expected: bytes, lease_token: str | None = None) -> bool:
+        """Compare-and-set. With a token, it also fails unless that token still holds the pair's lease."""
+        pair = Pair(record.kernel, record.target.key)
+        if wire.is_newer(expected):
+            return False  # a later release wrote it, and can read it
+        names = [keys.records(pair.kernel), *([keys.lease(pair)] if lease_token else [])]
+        arguments = (pair.target, expected, wire.pack(record), lease_token or "")
+        return bool(self.redis.eval(_SWAP, len(names), *names, *arguments))
+
+    def all_records(self) -> Iterator[Record | FormatError]:
+        names = iter(set(self.redis.scan_iter(keys.records("*"), count=1000, _type="hash")))
+        while batch := list(islice(names, 500)):
+            pipeline = self.redis.pipeline(transaction=False)
+            for name in batch:
+                pipeline.hgetall(name)
+            for name, by_target in zip(batch, pipeline.execute()):
+                for target, data in by_target.items():
+                    try:
+                        kernel = name.decode(errors="replace").rpartition(":")[2]
+                        yield read_record(data, Pair(kernel, target.decode(errors="replace")))
+                    except FormatError as error:
+                        yield error

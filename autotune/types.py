@@ -1,0 +1,272 @@
+"""The nouns that every other module shares. docs/architecture.md says what each one means."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import astuple, dataclass, field, replace
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from autotune.errors import UsageError
+
+STRATEGIES = ("guided", "beam", "mcts", "random")  # each is a module of autotune.search; the first is the default
+
+Flags = tuple[tuple[str, int | str], ...]  # the codegen settings that differ from tinygrad's defaults, sorted
+Bindings = tuple[tuple[str, int], ...]  # a value for each symbolic variable, sorted
+
+
+def digest(*parts: object) -> str:
+    """A short stable name for some strings, numbers and tuples of them."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+class Opt(NamedTuple):
+    """One of tinygrad's OptOps, by name, with its axis and argument."""
+
+    op: str
+    axis: int | None = None
+    arg: int | tuple[int, ...] | None = None
+
+    def __str__(self) -> str:
+        return self.op if self.axis is None else f"{self.op}({self.axis},{self.arg})".replace(" ", "")
+
+
+Opts = tuple[Opt, ...]
+
+
+def show_opts(opts: Opts) -> str:
+    return " ".join(map(str, opts)) or "none"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One schedule AST in its canonical msgpack form."""
+
+    data: bytes
+
+    @cached_property
+    def key(self) -> str:
+        return hashlib.sha256(self.data).hexdigest()
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a timing holds for. Never the device's index, the host or its core count."""
+
+    device: str
+    model: str
+    renderer: str
+    arch: str
+    compiler: str
+    tinygrad: str
+    flags: Flags = ()
+
+    @cached_property
+    def key(self) -> str:
+        return digest(*astuple(self))
+
+    def with_flags(self, flags: Flags) -> Target:
+        return self if flags == self.flags else replace(self, flags=flags)
+
+    def __str__(self) -> str:
+        flags = "".join(f", {name}={value}" for name, value in self.flags)
+        return f"{self.device} ({self.model}, {self.compiler}, tinygrad {self.tinygrad}{flags})"
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """A kernel that was executed `calls` times with these variable values."""
+
+    data: bytes  # empty if the codec refused it
+    label: str
+    shape: str
+    flags: Flags
+    calls: int
+    values: dict[str, int]
+    refusal: str = ""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A kernel as one workload uses it."""
+
+    kernel: str
+    calls: int
+    label: str
+    shape: str
+    flags: Flags = ()
+    bindings: Bindings = ()
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    entries: tuple[Entry, ...]
+    kernels: tuple[Kernel, ...]
+    refused: tuple[str, ...] = ()  # why each kernel that the codec would not take was left out
+
+
+class Outcome(StrEnum):
+    TIMED = "timed"
+    ILLEGAL = "illegal"
+    WRONG = "wrong"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed out"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One try of some opts. A kernel's first trial is its default; a later trial of the same opts overrules."""
+
+    opts: Opts
+    outcome: Outcome
+    ratio: float = float("inf")  # its time over the default's, through references that were timed beside it
+    binary: str = ""  # a hash of the code, so that no binary is measured twice
+    compile_s: float = 0.0
+    detail: str = ""
+    search: str = ""  # the key of the search that proposed it
+
+
+class Verdict(StrEnum):
+    TUNED = "tuned"
+    DEFAULT = "default"  # searched, and nothing beat tinygrad's own choice
+    UNSEARCHED = "unsearched"  # too small a share of its workload, or the budget ended first
+
+
+@dataclass(frozen=True)
+class Record:
+    """The best verified opts of one kernel on one target. Unless it is tuned, `opts` are tinygrad's default ones."""
+
+    kernel: str
+    target: Target
+    verdict: Verdict
+    opts: Opts
+    default_s: float
+    tuned_s: float
+    spread: float = 0.0  # the standard deviation of the log of tuned/default over the interleaved rounds
+    flops: float = 0.0
+    label: str = ""
+    shape: str = ""
+    strategy: str = ""
+    host: str = ""
+    driver: str = ""
+    created: float = 0.0
+
+
+@dataclass(frozen=True)
+class Axis:
+    size: int  # at the workload's bindings
+    kind: str  # a name from tinygrad's AxisType
+    origin: int  # its index in the bare kernel; -1 for one that a tensor core made
+    factor: int  # every legal split divides this: the size, or a symbolic size's constant factor
+    symbolic: bool = False
+
+
+@dataclass(frozen=True)
+class Access:
+    """One load or store, with its stride in elements along each axis of the bare kernel."""
+
+    strides: tuple[int, ...]
+    itemsize: int
+    store: bool
+    in_reduce: bool
+    masked: tuple[bool, ...]  # the axes that decide whether the access happens
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """All that a strategy may know of a kernel on a target without lowering it."""
+
+    axes: tuple[Axis, ...]
+    accesses: tuple[Access, ...]
+    inner_ops: int = 0  # arithmetic on data inside a reduce
+    outer_ops: int = 0
+    flops: float = 0.0
+    has_local: bool = False
+    no_locals: bool = False  # the workload runs with NOLOCALS
+    max_threads: int = 0
+    tensor_cores: tuple[tuple[Opt, tuple[Axis, ...]], ...] = ()  # each TC opt that applies, and the axes it leaves
+
+
+@dataclass(frozen=True)
+class Search:
+    """How a submission wants its kernels searched."""
+
+    strategy: str = "guided"
+    beam_width: int = 2
+    rollouts: int = 200
+    seed: int = 0
+
+    @property
+    def key(self) -> str:
+        """Two searches with one key try the same things, so one's work counts for the other."""
+        setting = {"beam": self.beam_width, "mcts": self.rollouts}.get(self.strategy)
+        return self.strategy if setting is None else f"{self.strategy}-{setting}"
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How a workload is to be tuned. Making one checks it."""
+
+    search: Search
+    budget_s: float | None = None
+    force: bool = False
+
+    def __post_init__(self) -> None:
+        if self.search.strategy not in STRATEGIES:
+            raise UsageError(f"unknown strategy {self.search.strategy!r}; choose from {', '.join(STRATEGIES)}")
+        for name in ("beam_width", "rollouts"):
+            if not isinstance(value := getattr(self.search, name), int) or value < 1:
+                raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}")
+        if not isinstance(self.search.seed, int) or abs(self.search.seed) >= 1 << 63:
+            raise UsageError(f"the seed must be a whole number that fits 64 bits, not {self.search.seed!r}")
+
+
+@dataclass(frozen=True)
+class Submission:
+    id: str
+    name: str
+    entries: tuple[Entry, ...]
+    device: str | None  # a device kind, or None for every target
+    search: Search
+    budget_s: float
+    patient: bool  # the user chose the budget, so the search goes on after its gains have dried up
+    force: bool
+    created: float
+    refused: tuple[str, ...] = ()
+    target: str | None = None  # the key of the only target that may join
+
+    def selects(self, target: Target) -> bool:
+        return self.device in (None, target.device) and self.target in (None, target.key)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where the search of one kernel on one target stands. Only the holder of its lease writes it."""
+
+    started: float
+    default: Record | None = None  # the record that it gets if nothing faster is found
+    failure: str = ""  # why it cannot be tuned
+    trials: int = 0  # not counting the default's
+    leader: float = 1.0  # the best ratio among its trials
+    judged: float = 1.0  # the best ratio that has been through promotion
+    promise: dict[str, float] = field(default_factory=dict)  # of each search's next candidate; 0 if it has none
+
+    @property
+    def has_finalist(self) -> bool:
+        return not self.failure and self.leader < 0.98 * self.judged
+
+
+class Pair(NamedTuple):
+    """A kernel on a target: what is leased, searched and recorded."""
+
+    kernel: str
+    target: str
+
+    @classmethod
+    def of(cls, entry: Entry, hardware: Target) -> Pair:
+        return cls(entry.kernel, hardware.with_flags(entry.flags).key)
+
+    def __str__(self) -> str:
+        return f"{self.kernel}:{self.target}"

@@ -1,0 +1,95 @@
+"""Our dataclasses as versioned, checksummed msgpack. Decoding is driven by the expected type, never by the data."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import types
+import typing
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgpack
+
+from autotune.errors import FormatError, one_line
+
+VERSION = 1
+T = TypeVar("T")
+
+
+def pack(value: object) -> bytes:
+    """`[version, CRC-32, body]`. The checksum keeps a damaged record from passing as other legal opts."""
+    body = msgpack.packb(value, default=_fields)
+    return msgpack.packb([VERSION, zlib.crc32(body), body])
+
+
+def unpack(kind: type[T], data: bytes) -> T:
+    name = kind.__name__.lower()
+    try:
+        version, checksum, body = msgpack.unpackb(data)
+        if zlib.crc32(body) != checksum:
+            raise ValueError("its checksum does not match")
+        if version != VERSION:
+            raise FormatError(f"a stored {name} has format {version!r} and this autotune reads {VERSION}; upgrade it")
+        return _reader(typing.cast(Any, kind))(msgpack.unpackb(body))
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise FormatError(f"a stored {name} is damaged: {one_line(error)}") from None
+
+
+def is_newer(data: bytes) -> bool:
+    """Whether these bytes are whole, and in a format of a later release."""
+    try:
+        version, checksum, body = msgpack.unpackb(data)
+        return zlib.crc32(body) == checksum and version > VERSION
+    except (ValueError, TypeError, msgpack.UnpackException):
+        return False
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def _expect(value: Any, *kinds: type) -> Any:
+    if type(value) not in kinds:
+        raise TypeError(f"expected {kinds[0].__name__}, found {type(value).__name__}")
+    return value
+
+
+@functools.cache
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return functools.partial(_first_that_fits, [_reader(arg) for arg in args])
+    if origin is tuple and args[-1] is ...:
+        item = _reader(args[0])
+        return lambda value: tuple(map(item, _expect(value, list)))
+    if origin is tuple:
+        items = [_reader(arg) for arg in args]
+        return lambda value: tuple(read(part) for read, part in zip(items, _expect(value, list), strict=True))
+    if origin is dict:
+        item = _reader(args[1])
+        return lambda value: {key: item(part) for key, part in _expect(value, dict).items()}
+    if dataclasses.is_dataclass(kind):
+        # Unknown fields are dropped and missing ones take their default, so a release can add one.
+        fields = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
+        build: Any = kind
+        return lambda value: build(**{k: fields[k](v) for k, v in _expect(value, dict).items() if k in fields})
+    if issubclass(kind, tuple):
+        parts = _reader(types.GenericAlias(tuple, tuple(typing.get_type_hints(kind).values())))
+        return lambda value: kind(*parts(value))
+    if issubclass(kind, enum.Enum):
+        return kind
+    if kind is float:
+        return lambda value: float(_expect(value, float, int))
+    return lambda value: _expect(value, kind)
+
+
+def _first_that_fits(readers: list[Callable[[Any], Any]], value: Any) -> Any:
+    for read in readers[:-1]:
+        try:
+            return read(value)
+        except TypeError:
+            continue
+    return readers[-1](value)

@@ -1,0 +1,183 @@
+"""What a slice does: time a kernel's default, search it for a while, or promote its finalist."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from autotune import search
+from autotune.compiler.program import Subject
+from autotune.errors import FormatError
+from autotune.fleet import standing
+from autotune.fleet.lease import Lease
+from autotune.fleet.schedule import Phase, Slice
+from autotune.fleet.submissions import Submissions
+from autotune.learn.model import History
+from autotune.measure.lab import Lab, Untunable
+from autotune.metrics import WorkerMetrics
+from autotune.search.explorer import Explorer
+from autotune.search.problem import leader
+from autotune.store import Store
+from autotune.types import Entry, Opts, Outcome, Pair, Progress, Record, Submission, Trial, Verdict, show_opts
+from autotune.worker.library import Library
+
+_PROMOTE_EARLY = 0.7  # a smaller gain waits until the search ends, since a better one may yet replace it
+_KILLS_WORKERS = "two workers died while running it"
+log = logging.getLogger("autotune")
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What a worker lends to each of its slices."""
+
+    store: Store
+    submissions: Submissions
+    lab: Lab
+    library: Library
+    metrics: WorkerMetrics
+    stopping: Callable[[], bool]
+
+
+class SliceRun:
+    def __init__(self, bench: Bench, submission: Submission, piece: Slice, pair: Pair, lease: Lease) -> None:
+        self._bench, self._submission, self._piece, self._pair, self._lease = bench, submission, piece, pair, lease
+        self._entry = submission.entries[piece.entry]
+        self._progress = Progress(started=bench.store.now())
+
+    def run(self) -> None:
+        bench = self._bench
+        known = standing.current(bench.store.progress([self._pair])[0], self._submission)
+        if known and known.failure:
+            return
+        self._subject = self._subject_of(self._entry)
+        history = bench.library.history(self._pair, known)
+        if known is None or history is None:
+            self._time_default()
+            return
+        self._progress, trials = known, list(history.trials)
+        if self._piece.phase is Phase.SEARCH:
+            trials = self._search(history)
+        urgent = self._progress.leader < _PROMOTE_EARLY * self._progress.judged or self._interrupted()
+        if self._progress.has_finalist and (self._piece.phase is Phase.PROMOTE or urgent):
+            self._promote(trials, history.default_s)
+
+    def fail(self, reason: str) -> None:
+        log.warning("skipped %s: %s", self._name, reason)
+        self._save(replace(self._progress, failure=reason, started=self._bench.store.now()))
+        self._announce("skipped")
+
+    def _time_default(self) -> None:
+        lab, entry = self._bench.lab, self._entry
+        lab.prepare(self._subject)
+        for index in self._piece.ahead:
+            try:
+                lab.prepare(self._subject_of(self._submission.entries[index]))
+            except FormatError:
+                continue  # its own slice will say so
+        if not self._lease.start("default"):
+            raise Untunable(f"its default failed: {_KILLS_WORKERS}")
+        anatomy, trial, seconds = lab.baseline(self._subject)
+        default = Record(
+            kernel=entry.kernel,
+            target=lab.device.target.with_flags(entry.flags),
+            verdict=Verdict.UNSEARCHED,
+            opts=trial.opts,
+            default_s=seconds,
+            tuned_s=seconds,
+            flops=anatomy.flops,
+            label=entry.label,
+            shape=entry.shape,
+            host=socket.gethostname(),
+            driver=lab.device.driver,
+            created=self._progress.started,
+        )
+        self._progress = replace(self._progress, default=default)
+        self._lease.save(self._progress, trial, anatomy)
+
+    def _search(self, history: History) -> list[Trial]:
+        bench, piece, how = self._bench, self._piece, self._submission.search
+        strategy = search.load(how.strategy)
+        relatives = bench.library.relatives(self._pair, bench.lab.device.target.device, history.landscape)
+        explorer = Explorer(bench.lab, self._subject, history, how, strategy, relatives)
+        end = time.monotonic() + piece.seconds
+        explorer.feed(lambda _: True)  # the planner chose this kernel, so it gets one round whatever it promises
+        bench.lab.prepare_reference(self._subject)
+        while (opts := explorer.next_ready(give_up=self._interrupted)) is not None:
+            self._try(explorer, opts)
+            if time.monotonic() < end and not self._interrupted():
+                explorer.feed(lambda promise: promise >= piece.floor)
+        promise = explorer.promise()
+        promises = {**self._progress.promise, how.key: 0.0 if promise is None else max(promise, 1e-12)}
+        self._save(replace(self._progress, promise=promises))
+        self._lease.list_as_searched()
+        return explorer.trials
+
+    def _try(self, explorer: Explorer, opts: Opts) -> None:
+        start = time.monotonic()
+        if self._lease.start("trial", opts):
+            trial = explorer.measure(opts)
+        else:
+            explorer.trials.append(trial := Trial(opts, Outcome.CRASHED, detail=_KILLS_WORKERS))
+        self._bench.metrics.count(trial, time.monotonic() - start)
+        log.debug("%s: %s %.3f %s %s", self._name, trial.outcome, trial.ratio, show_opts(opts), trial.detail)
+        self._save(
+            replace(self._progress, trials=self._progress.trials + 1, leader=leader(explorer.trials).ratio), trial
+        )
+
+    def _promote(self, trials: list[Trial], default_s: float) -> None:
+        bench, finalist = self._bench, leader(trials)
+        [(holder, expected)] = bench.store.records([self._pair])
+        held = holder.opts if holder and holder.verdict is Verdict.TUNED else None
+        if finalist.opts != held:
+            if self._lease.start("promotion", finalist.opts):
+                result = bench.lab.judge(self._subject, finalist.opts, held, default_s)
+            else:
+                result = Trial(finalist.opts, Outcome.CRASHED, detail=_KILLS_WORKERS)
+            if isinstance(result, Trial):
+                bench.metrics.promotions.labels("failed").inc()
+                log.warning("%s: turned down %s: %s", self._name, show_opts(finalist.opts), result.detail)
+                self._save(replace(self._progress, leader=leader([*trials, result]).ratio), result)
+                return
+            bench.metrics.promotions.labels("won" if result.won else "lost").inc()
+            if result.won:
+                self._record(finalist.opts, result.seconds[0], result.ratios[0], result.spread, expected)
+        self._save(replace(self._progress, judged=self._progress.leader))
+
+    def _record(self, opts: Opts, default_s: float, ratio: float, spread: float, expected: bytes) -> None:
+        assert self._progress.default is not None
+        record = replace(
+            self._progress.default,
+            verdict=Verdict.TUNED,
+            opts=opts,
+            default_s=default_s,
+            tuned_s=default_s * ratio,
+            spread=spread,
+            strategy=self._submission.search.strategy,
+            host=socket.gethostname(),
+            driver=self._bench.lab.device.driver,
+            created=self._bench.store.now(),
+        )
+        if self._bench.store.replace_record(record, expected, self._lease.token):
+            log.info("%s: %.2fx with %s", self._name, 1 / ratio, show_opts(opts))
+            self._announce("record")
+
+    def _save(self, progress: Progress, trial: Trial | None = None) -> None:
+        self._progress = progress
+        self._lease.save(progress, trial)
+
+    def _announce(self, kind: str) -> None:
+        for submission_id in (self._submission.id, *self._piece.payers):
+            self._bench.submissions.announce(submission_id, kind, self._bench.lab.device.target, self._entry.kernel)
+
+    def _subject_of(self, entry: Entry) -> Subject:
+        return Subject(self._bench.store.kernel(entry.kernel), entry.flags, entry.bindings)
+
+    def _interrupted(self) -> bool:
+        return self._lease.cancelled or self._bench.stopping()
+
+    @property
+    def _name(self) -> str:
+        return f"{self._entry.label} {self._entry.shape}"

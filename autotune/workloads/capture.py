@@ -1,0 +1,122 @@
+"""Capture a workload without blocking the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import shlex
+import tempfile
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autotune import tools, wire
+from autotune.compiler import version
+from autotune.compiler.devices import DeviceName
+from autotune.errors import AutotuneError, UsageError, one_line
+from autotune.processes import describe_exit, python_command
+from autotune.relay import Relay
+from autotune.types import Sighting, Workload
+from autotune.workloads import recorder
+from autotune.workloads.models import ModelSpec
+from autotune.workloads.tally import Tally
+
+if TYPE_CHECKING:
+    from tinygrad import Tensor
+
+_scheduling = threading.Lock()  # tinygrad's settings and caches are global
+
+
+@dataclass(frozen=True)
+class Command:
+    """A user's program."""
+
+    words: tuple[str, ...]
+
+    def __str__(self) -> str:
+        text = " ".join(shlex.join(self.words).split())
+        return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+async def capture(source: ModelSpec | Command | Sequence[Tensor], device: DeviceName | None) -> Workload:
+    await asyncio.to_thread(version.require_supported)
+    if isinstance(source, ModelSpec):
+        words = python_command("autotune.workloads.builtin", json.dumps(dataclasses.asdict(source)))
+        # The device's name can change a few kernels. CPU's limits are the strictest, so its kernels run anywhere.
+        tally = await _watch(words, str(source), {"DEV": device.kind if device else os.environ.get("DEV") or "CPU"})
+    elif isinstance(source, Command):
+        settings = {"DEV": device.dev, recorder.DEVICE_VARIABLE: device.kind} if device else {}
+        tally = await _watch(source.words, f"`{source}`", settings)
+    else:
+        tally = await asyncio.to_thread(_schedule, source)
+    workload = tally.workload(str(source) if isinstance(source, ModelSpec | Command) else "tensors")
+    if not workload.entries:
+        if workload.refused:
+            raise AutotuneError(f"every kernel of {workload.name} was refused; the first was {workload.refused[0]}")
+        if isinstance(source, Command):
+            raise AutotuneError(f"`{source}` ran no kernel; it must realize a tensor, in a Python run without -I or -E")
+        raise AutotuneError("these tensors need no kernel; submit them before they are realized")
+    return workload
+
+
+def _schedule(tensors: Sequence[Tensor]) -> Tally:
+    from tinygrad import Tensor
+
+    from autotune.compiler.capture import of_tensors
+
+    if strays := [type(each).__name__ for each in tensors if not isinstance(each, Tensor)]:
+        raise UsageError(f"submit takes tinygrad tensors, not {strays[0]}")
+    tally = Tally()
+    with _scheduling:
+        tally.add(of_tensors(tensors))
+    return tally
+
+
+async def _watch(words: Sequence[str], name: str, settings: dict[str, str]) -> Tally:
+    """Run a program to its end. Its output goes to our stderr; its errors are kept in a file if it fails."""
+    tally, problems = Tally(), []
+
+    def answer(request: dict[str, Any]) -> None:
+        tally.add(wire.unpack(Sighting, packed) for packed in request.get("sightings", ()))
+        problems.extend([request["error"]] if "error" in request else [])
+
+    descriptor, log = tempfile.mkstemp(prefix="autotune-capture-", suffix=".log")
+    code = 0
+    try:
+        with Relay(recorder.RELAY_VARIABLE, answer) as relay:
+            try:
+                process = await asyncio.create_subprocess_exec(
+                    *words, stdout=2, stderr=descriptor, env=relay.environment() | settings
+                )
+            except OSError as error:
+                raise AutotuneError(f"cannot run {words[0]}: {error.strerror or one_line(error)}") from None
+            try:
+                code = await process.wait()
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    process.kill()
+                await process.wait()
+    finally:
+        os.close(descriptor)
+        if not code:
+            os.unlink(log)
+    if problems:
+        raise AutotuneError(problems[0])
+    if code:
+        raise AutotuneError(await asyncio.to_thread(_explain_failure, name, code, Path(log)))
+    return tally
+
+
+def _explain_failure(name: str, code: int, log: Path) -> str:
+    errors = log.read_text(errors="replace").strip()
+    if not errors:
+        log.unlink()
+        return f"{name} failed with {describe_exit(code)}"
+    if "No such file or directory: 'clang'" in errors or "no usable devices" in errors:
+        tools.require("clang")
+    return f"{name} failed with {describe_exit(code)}: {errors.splitlines()[-1].strip()[:200]} (more in {log})"

@@ -1,0 +1,32 @@
+"""The capture hook inside a user's program: it tells the producer of every kernel that runs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from autotune import relay, wire
+from autotune.compiler import version
+from autotune.errors import AutotuneError
+from autotune.types import Sighting
+
+RELAY_VARIABLE, DEVICE_VARIABLE = "AUTOTUNE_CAPTURE_RELAY", "AUTOTUNE_CAPTURE_DEVICE"
+_REPLY_S = 60.0
+
+
+def start(address: str) -> None:
+    try:
+        version.require_supported()
+    except AutotuneError as error:
+        relay.ask(address, {"error": str(error)}, _REPLY_S)
+        return
+    from autotune.compiler import capture
+
+    if (kind := os.environ.get(DEVICE_VARIABLE, "CPU")) != "CPU":
+        capture.stand_in(kind)
+    capture.watch(lambda sightings: report(address, sightings))
+
+
+def report(address: str, sightings: list[Sighting]) -> None:
+    with contextlib.suppress(OSError, ValueError):  # a process that outlives its capture just goes on
+        relay.ask(address, {"sightings": [wire.pack(seen) for seen in sightings]}, _REPLY_S)

@@ -1,0 +1,41 @@
+"""Add a run's sightings up into a workload."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from autotune.types import Entry, Flags, Kernel, Sighting, Workload
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._first: dict[tuple[bytes, Flags], Sighting] = {}
+        self._calls: Counter[tuple[bytes, Flags]] = Counter()
+        self._values: defaultdict[tuple[bytes, Flags], dict[str, Counter[int]]] = defaultdict(dict)
+        self._refused: dict[str, None] = {}
+
+    def add(self, sightings: Iterable[Sighting]) -> None:
+        for seen in sightings:
+            if seen.refusal:
+                self._refused[f"{seen.label} {seen.shape}: {seen.refusal}"] = None
+                continue
+            key = seen.data, seen.flags
+            self._first.setdefault(key, seen)
+            self._calls[key] += seen.calls
+            for name, value in seen.values.items():
+                self._values[key].setdefault(name, Counter())[value] += seen.calls
+
+    def workload(self, name: str) -> Workload:
+        entries, kernels = [], {}
+        for key, seen in self._first.items():
+            kernel = kernels[seen.data] = Kernel(seen.data)
+            bindings = tuple(sorted((variable, _median(counts)) for variable, counts in self._values[key].items()))
+            entries.append(Entry(kernel.key, self._calls[key], seen.label, seen.shape, seen.flags, bindings))
+        return Workload(name, tuple(entries), tuple(kernels.values()), tuple(self._refused))
+
+
+def _median(counts: Counter[int]) -> int:
+    """A value that the program really used: a mean might break a variable's `multiple_of`."""
+    left = counts.total() / 2
+    return next(value for value in sorted(counts) if (left := left - counts[value]) < 0)

@@ -1,0 +1,1 @@
+"""Benchmarks, and the command that rebuilds the shipped ranker. Run them from the repository root with `python -m`."""

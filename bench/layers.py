@@ -1,0 +1,93 @@
+"""Random single layers: what the ranker is fitted on and the ablation is run on.
+
+No width here is one that the benchmark's three workloads use for the same kind of layer.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator
+
+from tinygrad import Context, Tensor
+
+from autotune.compiler import capture
+from autotune.compiler.program import Subject
+from autotune.types import Kernel
+
+WIDTHS = (96, 160, 192, 320, 384, 448, 640, 896, 1152, 1280, 1536, 2304, 2560)
+CHANNELS = (16, 24, 32, 48, 80, 96, 160, 192, 320, 384, 640)
+SIDES = (6, 7, 8, 10, 12, 13, 14, 16, 20, 24, 28, 32, 40, 56)
+LEAST_WORK, MOST_WORK = 4e6, 9e7  # multiply-adds: long enough to time, short enough to time often
+empty = Tensor.empty
+
+
+def _epilogue(rng: random.Random, x: Tensor, channel_axis: int) -> Tensor:
+    shape = [size if axis == channel_axis % x.ndim else 1 for axis, size in enumerate(x.shape)]
+    scale, shift, mean, variance = (empty(*shape) for _ in range(4))
+    if channel_axis == 1 and rng.random() < 0.6:
+        x = (x - mean) * scale * (variance + 1e-3).rsqrt()
+    return rng.choice([x, x + shift, (x + shift).relu(), (x + shift + empty(*x.shape)).relu(), (x + shift).silu()])
+
+
+def linear(rng: random.Random) -> tuple[Tensor, int]:
+    rows, inner, columns = rng.choice((4, 8, 16, 32, 48, 64, 96, 100, 192, 197, 256)), *rng.choices(WIDTHS, k=2)
+    x = empty(inner, rows).T if rng.random() < 0.1 else empty(rows, inner)
+    weight = empty(inner, columns) if rng.random() < 0.25 else empty(columns, inner).T
+    return _epilogue(rng, x @ weight, -1), rows * inner * columns
+
+
+def matvec(rng: random.Random) -> tuple[Tensor, int]:
+    rows, inner, columns = rng.choice((1, 1, 1, 2)), rng.choice(WIDTHS), rng.choice((*WIDTHS, 4096, 6144))
+    x = rng.choice([empty(rows, inner), empty(rows, inner) * empty(rows, 1) * empty(inner)])
+    weight = empty(inner, columns) if rng.random() < 0.2 else empty(columns, inner).T
+    return _epilogue(rng, x @ weight, -1), 8 * rows * inner * columns
+
+
+def attention(rng: random.Random) -> tuple[Tensor, int]:
+    heads, tokens, width = rng.choice((4, 6, 8, 10)), rng.choice((64, 96, 160, 192, 256)), rng.choice((32, 48, 80, 96))
+    q, k = (empty(tokens, heads, width).transpose(0, 1) for _ in range(2))
+    weights = (empty(heads, tokens, tokens) - empty(heads, tokens, 1)).exp() / empty(heads, tokens, 1)
+    choices = [q @ k.transpose(1, 2) * 0.1 + empty(tokens), weights @ k, empty(heads, tokens, tokens) @ k]
+    return rng.choice(choices), heads * tokens * tokens * width
+
+
+def convolution(rng: random.Random) -> tuple[Tensor, int]:
+    window, stride = rng.choice((1, 1, 1, 1, 3, 3, 3, 3, 5)), rng.choice((1, 1, 1, 2))
+    batch, side, (channels_in, channels) = rng.choice((1, 1, 1, 2, 4)), rng.choice(SIDES), rng.choices(CHANNELS, k=2)
+    groups = 1
+    if window > 1 and (roll := rng.random()) < 0.2:
+        channels_in, groups = (3, 1) if roll < 0.1 else (channels, channels)
+    weight = empty(channels, channels_in // groups, window, window)
+    x = empty(batch, channels_in, side * stride, side * stride).conv2d(
+        weight, None, groups, stride, padding=window // 2
+    )
+    return _epilogue(rng, x, 1), int(x.numel()) * channels_in // groups * window**2 * (4 if groups > 1 else 1)
+
+
+def row_wise(rng: random.Random) -> tuple[Tensor, int]:
+    x = empty(rng.choice((96, 256, 640, 1536)), rng.choice(WIDTHS))
+    column, image = empty(x.shape[0], 1), x.reshape(1, -1, 32, 32)
+    pooled = image.max_pool2d(3, stride=2, padding=1)
+    assert isinstance(pooled, Tensor)
+    choices = [x.max(1), (x - column).exp().sum(1), (x - column).square().mean(1), x.sum(0), pooled]
+    return rng.choice([*choices, (x - column) * empty(x.shape[1]), x.gelu(), x.T.contiguous()]), 16 * int(x.numel())
+
+
+_MIX: list[Callable[[random.Random], tuple[Tensor, int]]] = [
+    *(linear, convolution, matvec, convolution, attention, linear, convolution, row_wise, convolution),
+    *(linear, convolution, matvec, convolution),
+]
+
+
+def subjects(seed: int) -> Iterator[tuple[str, Subject]]:
+    """An endless, repeatable stream of kernels, each with its label and shape."""
+    rng, seen = random.Random(seed), set()
+    while True:
+        for make in _MIX:
+            with Context(DEV="CPU"):
+                while not LEAST_WORK <= (made := make(rng))[1] <= MOST_WORK:
+                    pass
+                found = capture.of_tensors([made[0]])[0]
+            if found.data not in seen:
+                seen.add(found.data)
+                yield f"{found.label} {found.shape}", Subject(Kernel(found.data))

@@ -1,0 +1,89 @@
+import shutil
+import sys
+
+import pytest
+
+from tests.support import RedisServer, free_port
+
+DUMMY = ("--model", "dummy")
+
+
+def one_line(result):
+    assert result.stdout == ""
+    [line] = result.stderr.splitlines()
+    return line
+
+
+@pytest.mark.parametrize(
+    ("args", "code", "cause"),
+    [
+        (("tune", "--model", "gpt9"), 2, "unknown model 'gpt9'; choose from bert"),
+        (("tune", *DUMMY, "--device", "TPU"), 2, "unknown device 'TPU'"),
+        (("worker", "--device", "NULL"), 2, "unknown device 'NULL'"),
+        (("submit", *DUMMY, "--strategy", "luck"), 2, "unknown strategy 'luck'"),
+        (("submit", *DUMMY, "--budget", "soon"), 2, "malformed budget 'soon'"),
+        (("submit", *DUMMY, "--dtype", "int3"), 2, "unknown dtype 'int3'"),
+        (("submit", *DUMMY, "--batch-size", "0"), 2, "--batch-size"),
+        (("submit", *DUMMY, "--seq-len", "8"), 2, "dummy has no sequence length"),
+        (("submit", "--model", "bert", "--seq-len", "513"), 2, "at most 512 tokens"),
+        (("submit",), 2, "name one workload"),
+        (("submit", *DUMMY, "--", "true"), 2, "name one workload"),
+        (("submit", "--dtype", "float16", "--", "true"), 2, "--dtype goes with --model"),
+        (("status", "--redis", "localhost:6379"), 2, "malformed Redis URL"),
+        (("status", "--redis", "redis://127.0.0.1:port"), 2, "malformed Redis URL"),
+        (("status", "--redis", "redis://127.0.0.1:1?colour=red"), 2, "malformed Redis URL"),
+        (("run", "--redis", "http://127.0.0.1", "--", "true"), 2, "malformed Redis URL"),
+        (("run", "--stats", "no/such/folder/stats.json", "--", "true"), 2, "--stats"),
+        (("submit", "--", sys.executable, "-c", "1 / 0"), 1, "exit code 1: ZeroDivisionError"),
+        (("submit", "--", sys.executable, "-c", "import tinygrad"), 1, "ran no kernel"),
+        (("submit", "--", "no-such-program"), 1, "cannot run no-such-program"),
+        (("report", "nope"), 1, "no submission 'nope'"),
+        (("cancel", "nope"), 1, "no submission 'nope'"),
+        (("worker", "--device", "CL:9"), 1, "device CL:9 does not open"),
+        (("compare", *DUMMY, "--methods", "raw,luck"), 2, "unknown method 'luck'"),
+        (("compare", *DUMMY, "--kernel", "1"), 2, "has kernels 0 to 0"),
+        (("tuen",), 2, "No such command"),
+    ],
+)
+def test_bad_input_gets_one_clear_line(cli, args, code, cause):
+    assert cause in one_line(cli(*args, code=code))
+
+
+@pytest.mark.parametrize("args", [("submit", *DUMMY), ("tune", *DUMMY), ("worker",), ("status",), ("store", "ls")])
+def test_an_unreachable_redis_is_named_without_its_password(cli, args):
+    line = one_line(cli(*args, "--redis", f"redis://:hunter2@127.0.0.1:{free_port()}", code=1))
+    assert "cannot reach Redis at redis://***@127.0.0.1" in line
+    assert "hunter2" not in line
+
+
+def test_a_password_is_used_and_a_wrong_one_is_named(cli, tmp_path):
+    with RedisServer(tmp_path / "server", "--requirepass", "right") as server:
+        assert cli.json("status", "--redis", server.url.replace("//", "//:right@")) == []
+        assert "password" in one_line(cli("status", "--redis", server.url.replace("//", "//:wrong@"), code=1))
+
+
+def test_a_full_redis_is_named(server, cli):
+    server.client.config_set("maxmemory", 1)
+    assert "is full" in one_line(cli("submit", *DUMMY, code=1))
+
+
+def test_a_missing_compiler_comes_with_the_command_that_installs_it(cli):
+    assert "install it with:" in one_line(cli("tune", *DUMMY, env={"CC": "no-such-clang", "CCACHE": "0"}, code=1))
+
+
+def test_a_missing_redis_server_comes_with_the_command_that_installs_it(monkeypatch):
+    from autotune import AutotuneError
+    from autotune.fleet.connection import Connection
+
+    monkeypatch.setattr(shutil, "which", lambda name, **_: name if name == "apt-get" else None)
+    with pytest.raises(AutotuneError, match=r"redis-server was not found.*apt-get install redis-server"):
+        Connection()
+
+
+def test_doctor_passes_here_and_names_what_is_broken(cli):
+    def statuses(*args, **options):
+        return {check["name"]: check["status"] for check in cli.json("doctor", *args, **options)}
+
+    assert statuses() == dict.fromkeys(("versions", "redis", "compiler", "device"), "ok")
+    broken = statuses("--redis", f"redis://127.0.0.1:{free_port()}", env={"CC": "true"}, code=1)
+    assert broken == {"versions": "ok", "redis": "failed", "compiler": "failed", "device": "failed"}

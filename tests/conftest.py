@@ -1,0 +1,60 @@
+"""Every test gets its own home, and real Redis servers on request. Nothing touches the user's caches."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+_SCRATCH = tempfile.TemporaryDirectory(prefix="autotune-tests-")
+for _name in ("AUTOTUNE_REDIS_URL", "BEAM", "JITBEAM", "CC", "DEBUG"):
+    os.environ.pop(_name, None)
+os.environ |= {"DEV": "CPU", "CACHEDB": f"{_SCRATCH.name}/cache.db", "TMPDIR": _SCRATCH.name, "PARALLEL": "0"}
+os.environ |= {"AUTOTUNE_HOME": f"{_SCRATCH.name}/home", "POCL_CACHE_DIR": f"{_SCRATCH.name}/pocl"}
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+tempfile.tempdir = None
+if (_POCL := Path(sys.prefix, "tools", "pocl")).is_dir():
+    os.environ |= {"OPENCL_PATH": f"{_POCL}/lib/libOpenCL.so.1", "OCL_ICD_VENDORS": f"{_POCL}/etc/OpenCL/vendors"}
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+from tests.support import Commands, RedisServer  # noqa: E402 - tinygrad reads the settings above at import
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    with RedisServer(tmp_path / "server") as running:
+        monkeypatch.setenv("AUTOTUNE_REDIS_URL", running.url)
+        yield running
+
+
+@pytest.fixture
+def store(server):
+    from autotune.store import Store
+
+    return Store(server.client)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    with Commands(tmp_path) as commands:
+        yield commands
+
+
+@pytest.fixture(scope="session")
+def lab():
+    from autotune.compiler.devices import DeviceName
+    from autotune.measure.lab import Lab
+
+    with Lab(DeviceName.parse("CPU")) as opened:
+        opened.open()
+        yield opened

@@ -1,0 +1,62 @@
+import pytest
+
+from autotune import keys
+from autotune.fleet.lease import Lease, LeaseLost
+from autotune.fleet.submissions import Submissions
+from autotune.types import Opt, Outcome, Pair, Progress, Record, Trial, Verdict
+from tests.support import HARDWARE
+
+PAIR = Pair("k", HARDWARE.key)
+TRIAL = Trial((Opt("UPCAST", 0, 4),), Outcome.TIMED, 0.5)
+RECORD = Record("k", HARDWARE, Verdict.TUNED, TRIAL.opts, 2.0, 1.0)
+
+
+def lease(store, *payers):
+    return Lease(store, PAIR, HARDWARE, payers or ("s",))
+
+
+def test_one_worker_searches_a_kernel_at_a_time(store):
+    first, second = lease(store), lease(store)
+    assert first.acquire()
+    assert not second.acquire()
+    second.release()
+    assert first.renew()
+    first.release()
+    assert second.acquire()
+
+
+def test_a_worker_that_lost_its_lease_can_write_nothing(store):
+    frozen = lease(store)
+    frozen.acquire()
+    store.redis.delete(keys.lease(PAIR))
+    assert lease(store).acquire()
+    with pytest.raises(LeaseLost):
+        frozen.save(Progress(0.0), TRIAL)
+    assert not store.replace_record(RECORD, b"", frozen.token)
+    assert (store.trials(PAIR), store.records([PAIR])) == ([], [(None, b"")])
+
+
+def test_a_trial_is_stored_and_charged_to_everyone_who_wants_it(store):
+    held = lease(store, "a", "b")
+    held.acquire()
+    held.save(Progress(0.0, trials=1), TRIAL)
+    assert store.trials(PAIR) == [TRIAL]
+    assert [store.redis.hget(keys.ledger(name), f"{HARDWARE.key}:trials") for name in "ab"] == [b"1", b"1"]
+    assert not Submissions(store).ledger("a").cancelled
+
+
+def test_two_orphaned_starts_mark_a_candidate_and_a_finished_one_does_not(store):
+    held = lease(store)
+    held.acquire()
+    for _ in range(3):
+        assert held.start("trial", ())
+        held.save(Progress(0.0))
+    assert [held.start("trial", TRIAL.opts) for _ in range(3)] == [True, True, False]
+
+
+def test_a_record_is_replaced_only_by_one_who_saw_it(store):
+    assert store.replace_record(RECORD, b"")
+    assert not store.replace_record(RECORD, b"")
+    [(record, seen)] = store.records([PAIR])
+    assert record == RECORD
+    assert store.replace_record(RECORD, seen)

@@ -1,0 +1,47 @@
+from dataclasses import replace
+
+from autotune.fleet.schedule import Phase, next_slices
+from autotune.fleet.standing import Standing
+from autotune.types import Entry, Pair, Progress, Record, Search, Submission, Verdict
+from tests.support import HARDWARE
+
+SUBMISSION = Submission("s", "test", (), None, Search(), 60.0, patient=True, force=False, created=0.0)
+
+
+def kernel(index, seconds, calls=1, leased=False, settled=False, **progress):
+    default = seconds and Record(str(index), HARDWARE, Verdict.UNSEARCHED, (), seconds, seconds)
+    state = Progress(0.0, default, **progress) if seconds else None
+    return Standing(index, Entry(str(index), calls, "", ""), Pair(str(index), ""), state, None, b"", settled, leased)
+
+
+def plan(*standings, spent_s=0.0, submission=SUBMISSION):
+    return [(each.entry, each.phase) for each in next_slices(submission, spent_s, standings)]
+
+
+def test_every_default_is_timed_first():
+    assert plan(kernel(0, 1.0), kernel(1, None)) == [(1, Phase.BASELINE)]
+
+
+def test_the_kernel_with_the_most_to_gain_goes_first_and_a_minor_one_never():
+    spent = kernel(0, 0.5, promise={"guided": 0.001})
+    assert [index for index, _ in plan(spent, kernel(1, 0.1), kernel(2, 0.02, calls=12), kernel(3, 0.001))] == [2, 1, 0]
+
+
+def test_many_small_kernels_matter_together():
+    assert len(plan(*(kernel(index, 0.001) for index in range(500)))) >= 495
+
+
+def test_leased_settled_failed_and_exhausted_kernels_get_no_slice():
+    others = [{"leased": True}, {"settled": True}, {"failure": "too large"}, {"promise": {"guided": 0.0}}]
+    assert plan(*(kernel(index, 1.0, **state) for index, state in enumerate(others))) == []
+
+
+def test_finalists_are_promoted_after_the_budget_has_ended():
+    standings = kernel(0, 0.01, leader=0.9), kernel(1, 0.01, leader=0.9, judged=0.9)
+    assert plan(*standings, spent_s=60) == [(0, Phase.PROMOTE)]
+
+
+def test_only_a_chosen_budget_is_spent_after_the_gains_have_dried_up():
+    dry = kernel(0, 1.0, promise={"guided": 1e-5})
+    assert plan(dry, spent_s=20) == [(0, Phase.SEARCH)]
+    assert plan(dry, spent_s=20, submission=replace(SUBMISSION, patient=False)) == []

@@ -1,0 +1,153 @@
+"""Real servers, real commands and real kernels for the tests."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import redis
+from tinygrad import Tensor, Variable, dtypes
+
+from autotune.compiler import capture
+from autotune.compiler.program import Subject
+from autotune.types import Kernel, Target
+from autotune.workloads.tally import Tally
+
+PROGRAMS = Path(__file__).parent / "programs"
+SAMPLES = Path(__file__).parent / "samples"
+HARDWARE = Target("CPU", "a made-up CPU", "Clang", "x86_64,native", "clang 19", "0.14.0+00000000")
+
+
+def program(name, *args):
+    return [sys.executable, str(PROGRAMS / name), *map(str, args)]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def eventually(condition, timeout=60):
+    end = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < end, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+def processes_of(home):
+    """The ids of the live processes that were started with this AUTOTUNE_HOME or work inside it."""
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            inherited = f"AUTOTUNE_HOME={home}\0".encode() in (entry / "environ").read_bytes()
+            if inherited or (entry / "cwd").readlink().is_relative_to(home):
+                found.append(int(entry.name))
+    return found
+
+
+class RedisServer:
+    def __init__(self, folder, *options):
+        self.port, self._folder, self._options = free_port(), folder, options
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self.client = redis.Redis(port=self.port, host="127.0.0.1", protocol=2)
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def start(self):
+        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port), "--appendonly", "yes"]
+        self.process = subprocess.Popen([*command, *self._options], cwd=self._folder, stdout=subprocess.DEVNULL)
+        eventually(self._answers)
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _answers(self):
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)) as connection:
+            connection.sendall(b"PING\r\n")
+            return not connection.recv(64).startswith(b"-LOADING")
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+class Commands:
+    """Runs `autotune` as a user would, outside the checkout."""
+
+    def __init__(self, folder):
+        self.folder, self._started = folder, []
+
+    def start(self, *args, env=None):
+        self._started.append(
+            subprocess.Popen(
+                [Path(sys.executable).with_name("autotune"), *map(str, args)],
+                cwd=self.folder,
+                env=os.environ | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
+        )
+        return self._started[-1]
+
+    def __call__(self, *args, code=0, env=None):
+        process = self.start(*args, env=env)
+        out, err = process.communicate(timeout=300)
+        assert process.returncode == code, err
+        assert "Traceback" not in err
+        return subprocess.CompletedProcess(args, code, out, err)
+
+    def json(self, command, *args, **options):
+        return json.loads(self(*command.split(), "--json", *args, **options).stdout)
+
+    def run(self, *command, flags=(), **options):
+        """`autotune run`, with its stats."""
+        result = self("run", "--stats", self.folder / "stats.json", *flags, "--", *command, **options)
+        result.stats = json.loads((self.folder / "stats.json").read_text())
+        return result
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._started:
+            process.kill()
+            process.wait()
+            process.stdout.close()
+            process.stderr.close()
+
+
+def workload_of(*tensors):
+    tally = Tally()
+    tally.add(capture.of_tensors(tensors))
+    return tally.workload("test")
+
+
+def subject_of(tensor):
+    """The last kernel that the tensor needs."""
+    seen = capture.of_tensors([tensor])[-1]
+    return Subject(Kernel(seen.data), seen.flags, tuple(sorted(seen.values.items())))
+
+
+def matmul(rows=32, inner=64, columns=48, dtype=dtypes.float):
+    return Tensor.empty(rows, inner, dtype=dtype) @ Tensor.empty(columns, inner, dtype=dtype).T
+
+
+def convolution():
+    return Tensor.empty(1, 8, 14, 14).conv2d(Tensor.empty(12, 8, 3, 3), padding=1).relu()
+
+
+def symbolic():
+    length = Variable("length", 1, 64).bind(20)
+    return Tensor.empty(16, 64)[:, :length] @ Tensor.empty(64, 32)[:length]
