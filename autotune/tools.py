@@ -11,7 +11,7 @@ from autotune.errors import AutotuneError
 
 _PACKAGES = {  # for apt, for Homebrew, for conda-forge
     "redis-server": ("redis-server", "redis", "redis-server"),
-    "clang": ("clang-19 && export CC=clang-19", "llvm", "clang"),
+    "clang": ("clang-19 && export CC=clang-19", "llvm@19", "clang=19"),
 }
 
 

@@ -183,6 +183,7 @@ class Anatomy:
     inner_ops: int = 0  # arithmetic on data inside a reduce
     outer_ops: int = 0
     flops: float = 0.0
+    clang: int = 0  # its major version, where clang compiles the kernel: releases differ on which tiles they vectorise
     has_local: bool = False
     no_locals: bool = False  # the workload runs with NOLOCALS
     max_threads: int = 0

@@ -26,7 +26,8 @@ def _epilogue(rng: random.Random, x: Tensor, channel_axis: int) -> Tensor:
     scale, shift, mean, variance = (empty(*shape) for _ in range(4))
     if channel_axis == 1 and rng.random() < 0.6:
         x = (x - mean) * scale * (variance + 1e-3).rsqrt()
-    return rng.choice([x, x + shift, (x + shift).relu(), (x + shift + empty(*x.shape)).relu(), (x + shift).silu()])
+    endings = [x, x + shift, (x + shift).relu(), (x + shift + empty(*x.shape)).relu(), (x + shift).silu()]
+    return rng.choices(endings, weights=(2, 2, 3, 3, 1))[0]
 
 
 def linear(rng: random.Random) -> tuple[Tensor, int]:

@@ -72,7 +72,8 @@ def collect(minutes: float, trials: int, seed: int, rules_only: bool) -> None:
         for name, subject in itertools.takewhile(lambda _: time.monotonic() < end, subjects(seed)):
             anatomy, default, default_s = lab.baseline(subject)
             landscape = Landscape(anatomy, not rules_only)
-            relatives = sorted(known, key=lambda other: transfer.distance(other.landscape, landscape))[:6]
+            comparable = (other for other in known if other.landscape.space.anatomy.clang == anatomy.clang)
+            relatives = sorted(comparable, key=lambda other: transfer.distance(other.landscape, landscape))[:6]
             explorer = Explorer(lab, subject, History(landscape, [default], default_s), Search(), curious, relatives)
             explorer.run(while_=lambda: len(explorer.trials) <= trials)  # noqa: B023 - used at once
             known.append(explorer.history)

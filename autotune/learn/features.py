@@ -17,7 +17,7 @@ _OPERAND = (
 )  # fmt: skip
 KERNEL = ("k_work", "k_intensity", "k_reduce", "k_inner_ops", "k_outer_ops", "k_operands", "k_itemsize", "k_masked")
 _NEST = (
-    "upcast", "unroll", "tile", "upcast_axes", "unroll_axes", "accumulators",
+    "clang", "upcast", "unroll", "tile", "upcast_axes", "unroll_axes", "accumulators",
     "odd_upcast", "odd_unroll", "inner_trips", "trips", "reduce_loops", "loads_per_op", "store_run", "store_width",
     "store_whole", "store_rows", "threads", "thread_depth", "padding", "locals", "group", "items", "tensor_core",
     "store_lane_stride", "swapped",
@@ -69,6 +69,7 @@ class Features:
         store_run = _run(store, upcasts)
         row = [
             *self.kernel,
+            self._anatomy.clang or 19,
             log2(upcast),
             log2(unroll),
             log2(upcast * unroll),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import statistics
 import time
 from collections.abc import Sequence
@@ -84,6 +85,8 @@ class Lab:
             raise Untunable(_why_untunable(error)) from None
         assert seconds is not None
         self._recent = subject, default.binary, seconds, time.monotonic()
+        clang = re.match(r"clang (\d+)", self.device.target.compiler)
+        anatomy = replace(anatomy, clang=int(clang[1]) if clang else 0)
         return anatomy, Trial(default.opts, Outcome.TIMED, 1.0, default.binary, default.compile_s), seconds
 
     def trial(self, subject: Subject, opts: Opts, trials: Sequence[Trial], leader: Trial, default_s: float) -> Trial:
