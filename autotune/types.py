@@ -183,6 +183,8 @@ class Anatomy:
     inner_ops: int = 0  # arithmetic on data inside a reduce
     outer_ops: int = 0
     flops: float = 0.0
+    # Beyond a multiply and an add, what the innermost loop computes: the axes that each part varies with, and its cost.
+    extra_work: tuple[tuple[tuple[bool, ...], int], ...] = ()
     clang: int = 0  # its major version, where clang compiles the kernel: releases differ on which tiles they vectorise
     has_local: bool = False
     no_locals: bool = False  # the workload runs with NOLOCALS

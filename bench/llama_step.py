@@ -17,7 +17,10 @@ rng = np.random.default_rng(0)
 
 def random(*shape: int, spread: float | None = None) -> Tensor:
     spread = spread or (3 / shape[-1]) ** 0.5
-    return Tensor((rng.random(shape, dtype="float32") * 2 - 1) * spread).realize()
+    values = rng.random(shape, dtype="float32")
+    values -= 0.5
+    values *= 2 * spread
+    return Tensor(values).realize()
 
 
 def rms_norm(x: Tensor, scale: Tensor) -> Tensor:

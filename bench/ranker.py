@@ -19,7 +19,7 @@ from autotune.compiler.devices import DeviceName
 from autotune.learn import features, prior
 from autotune.learn.model import History, Landscape
 from autotune.measure.lab import Lab
-from autotune.search import guided, tiles, transfer
+from autotune.search import guided, transfer
 from autotune.search.explorer import Explorer
 from autotune.search.problem import Problem, Proposal, leader
 from autotune.types import Anatomy, Search, Trial
@@ -86,7 +86,7 @@ def collect(minutes: float, trials: int, seed: int, rules_only: bool) -> None:
 
 def table(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
     history = sample.history(learned=False)
-    timed = list({tiles.tidy(plan): (ratio, plan) for ratio, plan in history.timed()}.values())
+    timed = list(dict(history.timed()).items())  # plans that gave one binary share one ratio
     return history.landscape.rows([plan for _, plan in timed]), np.array([history.log_time(r) for r, _ in timed])
 
 
@@ -100,7 +100,7 @@ def train(tables: list[tuple[np.ndarray, np.ndarray]]) -> prior.Forest:
     settings = {
         "objective": "huber", "alpha": 0.3, "learning_rate": 0.1, "num_leaves": 32, "max_depth": DEPTH,
         "min_data_in_leaf": 6, "feature_fraction": 0.35, "bagging_fraction": 0.8, "bagging_freq": 1,
-        "extra_trees": True, "seed": 0, "deterministic": True, "num_threads": 1, "verbose": -1, "use_missing": False,
+        "seed": 0, "deterministic": True, "num_threads": 1, "verbose": -1, "use_missing": False,
     }  # fmt: skip
     # All of a kernel's times share the noise of one default's. Fit that part, and take most of it out.
     owners, offsets = np.repeat(range(len(tables)), [len(own) for _, own in tables]), np.zeros(len(tables))

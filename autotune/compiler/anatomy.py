@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 
 from tinygrad import codegen
@@ -17,6 +18,7 @@ from tinygrad.uop.ops import AxisType, UOp, exec_alu, graph_rewrite
 from autotune.compiler.opts import to_native
 from autotune.types import Access, Anatomy, Axis, Bindings, Opt
 
+_COSTS = {Ops.EXP2: 25, Ops.LOG2: 25, Ops.SIN: 40, Ops.POW: 50, Ops.THREEFRY: 80, Ops.SQRT: 5, Ops.RECIPROCAL: 5}
 _TC_AXIS_CHOICES = 9  # three output axes by three reduce axes, as in a convolution
 
 
@@ -48,6 +50,7 @@ def read(ast: UOp, renderer: Renderer, bindings: Bindings) -> Anatomy:
         inner_ops=inner_ops,
         outer_ops=len(arithmetic) - inner_ops,
         flops=float(sum(math.prod(sizes.get(axis, 1) for axis in _loops(node)) for node in arithmetic)),
+        extra_work=_extra_work([node for node in arithmetic if _in_reduce(node)] or arithmetic, ranges),
         has_local=renderer.has_local,
         no_locals=bool(NOLOCALS),
         max_threads=renderer.global_max[0] if renderer.has_threads and renderer.global_max else 0,
@@ -114,6 +117,14 @@ def _data_arithmetic(ast: UOp) -> list[UOp]:
     """The arithmetic on values, leaving out what only computes an address or a loop bound."""
     nodes = ast.toposort(gate=lambda node: node.op not in (Ops.INDEX, Ops.RANGE))
     return [node for node in nodes if node.op in GroupOp.ALU or node.op is Ops.REDUCE]
+
+
+def _extra_work(arithmetic: list[UOp], ranges: list[UOp]) -> tuple[tuple[tuple[bool, ...], int], ...]:
+    costs: Counter[tuple[bool, ...]] = Counter()
+    for node in arithmetic:
+        costs[tuple(axis in _loops(node) for axis in ranges)] += _COSTS.get(node.op, 1)
+    costs[(True,) * len(ranges)] -= 2
+    return tuple(sorted((+costs).items()))
 
 
 def _loops(node: UOp) -> dict[UOp, None]:

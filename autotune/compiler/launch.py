@@ -11,6 +11,7 @@ from tinygrad.device import Buffer
 from tinygrad.dtype import AddrSpace, DType, dtypes
 from tinygrad.engine.realize import optimize_local_size
 from tinygrad.uop import Ops
+from tinygrad.uop.ops import UOp
 
 from autotune.compiler import codec, target
 from autotune.compiler.program import DeviceInfo, Program, Subject
@@ -75,7 +76,7 @@ class Rig:
     def load(self, program: Program) -> tuple[Any, Any]:
         if (loaded := self._loaded.pop(program.binary, None)) is None:
             lowered = pickle.loads(program.payload)  # from our own compile pool
-            if lowered.arg.local_size is None and (call := optimize_local_size(lowered.call(), lowered)):
+            if lowered.arg.local_size is None and (call := optimize_local_size(UOp(Ops.CALL, src=(lowered,)), lowered)):
                 lowered = call.src[0]
             loaded = lowered.arg, self._device.runtime(lowered.to_elf())
         self._loaded[program.binary] = loaded

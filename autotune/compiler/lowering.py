@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import hashlib
 import os
 import pickle
 
+from tinygrad import Tensor
 from tinygrad.codegen import do_to_program
 from tinygrad.helpers import NUM_CPU_THREADS, Context, ansistrip
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler import anatomy, codec, flags
+from autotune.compiler import anatomy, capture, codec, flags
 from autotune.compiler.opts import from_native, threads_needed, with_opts
 from autotune.compiler.program import Program, Subject
-from autotune.types import Anatomy, Opts
+from autotune.types import Anatomy, Kernel, Opts
 
 _COLLECT_AFTER_OBJECTS = 1_500_000
 
@@ -31,6 +33,10 @@ class Lowerer:
     def use(self, device: str, renderer: bytes) -> None:
         """`renderer` is a pickle from our own sandbox process, never from Redis."""
         self._device, self._renderer = device, pickle.loads(renderer)
+        # tinygrad compiles each rewrite rule when it is first tried. Pay for that before a search is waiting.
+        x = Tensor.empty(8, 8, device=device)
+        with contextlib.suppress(Exception):
+            self.lower(Subject(Kernel(capture.of_tensors([(x @ x.T + 1).relu()])[0].data)), None)
 
     def anatomy(self, subject: Subject) -> Anatomy:
         with flags.applied(subject.flags):

@@ -10,7 +10,7 @@ from autotune.fleet.standing import Standing
 from autotune.types import Submission
 
 MINOR_SHARE = 0.01  # the smallest kernels that add up to this much of the model's time are not searched
-LEAST_GAIN = 0.02  # without a chosen budget, stop when searching as long again is expected to gain less than this
+LEAST_GAIN = 0.03  # without a chosen budget, stop when searching as long again is expected to gain less than this
 SLICE_S = 5.0
 _FIRST_PROMISE = 0.4
 _LEAST_SPENT_S = 5.0
@@ -29,7 +29,7 @@ class Slice:
     phase: Phase
     seconds: float = 0.0
     floor: float = 0.0  # it ends early once its candidates promise less than this
-    ahead: tuple[int, ...] = ()  # entries whose defaults will be wanted next
+    ahead: tuple[int, ...] = ()  # the entries that will probably come next, for idle compile processes
     payers: tuple[str, ...] = ()  # other submissions that want this same work
 
 
@@ -70,7 +70,8 @@ def _searches(submission: Submission, spent_s: float, left_s: float, standings: 
         # Changing kernels drains the compile pool, so a slice goes on until the next kernel is clearly better.
         rival_rate = rated[at + 1][0] / 2 if at + 1 < len(rated) else 0.0
         floor = max(rival_rate, least_rate) / each.model_seconds
-        slices.append(Slice(submission.id, each.index, Phase.SEARCH, min(SLICE_S, left_s), floor))
+        ahead = tuple(later.index for _, later in rated[at + 1 : at + 3])
+        slices.append(Slice(submission.id, each.index, Phase.SEARCH, min(SLICE_S, left_s), floor, ahead))
     return slices
 
 

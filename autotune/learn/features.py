@@ -18,7 +18,8 @@ _OPERAND = (
 KERNEL = ("k_work", "k_intensity", "k_reduce", "k_inner_ops", "k_outer_ops", "k_operands", "k_itemsize", "k_masked")
 _NEST = (
     "clang", "upcast", "unroll", "tile", "upcast_axes", "unroll_axes", "accumulators",
-    "odd_upcast", "odd_unroll", "inner_trips", "trips", "reduce_loops", "loads_per_op", "store_run", "store_width",
+    "odd_upcast", "odd_unroll", "inner_trips", "trips", "reduce_loops", "loads_per_op", "extra_per_op",
+    "store_run", "store_width",
     "store_whole", "store_rows", "threads", "thread_depth", "padding", "locals", "group", "items", "tensor_core",
     "store_lane_stride", "swapped",
 )  # fmt: skip
@@ -67,6 +68,9 @@ class Features:
         upcast, unroll = _size(upcasts), _size(unrolls)
         store = self.store.strides
         store_run = _run(store, upcasts)
+        extra = sum(
+            cost * _size([lo for lo in tiled if varies[lo.origin]]) for varies, cost in self._anatomy.extra_work
+        )
         row = [
             *self.kernel,
             self._anatomy.clang or 19,
@@ -82,6 +86,7 @@ class Features:
             log2(_size(reduces)),
             len(reduces),
             log2(1e-3 + sum(_loads(access.strides, tiled) for access in self._loads) / (upcast * unroll)),
+            log2(1e-2 + extra / (upcast * unroll)),
             log2(store_run),
             log2(store_run / _vectors(store_run)),
             not any(store[loop.origin] == 1 for loop in outputs),

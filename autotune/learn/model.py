@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from autotune.types import Anatomy, Outcome, Trial
 
 # The standard deviation, in log time, of each part of the prior's error.
 _MACHINE, _KERNEL, _SHARED, _LOCAL, _OWN, _NOISE = 2.0, 0.15, 0.17, 0.10, 0.07, 0.03
+_REAL_GAIN = 0.95
+_USUAL_TRIALS = 20
 _RULES_SLACK = 2.0  # hand-written rules are this much further off than the ranker
 _MOST_OWN_TRIALS, _MOST_RELATIVE_TRIALS = 300, 40
 # How much a unit of each feature separates two candidates. The rest do not.
@@ -81,6 +84,18 @@ class History:
         pairs = ((trial.ratio, self.landscape.space.plan(trial.opts)) for trial in timed)
         return sorted((ratio, plan) for ratio, plan in pairs if plan is not None)
 
+    def compile_scale(self) -> float:
+        """How much longer its candidates have taken to compile than predicted: another CPU, or harder indexing."""
+        plans = ((self.landscape.space.plan(trial.opts), trial.compile_s) for trial in self.trials)
+        ratios = [took / self.landscape.compile_seconds(plan) for plan, took in plans if plan is not None and took]
+        return statistics.fmean([1.0, *ratios])
+
+    def trials_without_gain(self) -> int:
+        best, streak = math.inf, 0
+        for trial in self.trials:
+            best, streak = (trial.ratio, 0) if trial.ratio < _REAL_GAIN * best else (best, streak + 1)
+        return streak
+
     def log_time(self, ratio: float) -> float:
         return math.log(ratio * self.default_s / features.work(self.landscape.space.anatomy))
 
@@ -107,6 +122,8 @@ class CostModel:
         measured = slice(len(error))
         covariance[measured, measured] += np.diag(surprise**2)
         self._weights = np.linalg.solve(covariance[measured, measured], error)
+        # Where the prior has been further off than usual, or closer, so will the next predictions be.
+        self._doubt = math.sqrt((_USUAL_TRIALS + error @ self._weights) / (_USUAL_TRIALS + len(error)))
         self._inverse = np.linalg.inv(covariance)
 
     def predict(self, plans: Sequence[Plan]) -> tuple[np.ndarray, np.ndarray]:
@@ -115,7 +132,7 @@ class CostModel:
         cross = self._covariance(position, np.zeros(len(plans)))
         total = _MACHINE**2 + (_KERNEL**2 + _SHARED**2 + _LOCAL**2 + _OWN**2) * self._slack**2
         variance = total - np.einsum("ij,ij->i", cross @ self._inverse, cross)
-        return guess + cross[:, : len(self._weights)] @ self._weights, np.sqrt(np.maximum(variance, 1e-6))
+        return guess + cross[:, : len(self._weights)] @ self._weights, self._doubt * np.sqrt(np.maximum(variance, 1e-6))
 
     def _covariance(self, points: np.ndarray, owners: np.ndarray) -> np.ndarray:
         squares = (points**2).sum(1)[:, None] + (self._points**2).sum(1) - 2 * points @ self._points.T

@@ -55,6 +55,7 @@ def cpu_rules(rows: np.ndarray) -> np.ndarray:
     upcast, tile, loads, padding, width, accumulators = (2 ** _column(rows, name) for name in names)
     spilling = np.maximum(0, accumulators - 12) / 60 + np.maximum(0, tile - 144) / 300
     cycles = np.maximum(0.25 / width, 1.5 / upcast) + 0.25 * loads + 0.5 / tile + 0.02 + np.minimum(spilling, 0.3)
+    cycles += 0.2 * 2 ** _column(rows, "extra_per_op")
     return np.log(cycles * padding / 3e9)
 
 
@@ -69,7 +70,7 @@ def gpu_rules(rows: np.ndarray) -> np.ndarray:
         * (1 + 0.5 * np.maximum(0, _column(rows, f"{name}_lane_stride") - np.minimum(2, _column(rows, f"{name}_run"))))
         for name in "ab"
     )
-    cost = (0.15 + traffic / tile) * np.where(tensor_core, 1 / 16, 1)
+    cost = (0.15 + traffic / tile + 0.05 * 2 ** _column(rows, "extra_per_op")) * np.where(tensor_core, 1 / 16, 1)
     registers = upcast * np.where(tensor_core, 4, 1)
     cost *= (
         1 + np.maximum(0, registers / 64 - 1) + np.maximum(0, tile / 128 - 1) + group / 2 ** _column(rows, "k_reduce")

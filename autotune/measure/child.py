@@ -62,7 +62,12 @@ class Child:
     def send(self, method: str, *args: object) -> None:
         self._output.truncate(0)
         with contextlib.suppress(OSError):  # receive() reports the death
-            self.connection.send((method, args))
+            self.connection.send((method, args, True))
+
+    def notify(self, method: str, *args: object) -> None:
+        """A call with no reply. If it raises, the process ends, and the next `receive` says why."""
+        with contextlib.suppress(OSError):
+            self.connection.send((method, args, False))
 
     def receive(self, timeout: float) -> Any:
         try:
@@ -109,9 +114,12 @@ def _serve(service: str, descriptor: str, parent: str) -> None:
     connection, served = Connection(int(descriptor)), getattr(importlib.import_module(module), name)()
     while True:
         try:
-            method, args = connection.recv()
+            method, args, wants_reply = connection.recv()
         except (EOFError, OSError):
             return
+        if not wants_reply:
+            getattr(served, method)(*args)
+            continue
         try:
             reply = "", getattr(served, method)(*args)
         except Exception as error:

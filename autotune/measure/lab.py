@@ -44,8 +44,10 @@ class Lab:
         self._recent: tuple[Subject, str, float, float] | None = None
 
     def open(self) -> DeviceInfo:
-        self.device = self.sandbox.open()
-        self.pool.use(self.device)
+        info = self.sandbox.open()
+        if not hasattr(self, "device"):
+            self.pool.use(info)
+        self.device = info
         return self.device
 
     def __enter__(self) -> Self:

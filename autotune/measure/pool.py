@@ -41,21 +41,26 @@ class Pool:
         self.size = size
         self._idle = [self._spawn() for _ in range(size)]
         self._busy: dict[Child, _Busy] = {}
-        self._ready: set[Child] = set()
         self._waiting: deque[Task] = deque()
         self._results: dict[Task, Any] = {}
 
     def use(self, device: DeviceInfo) -> None:
         self._device = device
+        for child in self._idle:
+            self._introduce(child)
 
     def close(self) -> None:
         for child in (*self._idle, *self._busy):
             child.kill()
         self._idle, self._busy = [], {}
 
-    @property
-    def load(self) -> int:
-        return len(self._busy) + len(self._waiting)
+    def has_idle_process(self) -> bool:
+        self.poll()
+        return bool(self._idle)
+
+    def poll(self) -> None:
+        """Take in what has finished, and start on what is waiting."""
+        self._collect(0)
 
     def request(self, task: Task, urgent: bool = False) -> None:
         if task in self._results or any(busy.task == task for busy in self._busy.values()):
@@ -76,7 +81,7 @@ class Pool:
 
     def first_done(self, tasks: Collection[Task], timeout: float) -> Task | None:
         end = time.monotonic() + timeout
-        self._collect(0)
+        self.poll()
         while not (done := next((task for task in tasks if task in self._results), None)):
             if (left := end - time.monotonic()) <= 0:
                 break
@@ -113,16 +118,12 @@ class Pool:
         # Every program is run and checked, which says more than tinygrad's own check of the graph and costs less.
         return Child("autotune.compiler.lowering:Lowerer", {"ALLOW_DEVICE_USAGE": "0", "SPEC": "0"})
 
+    def _introduce(self, child: Child) -> None:
+        child.notify("use", self._device.name, self._device.renderer)
+
     def _dispatch(self) -> None:
         while self._idle and self._waiting:
             child, task = self._idle.pop(), self._waiting.popleft()
-            if child not in self._ready:
-                try:
-                    child.call("use", self._device.name, self._device.renderer, timeout=DEFAULT_LIMIT_S)
-                except ChildError as error:
-                    self._finish(child, task, error, healthy=False)
-                    continue
-                self._ready.add(child)
             child.send(task.method, task.subject, *((task.opts,) if task.method == "lower" else ()))
             self._busy[child] = _Busy(task, time.monotonic() + (COMPILE_LIMIT_S if task.opts else DEFAULT_LIMIT_S))
 
@@ -145,6 +146,5 @@ class Pool:
             del self._results[next(iter(self._results))]
         if not healthy or child.peak_memory > _MEMORY_LIMIT:
             child.kill()
-            self._ready.discard(child)
-            child = self._spawn()
+            self._introduce(child := self._spawn())
         self._idle.insert(0, child)

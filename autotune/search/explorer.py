@@ -28,6 +28,7 @@ class Explorer:
         self._landscape: Landscape = history.landscape
         self.trials = list(history.trials)
         self._pending: list[Task] = []
+        self._owed = True  # whoever chose this kernel gets one trial of it, whatever that promises
 
     @property
     def history(self) -> History:
@@ -45,10 +46,16 @@ class Explorer:
         while len(self._pending) < depth:
             pending = [task.opts or () for task in self._pending]
             proposal = next(self._strategy(Problem(self.history, self._search, self._relatives, pending)), None)
-            if proposal is None or not wanted(proposal.promise):
+            if proposal is None or not (wanted(proposal.promise) or self._owed):
                 return
+            self._owed = False
             self._pending.append(Task("lower", self._subject, self._landscape.space.opts(proposal.plan)))
             self._lab.pool.request(self._pending[-1], urgent=True)
+
+    def compile_first(self) -> None:
+        """Start on what `feed` would propose first. The pool keeps the result for this kernel's next slice."""
+        if proposal := next(self._strategy(Problem(self.history, self._search, self._relatives)), None):
+            self._lab.pool.request(Task("lower", self._subject, self._landscape.space.opts(proposal.plan)))
 
     def next_ready(self, give_up: Callable[[], bool]) -> Opts | None:
         """Wait for a pending candidate to compile. None if there is none, or once `give_up` says so."""

@@ -18,7 +18,8 @@ from autotune.search.problem import Problem, Proposal, leader
 
 _DESCENT_ROUNDS, _DESCENT_WIDTH = 3, 4
 _BEST_TRIALS = 3  # of this kernel and of each relative, as starting points
-_REORDER_MATTERS = 0.02  # how often another order of the same upcasts gave other code
+_THREAD_MATTERS, _ORDER_MATTERS = 0.3, 0.02  # the cost model overrates these: most give the same speed or code
+_SURPRISE = 3e-4  # compilers are erratic, so the winner's neighbours keep some promise whatever is predicted
 _TWIN_DISTANCE = 1.0
 _TWIN_GAIN = 0.3  # expected of a near twin's winner on another target, of which the cost model knows nothing
 
@@ -31,6 +32,7 @@ def propose(problem: Problem, per_second: bool = True, descend: bool = True) -> 
     model = CostModel(history, problem.relatives, pending)
     best_ratio = leader(history.trials).ratio
     best = history.log_time(best_ratio)
+    scale = history.compile_scale()
     gains: dict[Plan, float] = {}
     costs: dict[Plan, float] = {}
 
@@ -39,7 +41,7 @@ def propose(problem: Problem, per_second: bool = True, descend: bool = True) -> 
             mean, deviation = model.predict(new)
             runs_s = 4 * history.default_s * best_ratio * np.exp(np.clip(mean - best, 0, 3))
             gains.update(zip(new, expected_saving(mean - best, deviation)))
-            costs.update((plan, landscape.compile_seconds(plan) + run_s) for plan, run_s in zip(new, runs_s))
+            costs.update((plan, scale * landscape.compile_seconds(plan) + run_s) for plan, run_s in zip(new, runs_s))
 
     def rate(plan: Plan) -> float:
         return gains[plan] / costs[plan]
@@ -62,13 +64,20 @@ def propose(problem: Problem, per_second: bool = True, descend: bool = True) -> 
         score([near for plan in frontier for near in tiles.neighbours(space, plan)])
         expanded.update(frontier)
         frontier = []
-    score(tiles.reorderings(space, history.timed()[0][1]) if history.timed() else [])
-    tried = {tiles.tidy(plan) for plan in (*pending, *(plan for _, plan in history.timed()))}
-    for plan in gains:
-        if tiles.tidy(plan) in tried:
-            gains[plan] *= _REORDER_MATTERS
+    if timed := history.timed():
+        winner = timed[0][1]
+        score(nearby := tiles.neighbours(space, winner) if descend else [])
+        gains.update((plan, gains[plan] + _SURPRISE) for plan in nearby)
+        for variations, worth in ((tiles.threadings, _THREAD_MATTERS), (tiles.reorderings, _ORDER_MATTERS)):
+            score(variants := variations(space, winner))
+            gains.update((plan, worth * gains[plan]) for plan in variants)
+        # Any other spelling of a tile that was tried is worth as little as another order.
+        tried = {tiles.tile_of(plan) for plan in (*pending, *(plan for _, plan in timed))}
+        gains.update((tile, _ORDER_MATTERS * gains[tile]) for tile in tried if tile in gains)
     ranked = sorted(filter(problem.is_new, gains), key=key, reverse=True)
-    return (Proposal(plan, rate(plan)) for plan in ranked)
+    # The best of many predictions is too hopeful, and the more so each time that it has not come true.
+    trust = (1 + history.trials_without_gain() / 2) ** -2
+    return (Proposal(plan, trust * rate(plan)) for plan in ranked)
 
 
 def expected_saving(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from autotune.learn.space import OUTPUT_KINDS, Move, Plan, Space, divisors
 
 _MOST_UPCAST, _MOST_SEED_TILE = 64, 64
 _MOST_SEED_AXES = 4
-_STAGES = dict(TC=0, NOLOCALS=0, SWAP=1, PADTO=1, UPCAST=2, UNROLL=3, LOCAL=4, GROUP=4, GROUPTOP=4, THREAD=5)
+_STAGES = dict(TC=0, NOLOCALS=0, SWAP=1, PADTO=1, UPCAST=2, UNROLL=3, LOCAL=4, GROUP=4, GROUPTOP=4)
 
 
 def upcast(axis: int, amount: int) -> Plan:
@@ -43,12 +43,18 @@ def seeds(space: Space) -> list[Plan]:
 
 def neighbours(space: Space, plan: Plan) -> list[Plan]:
     """Plans one change away: an opt added, or an earlier one dropped, resized or moved to another axis."""
-    return [near for near in dict.fromkeys(map(tidy, _changes(space, plan))) if near != plan and space.nest(near)]
+    return [
+        near
+        for near in dict.fromkeys(map(tile_of, _changes(space, tile_of(plan))))
+        if near != plan and space.nest(near)
+    ]
 
 
 def _changes(space: Space, plan: Plan) -> Iterator[Plan]:
     axes = space.anatomy.axes
     for move in space.moves(plan):
+        if move.op == "THREAD":
+            continue
         if move.op != "PADTO":
             yield (*plan, move)
         elif axes[move.axis].factor % 2 and move.amount <= 16 and axes[move.axis].size > move.amount:
@@ -69,6 +75,12 @@ def _changes(space: Space, plan: Plan) -> Iterator[Plan]:
             yield (*before, move._replace(op="GROUP" if move.op == "GROUPTOP" else "GROUPTOP"), *after)
 
 
+def threadings(space: Space, plan: Plan) -> list[Plan]:
+    """The same tile with another outermost loop. That changes what stays in the cache, and usually little else."""
+    bare = tuple(move for move in plan if move.op != "THREAD")
+    return [bare, *((*bare, move) for move in space.moves(bare) if move.op == "THREAD")] if space.nest(bare) else []
+
+
 def reorderings(space: Space, plan: Plan) -> list[Plan]:
     """The same tile with its upcasts in another order. That is nearly always the same code, and now and then not."""
     swapped = ((*plan[:at], plan[at + 1], plan[at], *plan[at + 2 :]) for at in range(len(plan) - 1))
@@ -76,13 +88,15 @@ def reorderings(space: Space, plan: Plan) -> list[Plan]:
 
 
 @functools.lru_cache(maxsize=1 << 15)
-def tidy(plan: Plan) -> Plan:
-    """One spelling for each tile: an axis's splits joined, and in a fixed order wherever that changes nothing."""
+def tile_of(plan: Plan) -> Plan:
+    """One spelling for each tile: no THREAD, an axis's splits joined, and a fixed order where that changes nothing."""
     totals: dict[tuple[str, int], int] = {}
-    for move in plan:
+    for move in (move for move in plan if move.op != "THREAD"):
         joined = move.op in ("UPCAST", "UNROLL", "LOCAL") and (move.op, move.axis) in totals
         totals[move.op, move.axis] = move.amount * (totals[move.op, move.axis] if joined else 1)
     # Locals and groups keep their order, which lays the threads out.
     order = sorted(totals, key=lambda key: (_STAGES[key[0]], key[1] if key[0] in ("UPCAST", "UNROLL") else 0))
-    parts = (upcast(axis, totals[op, axis]) if op == "UPCAST" else (Move(op, axis, totals[op, axis]),) for op, axis in order)
+    parts = (
+        upcast(axis, totals[op, axis]) if op == "UPCAST" else (Move(op, axis, totals[op, axis]),) for op, axis in order
+    )
     return tuple(itertools.chain.from_iterable(parts))

@@ -6,7 +6,7 @@ import math
 
 from autotune.learn.model import Landscape
 from autotune.learn.space import Move, Plan
-from autotune.search.tiles import tidy
+from autotune.search.tiles import tile_of
 
 _KERNEL_WEIGHTS = (0.1, 0.15, 0.25, 1.0, 0.4, 0.5, 2.0, 1.5)  # in the order of features.KERNEL
 Role = tuple[object, ...]
@@ -29,7 +29,7 @@ def refit(plan: Plan, source: Landscape, target: Landscape) -> Plan:
             options = [each for each in target.space.moves(fitted) if (each.op, each.axis) == (move.op, axis)]
         if options and target.space.nest(longer := (*fitted, min(options, key=lambda each: _gap(each, move)))):
             fitted = longer  # type: ignore[assignment]
-    return tidied if target.space.nest(tidied := tidy(fitted)) else fitted
+    return tile if target.space.nest(tile := tile_of(fitted)) else fitted
 
 
 def _gap(a: Move, b: Move) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import socket
 import time
@@ -73,10 +74,8 @@ class SliceRun:
         lab, entry = self._bench.lab, self._entry
         lab.prepare(self._subject)
         for index in self._piece.ahead:
-            try:
+            with contextlib.suppress(FormatError):  # its own slice will say so
                 lab.prepare(self._subject_of(self._submission.entries[index]))
-            except FormatError:
-                continue  # its own slice will say so
         if not self._lease.start("default"):
             raise Untunable(f"its default failed: {_KILLS_WORKERS}")
         anatomy, trial, seconds = lab.baseline(self._subject)
@@ -98,22 +97,32 @@ class SliceRun:
         self._lease.save(self._progress, trial, anatomy)
 
     def _search(self, history: History) -> list[Trial]:
-        bench, piece, how = self._bench, self._piece, self._submission.search
-        strategy = search.load(how.strategy)
-        relatives = bench.library.relatives(self._pair, bench.lab.device.target.device, history.landscape)
-        explorer = Explorer(bench.lab, self._subject, history, how, strategy, relatives)
-        end = time.monotonic() + piece.seconds
-        explorer.feed(lambda _: True)  # the planner chose this kernel, so it gets one round whatever it promises
-        bench.lab.prepare_reference(self._subject)
+        piece, how, end = self._piece, self._submission.search, time.monotonic() + self._piece.seconds
+        explorer, ahead = self._explorer(self._pair, self._subject, history), list(piece.ahead)
+        explorer.feed(lambda promise: promise >= piece.floor)
+        self._bench.lab.prepare_reference(self._subject)
         while (opts := explorer.next_ready(give_up=self._interrupted)) is not None:
             self._try(explorer, opts)
             if time.monotonic() < end and not self._interrupted():
                 explorer.feed(lambda promise: promise >= piece.floor)
+            while ahead and self._bench.lab.pool.has_idle_process():
+                self._compile_ahead(self._submission.entries[ahead.pop(0)])
         promise = explorer.promise()
         promises = {**self._progress.promise, how.key: 0.0 if promise is None else max(promise, 1e-12)}
         self._save(replace(self._progress, promise=promises))
         self._lease.list_as_searched()
         return explorer.trials
+
+    def _explorer(self, pair: Pair, subject: Subject, history: History) -> Explorer:
+        bench, how = self._bench, self._submission.search
+        relatives = bench.library.relatives(pair, bench.lab.device.target.device, history.landscape)
+        return Explorer(bench.lab, subject, history, how, search.load(how.strategy), relatives)
+
+    def _compile_ahead(self, entry: Entry) -> None:
+        pair = Pair.of(entry, self._bench.lab.device.target)
+        if history := self._bench.library.history(pair, self._bench.store.progress([pair])[0]):
+            with contextlib.suppress(FormatError):  # its own slice will say so
+                self._explorer(pair, self._subject_of(entry), history).compile_first()
 
     def _try(self, explorer: Explorer, opts: Opts) -> None:
         start = time.monotonic()

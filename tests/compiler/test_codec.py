@@ -56,7 +56,9 @@ def samples():
 @settings(max_examples=120)
 @given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=4), st.sampled_from(TYPES), st.integers(2, 9))
 def test_every_captured_kernel_comes_back_as_the_identical_ast(steps, dtype, rows):
-    for ast in asts_of(functools.reduce(lambda x, step: step(x), steps, Tensor.empty(rows, 6, dtype=dtype))):
+    for ast in asts_of(
+        functools.reduce(lambda x, step: step(x).cast(dtype), steps, Tensor.empty(rows, 6, dtype=dtype))
+    ):
         assert_survives(ast)
 
 
@@ -87,7 +89,9 @@ def test_mutated_bytes_are_refused_or_are_a_kernel(which, edits):
 
 WORDS = st.sampled_from(["tuple", "param", "const", "dtype", "axis", "op", "wide", "float", "ADD", "SINK", "CALL"])
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers(-99, 99) | st.floats() | st.binary(max_size=8) | WORDS, st.lists
+    st.none() | st.booleans() | st.integers(-99, 99) | st.floats() | st.binary(max_size=8) | WORDS,
+    st.lists,
+    max_leaves=6,
 )
 
 
