@@ -6,8 +6,10 @@ from autotune.types import Pair
 
 PREFIX = "autotune:1:"
 SUBMISSIONS = f"{PREFIX}submissions"
+WORKLOADS = f"{PREFIX}workloads"
 WORKERS = f"{PREFIX}workers"
 
+ASKED_KEPT_S = 86400  # a kernel that missed is submitted at most once in this long
 TRIALS_KEPT_S = 30 * 86400  # from a kernel's last trial
 SUBMISSIONS_KEPT_S = 7 * 86400  # from when the first target finishes, or it is cancelled
 
@@ -42,6 +44,14 @@ def lease(pair: Pair) -> str:
 
 def starts(pair: Pair) -> str:
     return f"{PREFIX}starts:{pair}"
+
+
+def asked(pair: Pair) -> str:
+    return f"{PREFIX}asked:{pair}"
+
+
+def workload(name: str) -> str:
+    return f"{PREFIX}workload:{name}"
 
 
 def searched(device: str) -> str:

@@ -20,8 +20,7 @@ from autotune.fleet.status import Report
 from autotune.fleet.submissions import Submissions
 from autotune.store import Store
 from autotune.types import Search, Submission, Terms, Workload
-from autotune.workloads.capture import Command, capture
-from autotune.workloads.models import ModelSpec
+from autotune.workloads.capture import Source, capture
 
 if TYPE_CHECKING:
     from tinygrad import Tensor
@@ -38,25 +37,10 @@ class Event:
 
 
 def enqueue(store: Store, workload: Workload, device: str | None, terms: Terms, target: str | None = None) -> str:
-    """Store the kernels and the submission, and queue its first slices for each target that has a worker."""
-    submission = Submission(
-        id=secrets.token_hex(6),
-        name=workload.name,
-        entries=workload.entries,
-        device=device,
-        search=terms.search,
-        budget_s=terms.budget_s or settings.DEFAULT_BUDGET_S,
-        # Only the guided search can tell when its gains have dried up.
-        patient=terms.budget_s is not None or terms.search.strategy != "guided",
-        force=bool(terms.force),
-        created=store.now(),
-        refused=workload.refused,
-        target=target,
-    )
-    submissions, targets = Submissions(store), list(filter(submission.selects, presence.live_targets(store)))
-    store.put_kernels(workload.kernels)
-    submissions.add(submission, targets)
-    for hardware in targets:
+    """Submit, and queue the first slices for each target that has a worker."""
+    submissions = Submissions(store)
+    submission, joined = submissions.add(workload, device, terms, target)
+    for hardware in joined:
         Planner(store, submissions, hardware).plan()
     return submission.id
 
@@ -93,7 +77,7 @@ class Producer:
         force: bool = False,
     ) -> Ticket:
         """Submit the kernels that these unrealized tensors need. The tensors are left as they were."""
-        budget_s = None if budget is None else settings.budget_seconds(budget)
+        budget_s = None if budget is None else settings.seconds(budget)
         terms = Terms(Search(strategy, beam_width, rollouts, seed), budget_s, force)
         many = isinstance(tensors, Iterable) and not hasattr(tensors, "shape")
         listed: list[Any] = list(tensors) if many else [tensors]  # type: ignore[arg-type]
@@ -104,7 +88,7 @@ class Producer:
         await self._call(lambda: self._submissions.get(submission_id))
         return Ticket(self, submission_id)
 
-    async def _submit(self, source: ModelSpec | Command | list[Tensor], device: str | None, terms: Terms) -> Ticket:
+    async def _submit(self, source: Source | list[Tensor], device: str | None, terms: Terms) -> Ticket:
         self._open()
         name = None if device is None else await asyncio.to_thread(DeviceName.parse, device)
         workload, kind = await capture(source, name), name.kind if name else None

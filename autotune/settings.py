@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from autotune.errors import UsageError
 
 DEFAULT_BUDGET_S = 120.0
-_UNITS = {"s": 1, "m": 60, "h": 3600}
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def home() -> Path:
@@ -41,12 +41,12 @@ def without_password(url: str) -> str:
     return re.sub(r"(?i)(password=)[^&]*", r"\1***", re.sub(r"^(\w+://)?.*@", r"\1***@", url))
 
 
-def budget_seconds(budget: str | float) -> float:
-    """`90s`, `10m`, `1h30m`, or a number of seconds."""
-    text, number = str(budget).replace(" ", "").lower(), r"(\d+(?:\.\d+)?|\.\d+)"
-    if re.fullmatch(number, text):
+def seconds(time: str | float, what: str = "budget") -> float:
+    """`90s`, `10m`, `1h30m`, `30d`, or a number of seconds."""
+    text, number = str(time).replace(" ", "").lower(), r"(\d+(?:\.\d+)?|\.\d+)"
+    if re.fullmatch(number, text) and what == "budget":  # an age of "30" could mean days, and prune cannot be undone
         text += "s"
-    seconds = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(rf"{number}([smh])", text))
-    if not re.fullmatch(rf"({number}[smh])+", text) or not 0 < seconds < math.inf:
-        raise UsageError(f"malformed budget {budget!r}; write a positive time such as 90s, 10m or 2h")
-    return seconds
+    total = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(rf"{number}([smhd])", text))
+    if not re.fullmatch(rf"({number}[smhd])+", text) or not 0 < total < math.inf:
+        raise UsageError(f"malformed {what} {time!r}; write a positive time such as 90s, 10m, 2h or 30d")
+    return total

@@ -25,7 +25,7 @@ return 1
 
 def read_record(data: bytes, pair: Pair) -> Record:
     record = wire.unpack(Record, data)
-    if (record.kernel, record.target.key) != pair:
+    if record.pair != pair:
         raise FormatError("a stored record is filed under another kernel or target")
     return record
 
@@ -49,6 +49,14 @@ class Store:
     def put_kernels(self, kernels: Iterable[Kernel]) -> None:
         if by_key := {keys.kernel(kernel.key): kernel.data for kernel in kernels}:
             self.redis.mset(by_key)
+
+    def name_workload(self, name: str, kernels: Iterable[str]) -> None:
+        """Submissions expire. This lasts, so that records can still be chosen by workload."""
+        self.redis.pipeline().sadd(keys.WORKLOADS, name).sadd(keys.workload(name), *kernels).execute()
+
+    def workloads(self) -> dict[str, set[str]]:
+        names = (name.decode() for name in self.redis.smembers(keys.WORKLOADS))
+        return {name: {key.decode() for key in self.redis.smembers(keys.workload(name))} for name in names}
 
     def kernel(self, key: str) -> Kernel:
         kernel = Kernel(self.redis.get(keys.kernel(key)) or b"")
@@ -84,7 +92,7 @@ class Store:
 
     def replace_record(self, record: Record, expected: bytes, lease_token: str | None = None) -> bool:
         """Compare-and-set. With a token, it also fails unless that token still holds the pair's lease."""
-        pair = Pair(record.kernel, record.target.key)
+        pair = record.pair
         if wire.is_newer(expected):
             return False  # a later release wrote it, and can read it
         names = [keys.records(pair.kernel), *([keys.lease(pair)] if lease_token else [])]

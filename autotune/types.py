@@ -39,6 +39,13 @@ def show_opts(opts: Opts) -> str:
     return " ".join(map(str, opts)) or "none"
 
 
+def show_seconds(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    scale, unit = (1, "s") if seconds >= 1 or not seconds else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.{2 if seconds * scale < 10 else 1 if seconds * scale < 100 else 0}f} {unit}"
+
+
 @dataclass(frozen=True)
 class Kernel:
     """One schedule AST in its canonical msgpack form."""
@@ -152,6 +159,10 @@ class Record:
     host: str = ""
     driver: str = ""
     created: float = 0.0
+
+    @property
+    def pair(self) -> Pair:
+        return Pair(self.kernel, self.target.key)
 
 
 @dataclass(frozen=True)

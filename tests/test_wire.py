@@ -49,10 +49,10 @@ def test_a_later_format_is_named_and_never_overwritten(store):
 
 @pytest.mark.parametrize(("text", "seconds"), [("90s", 90), ("10m", 600), ("2H", 7200), ("1h 30m", 5400), (2.5, 2.5)])
 def test_budgets(text, seconds):
-    assert settings.budget_seconds(text) == seconds
+    assert settings.seconds(text) == seconds
 
 
 @pytest.mark.parametrize("text", ["", "0s", "-5s", "10x", "10ms", "1,5m", "nan", "inf", "m"])
 def test_malformed_budgets(text):
     with pytest.raises(UsageError, match="malformed budget"):
-        settings.budget_seconds(text)
+        settings.seconds(text)

@@ -19,14 +19,14 @@ from autotune.producer import enqueue
 from autotune.store import Store
 from autotune.types import Terms, Workload
 from autotune.worker import REDIS_RETRY_S, Worker
-from autotune.workloads.capture import Command, capture
+from autotune.workloads.capture import Source, capture
 from autotune.workloads.models import ModelSpec
 
 _PROGRESS_EVERY_S = 0.5
 
 
 def tune(
-    source: ModelSpec | Command,
+    source: Source | Workload,
     device: DeviceName | None,
     terms: Terms,
     url: str | None,
@@ -34,8 +34,8 @@ def tune(
 ) -> Report:
     """A signal ends it early as a cancelled submission. What was found is kept, and the next run starts from it."""
     with Connection(url, REDIS_RETRY_S) as connection, Lab(device) as lab:
-        workload = capture_for(lab, source, device)
-        store, target = Store(connection.redis), lab.device.target
+        workload = source if isinstance(source, Workload) else capture_for(lab, source, device)
+        store, target = Store(connection.redis), lab.open().target
         submissions = Submissions(store)
         submission_id = enqueue(store, workload, target.device, terms, target.key)
 
@@ -50,12 +50,13 @@ def tune(
         return report()
 
 
-def capture_for(lab: Lab, source: ModelSpec | Command, device: DeviceName | None) -> Workload:
+def capture_for(lab: Lab, source: Source, device: DeviceName | None) -> Workload:
     """Capture for the lab's device, and leave the lab open."""
-    if device is None or isinstance(source, Command):
+    runs_kernels = not isinstance(source, ModelSpec)
+    if device is None or runs_kernels:
         info = lab.open()
         device = device or DeviceName.parse(info.name)
-        if isinstance(source, Command) and not info.on_host_cores:
+        if runs_kernels and not info.on_host_cores:
             lab.sandbox.close()  # some drivers let only one process open the card, and the program wants it
     workload = asyncio.run(capture(source, device))
     lab.open()

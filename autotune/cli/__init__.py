@@ -20,6 +20,8 @@ _COMMANDS = {
     "cancel": "submissions",
     "report": "submissions",
     "compare": "compare",
+    "replay": "replay",
+    "models": "models",
     "store": "store",
     "doctor": "doctor",
 }

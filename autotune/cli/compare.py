@@ -12,12 +12,11 @@ from autotune.cli import options, output
 from autotune.compiler.devices import DeviceName
 from autotune.errors import UsageError
 from autotune.processes import one_math_thread
-from autotune.types import Search
+from autotune.types import Search, show_seconds
 
 if TYPE_CHECKING:
     from autotune.analysis.compare import KernelComparison, MethodResult
-    from autotune.workloads.capture import Command
-    from autotune.workloads.models import ModelSpec
+    from autotune.workloads.capture import Source
 
 
 @click.command()
@@ -32,7 +31,7 @@ if TYPE_CHECKING:
 @click.option("--src", is_flag=True, help="Also print each kernel's AST, and each method's opts and source.")
 @options.as_json
 def compare(
-    source: ModelSpec | Command,
+    source: Source,
     device: str | None,
     methods: str,
     budget: str,
@@ -45,7 +44,7 @@ def compare(
 ) -> None:
     """Set methods side by side, kernel by kernel. It needs no Redis and stores nothing."""
     name = DeviceName.parse(device) if device is not None else DeviceName.from_environment()
-    budget_s = settings.budget_seconds(budget)
+    budget_s = settings.seconds(budget)
     one_math_thread()
     from autotune.analysis.compare import METHODS, Comparer
     from autotune.analysis.tune import capture_for
@@ -67,7 +66,7 @@ def compare(
         return
     click.echo(f"Total for {result.workload} on {result.target}")
     _print_methods(result.totals, result.winner)
-    rows = ((each.label, output.duration(each.seconds), f"{each.share:.1%}") for each in result.labels)
+    rows = ((each.label, show_seconds(each.seconds), f"{each.share:.1%}") for each in result.labels)
     output.print_table("label,>best time,>share", rows)
 
 
@@ -84,7 +83,7 @@ def _print_methods(results: Sequence[MethodResult], winner: str | None) -> None:
     rows = (
         (
             result.method,
-            output.duration(result.seconds),
+            show_seconds(result.seconds),
             "-" if result.gflops is None else f"{result.gflops:.1f}",
             result.trials,
             f"{result.search_s:.1f} s",

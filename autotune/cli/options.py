@@ -23,26 +23,38 @@ def _stacked(function: Callable[..., Any], *decorators: Decorator) -> Callable[.
 
 
 def workload(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Passes the command one `source`: a built-in model, or the program after `--`."""
-    from autotune.workloads.models import DTYPES, MODELS, ModelSpec
+    """Passes the command one `source`: a built-in model, an ONNX file, or the program after `--`."""
+    from autotune.workloads.models import DTYPES, ModelSpec
 
     @functools.wraps(command)
-    def with_source(model: str | None, program: tuple[str, ...], **given: Any) -> Any:
+    def with_source(
+        model: str | None, onnx: str | None, shape: tuple[str, ...], program: tuple[str, ...], **given: Any
+    ) -> Any:
         from autotune.workloads.capture import Command
+        from autotune.workloads.onnx import OnnxFile
 
-        sizes = {name: value for name in ("batch_size", "seq_len", "dtype") if (value := given.pop(name)) is not None}
-        if (model is None) == (not program):
-            raise UsageError("name one workload: --model NAME, or a program as in `-- python app.py`")
-        if program and sizes:
-            raise UsageError(f"--{next(iter(sizes)).replace('_', '-')} goes with --model; a program sets its own")
-        return command(source=Command(program) if model is None else ModelSpec(model, **sizes), **given)
+        names = ("batch_size", "seq_len", "dtype", "train", "optimizer")
+        chosen = {name: value for name in names if (value := given.pop(name)) not in (None, False)}
+        if (model is not None) + (onnx is not None) + bool(program) != 1:
+            raise UsageError("name one workload: --model NAME, --onnx FILE, or a program as in `-- python app.py`")
+        if model is None and chosen:
+            raise UsageError(f"--{next(iter(chosen)).replace('_', '-')} goes with --model")
+        if onnx is None and shape:
+            raise UsageError("--shape goes with --onnx")
+        if model is not None:
+            return command(source=ModelSpec(model, **chosen), **given)
+        return command(source=Command(program) if onnx is None else OnnxFile.parse(onnx, shape), **given)
 
     return _stacked(
         with_source,
-        click.option("--model", metavar="NAME", help=f"A built-in model: {', '.join(MODELS)}."),
+        click.option("--model", metavar="NAME", help="A built-in model; `autotune models` lists them."),
         click.option("--batch-size", type=_POSITIVE, metavar="N"),
         click.option("--seq-len", type=_POSITIVE, metavar="N"),
         click.option("--dtype", metavar="TYPE", help=f"{', '.join(DTYPES)}. Default: {DTYPES[0]}."),
+        click.option("--train", is_flag=True, help="One training step: forward, loss, backward and optimizer."),
+        click.option("--optimizer", metavar="NAME", help="With --train."),
+        click.option("--onnx", metavar="FILE", help="An ONNX model."),
+        click.option("--shape", multiple=True, metavar="NAME=1x128", help="The size of one of its dynamic inputs."),
         click.argument("program", nargs=-1, metavar="[-- PROGRAM ...]"),
     )
 
@@ -66,7 +78,7 @@ def terms(command: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(command)
     def with_terms(strategy: str, budget: str | None, force: bool, **given: Any) -> Any:
         how = Search(strategy, *(given.pop(name) for name in ("beam_width", "rollouts", "seed")))
-        return command(terms=Terms(how, None if budget is None else settings.budget_seconds(budget), force), **given)
+        return command(terms=Terms(how, None if budget is None else settings.seconds(budget), force), **given)
 
     return _stacked(
         with_terms,

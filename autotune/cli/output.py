@@ -15,6 +15,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from autotune.types import show_seconds
+
 if TYPE_CHECKING:
     from autotune.fleet.status import Report, TargetReport
 
@@ -31,13 +33,6 @@ def console(stderr: bool = False) -> Console:
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2, default=dataclasses.asdict))
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    scale, unit = (1, "s") if seconds >= 1 or not seconds else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{seconds * scale:.{2 if seconds * scale < 10 else 1 if seconds * scale < 100 else 0}f} {unit}"
 
 
 def print_table(columns: str, rows: Iterable[Iterable[object]]) -> None:
@@ -66,7 +61,7 @@ def print_report(report: Report, kernels: bool = True) -> None:
         else:
             for kernel in (kernel for kernel in target.kernels if kernel.reason):
                 click.echo(f"skipped {kernel.label} {kernel.shape}: {kernel.reason}")
-        times = f"{duration(target.default_s)} by default, {duration(target.tuned_s)} tuned"
+        times = f"{show_seconds(target.default_s)} by default, {show_seconds(target.tuned_s)} tuned"
         effort = f"{target.trials} trials in {target.spent_s:.0f} s"
         click.echo(f"Total: {times}, a speed-up of {target.speedup:.2f}x ({effort})")
     for refusal in report.refused:
@@ -79,8 +74,8 @@ def _print_kernels(target: TargetReport) -> None:
             kernel.label,
             kernel.shape,
             kernel.calls,
-            duration(kernel.default_s),
-            duration(kernel.tuned_s),
+            show_seconds(kernel.default_s),
+            show_seconds(kernel.tuned_s),
             "-" if kernel.gflops is None else f"{kernel.gflops:.1f}",
             " ".join(kernel.opts) or "none" if kernel.state == "tuned" else f"({kernel.state}) {kernel.reason}",
         )

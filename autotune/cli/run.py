@@ -15,12 +15,14 @@ from autotune.lookup import run as job
 @click.option(
     "--stats", type=click.File("w", lazy=False), metavar="FILE", help="Write hits, misses and errors here, as JSON."
 )
+@click.option("--store", metavar="FILE", help="Read records from an exported file, with no Redis.")
+@click.option("--submit-misses", is_flag=True, help="Send the kernels that have no record to the fleet.")
 @options.redis
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND ...")
-def run(stats: TextIO | None, url: str | None, command: tuple[str, ...]) -> int:
+def run(stats: TextIO | None, store: str | None, submit_misses: bool, url: str | None, command: tuple[str, ...]) -> int:
     """Run any program with its tuned kernels, and pass on its exit code."""
     try:
-        ending = job.run(command, url)
+        ending = job.run(command, url, store, submit_misses)
     except (FileNotFoundError, PermissionError) as error:
         click.echo(f"autotune: cannot run {command[0]}: {error.strerror}", err=True)
         return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does

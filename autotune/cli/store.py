@@ -3,36 +3,177 @@
 from __future__ import annotations
 
 import dataclasses
+import time
+from pathlib import Path
 from typing import Any
 
 import click
 
+from autotune import archive, settings
+from autotune.analysis import catalog
+from autotune.analysis.catalog import Filter
 from autotune.cli import options, output
+from autotune.compiler.devices import DeviceName
+from autotune.errors import AutotuneError, UsageError
 from autotune.fleet.connection import Connection
 from autotune.store import Store
-from autotune.types import Record, show_opts
+from autotune.types import Outcome, Record, Trial, show_opts, show_seconds
+
+_target = click.option("--target", metavar="TEXT", help="A device kind, or any part of a target as `ls` prints it.")
+_workload = click.option("--workload", metavar="NAME", help="A model's name, part of a command, or a submission's id.")
 
 
 @click.group()
 def store() -> None:
-    """Look at the stored records."""
+    """Look at the stored records, move them, or remove them."""
 
 
 @store.command()
+@_target
+@_workload
 @options.redis
 @options.as_json
-def ls(url: str | None, as_json: bool) -> None:
-    """List every record."""
+def ls(target: str | None, workload: str | None, url: str | None, as_json: bool) -> None:
+    """List records."""
     with Connection(url) as connection:
-        found = list(Store(connection.redis).all_records())
-    records = sorted((each for each in found if isinstance(each, Record)), key=lambda r: (r.target.key, -r.default_s))
-    if unreadable := [each for each in found if not isinstance(each, Record)]:
+        _print_records(_select(Store(connection.redis), Filter(target, workload)), as_json)
+
+
+@store.command()
+@click.argument("kernel", required=False)
+@_target
+@_workload
+@options.redis
+@options.as_json
+def show(kernel: str | None, target: str | None, workload: str | None, url: str | None, as_json: bool) -> None:
+    """Show records in full, with their trials. KERNEL is the start of a key."""
+    with Connection(url) as connection:
+        records = Store(connection.redis)
+        found = [(each, records.trials(each.pair)) for each in _select(records, Filter(target, workload, kernel))]
+    if not found:
+        raise AutotuneError("no record matches; `autotune store ls` lists them")
+    if as_json:
+        output.print_json([_as_json(each) | {"trials": list(map(_trial_json, trials))} for each, trials in found])
+        return
+    for record, trials in found:
+        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(record.created))
+        click.echo(
+            f"{record.kernel}\n{record.label} {record.shape} on {record.target}\n"
+            f"{record.verdict}: {show_opts(record.opts)}\n"
+            f"{show_seconds(record.default_s)} by default, {show_seconds(record.tuned_s)} tuned, "
+            f"spread {record.spread:.1%}\n{record.strategy or 'no'} search on {record.host} ({record.driver}), {when}"
+        )
+        rows = (
+            (f"{t.ratio:.2f}", t.outcome, show_opts(t.opts), t.detail) for t in sorted(trials, key=lambda t: t.ratio)
+        )
+        output.print_table(">ratio,outcome,opts,detail", rows)
+        click.echo()
+
+
+@store.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path), required=False)
+@_target
+@_workload
+@click.option("--trials", is_flag=True, help="Also the trials, so that a search can go on from them.")
+@click.option("--tinygrad-cache", is_flag=True, help="Fill tinygrad's beam cache (CACHEDB) for this machine's device.")
+@click.option("--device", metavar="D", help="With --tinygrad-cache. Default: tinygrad's default device.")
+@click.option("--beam", type=click.IntRange(1), default=2, metavar="N", help="With --tinygrad-cache: your BEAM value.")
+@options.redis
+@options.as_json
+def export(
+    file: Path | None,
+    target: str | None,
+    workload: str | None,
+    trials: bool,
+    tinygrad_cache: bool,
+    device: str | None,
+    beam: int,
+    url: str | None,
+    as_json: bool,
+) -> None:
+    """Write records to FILE, or into tinygrad's own cache."""
+    if file is None and not tinygrad_cache:
+        raise UsageError("name a FILE, or give --tinygrad-cache")
+    name = DeviceName.parse(device) if device is not None else DeviceName.from_environment() if tinygrad_cache else None
+    with Connection(url) as connection:
+        records = Store(connection.redis)
+        exported = catalog.export(records, _select(records, Filter(target, workload)), trials)
+    if not exported.items:
+        raise AutotuneError("no record matches, so nothing was written; `autotune store ls` lists them")
+    written = {}
+    if tinygrad_cache:
+        path, rows = catalog.fill_tinygrad_cache(exported, name, beam)
+        written[path] = rows
+    if file is not None:
+        archive.write(file, exported)
+        written[str(file)] = len(exported.items)
+    if as_json:
+        output.print_json([{"file": path, "records": count} for path, count in written.items()])
+    else:
+        click.echo("\n".join(f"wrote {count} records to {path}" for path, count in written.items()))
+
+
+@store.command("import")
+@click.argument("file", type=Path)
+@options.redis
+@options.as_json
+def import_(file: Path, url: str | None, as_json: bool) -> None:
+    """Merge an exported file. A record that is at least as good is never replaced."""
+    exported = archive.read(file)
+    with Connection(url) as connection:
+        counts = catalog.merge(Store(connection.redis), exported)
+    if as_json:
+        output.print_json(counts)
+    else:
+        click.echo(", ".join(f"{outcome} {count}" for outcome, count in counts.items()))
+
+
+@store.command()
+@_target
+@_workload
+@click.option("--older-than", metavar="TIME", help="As in 12h or 30d.")
+@click.option("--tinygrad", metavar="BUILD", help="A version or a build; `other` is all but the installed one.")
+@click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
+@options.redis
+@options.as_json
+def prune(
+    target: str | None,
+    workload: str | None,
+    older_than: str | None,
+    tinygrad: str | None,
+    dry_run: bool,
+    url: str | None,
+    as_json: bool,
+) -> None:
+    """Remove the records that match every filter given, with their trials."""
+    given = [value for value in (target, workload, older_than, tinygrad) if value is not None]
+    if not given or not all(value.strip() for value in given):
+        raise UsageError("say what to prune, with a value for --target, --workload, --older-than or --tinygrad")
+    age_s = None if older_than is None else settings.seconds(older_than, "age")
+    with Connection(url) as connection:
+        records = Store(connection.redis)
+        found = _select(records, Filter(target, workload, None, age_s, tinygrad))
+        if not dry_run:
+            catalog.prune(records, found)
+    _print_records(found, as_json)
+    if not as_json:
+        click.echo(f"{'would remove' if dry_run else 'removed'} {len(found)} records")
+
+
+def _select(records: Store, wanted: Filter) -> list[Record]:
+    found, unreadable = catalog.select(records, wanted)
+    if unreadable:
         click.echo(f"autotune: left out {len(unreadable)} records; {unreadable[0]}", err=True)
+    return found
+
+
+def _print_records(records: list[Record], as_json: bool) -> None:
     if as_json:
         output.print_json([_as_json(record) for record in records])
-    elif not records:
+        return
+    if not records:
         click.echo("no records")
-    for target in () if as_json else dict.fromkeys(record.target for record in records):
+    for target in dict.fromkeys(record.target for record in records):
         click.echo(target)
         rows = (_as_row(record) for record in records if record.target == target)
         output.print_table(">kernel,label,shape,>default,>tuned,verdict,opts", rows)
@@ -42,6 +183,11 @@ def _as_json(record: Record) -> dict[str, Any]:
     return dataclasses.asdict(record) | {"target": str(record.target), "opts": list(map(str, record.opts))}
 
 
+def _trial_json(trial: Trial) -> dict[str, Any]:
+    ratio = trial.ratio if trial.outcome is Outcome.TIMED else None
+    return {"opts": list(map(str, trial.opts)), "outcome": trial.outcome, "ratio": ratio, "detail": trial.detail}
+
+
 def _as_row(record: Record) -> tuple[str, ...]:
-    times = map(output.duration, (record.default_s, record.tuned_s))
+    times = map(show_seconds, (record.default_s, record.tuned_s))
     return record.kernel[:12], record.label, record.shape, *times, record.verdict.value, show_opts(record.opts)

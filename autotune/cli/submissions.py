@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import click
 
+from autotune import files
+from autotune.analysis import page
 from autotune.cli import options, output
 from autotune.fleet import status as reports
 from autotune.fleet.connection import Connection
@@ -57,10 +60,15 @@ def cancel(submission_id: str, url: str | None, as_json: bool) -> None:
 
 @click.command()
 @click.argument("submission_id", metavar="ID")
+@click.option(
+    "--html", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Also write it as a page."
+)
 @options.redis
 @options.as_json
-def report(submission_id: str, url: str | None, as_json: bool) -> None:
+def report(submission_id: str, html: Path | None, url: str | None, as_json: bool) -> None:
     """Print a submission's kernels, with their default and tuned times."""
     with _fleet(url) as (store, submissions):
         found = reports.report(store, submissions, submission_id)
+        if html:
+            files.write_atomically(html, page.render(store, submissions, submission_id).encode())
     (output.print_json if as_json else output.print_report)(found)

@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from autotune.fleet.status import Report
     from autotune.producer import Ticket
     from autotune.types import Terms
-    from autotune.workloads.capture import Command
-    from autotune.workloads.models import ModelSpec
+    from autotune.workloads.capture import Source
 
 
 @click.command()
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 @options.terms
 @options.redis
 @options.as_json
-def tune(source: ModelSpec | Command, device: str | None, terms: Terms, url: str | None, as_json: bool) -> int:
+def tune(source: Source, device: str | None, terms: Terms, url: str | None, as_json: bool) -> int:
     """Tune a workload on this machine and print the report.
 
     Ctrl-C keeps what was found, and running it again resumes.
@@ -56,9 +55,7 @@ def tune(source: ModelSpec | Command, device: str | None, terms: Terms, url: str
 @click.option("--wait", is_flag=True, help="Show progress until it ends, then print the report.")
 @options.redis
 @options.as_json
-def submit(
-    source: ModelSpec | Command, device: str | None, terms: Terms, wait: bool, url: str | None, as_json: bool
-) -> None:
+def submit(source: Source, device: str | None, terms: Terms, wait: bool, url: str | None, as_json: bool) -> None:
     """Queue a workload for the fleet and print the submission's id."""
     if device is not None:
         DeviceName.parse(device)

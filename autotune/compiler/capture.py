@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from tinygrad import Device, Tensor, tensor
@@ -13,7 +14,7 @@ from tinygrad.engine import jit, realize
 from tinygrad.helpers import Context
 from tinygrad.schedule import create_linear_with_vars
 from tinygrad.uop import Ops
-from tinygrad.uop.ops import UOp
+from tinygrad.uop.ops import PatternMatcher, UOp
 
 from autotune.compiler import codec, flags, label
 from autotune.errors import FormatError
@@ -31,13 +32,31 @@ def of_tensors(tensors: Iterable[Tensor]) -> list[Sighting]:
     return _sightings(_count(linear), flags.current(), values)
 
 
-def watch(report: Callable[[list[Sighting]], None]) -> None:
-    """Report every execution in this process from now on, JIT replays included, and keep BEAM from searching."""
+@contextlib.contextmanager
+def dry_run() -> Iterator[list[Sighting]]:
+    """While it is open, realizing a tensor only lists its kernels: nothing is allocated, compiled or run."""
+    seen: list[Sighting] = []
+
+    def note(linear: UOp, var_vals: dict[str, int], **_: Any) -> None:
+        seen.extend(_sightings(_count(linear), flags.current(), var_vals))
+
+    with Context(NO_MEMORY_PLANNER=1, SPEC=0), contextlib.ExitStack() as undo:
+        _replace(undo, tensor, "run_linear", note)
+        yield seen
+
+
+def sighting(ast: UOp) -> Sighting | None:
+    """None for a kernel that cannot be tuned."""
+    return next((each for each in _sightings({ast: 1}, flags.current(), {}) if not each.refusal), None)
+
+
+def watch(report: Callable[[list[Sighting]], None]) -> Callable[[], None]:
+    """Report every execution in this process, JIT replays included, until the returned function is called."""
     run_linear, jit_lower, replay = realize.run_linear, jit.jit_lower, jit.CapturedJit.__call__
     lowered: weakref.WeakKeyDictionary[UOp, tuple[Counter[UOp], Flags]] = weakref.WeakKeyDictionary()
 
     def run(linear: UOp, var_vals: dict[str, int] | None = None, *args: Any, **kwargs: Any) -> None:
-        if sightings := _sightings(_count(linear), flags.current(), var_vals or {}):
+        if not kwargs.get("jit") and (sightings := _sightings(_count(linear), flags.current(), var_vals or {})):
             report(sightings)
         run_linear(linear, var_vals, *args, **kwargs)
 
@@ -51,13 +70,21 @@ def watch(report: Callable[[list[Sighting]], None]) -> None:
             report(_sightings(*lowered[self._linear], var_vals))
         return replay(self, input_uops, var_vals)
 
-    for owner, name, replacement in (
-        *((module, "run_linear", run) for module in (realize, tensor, jit)),
-        (jit, "jit_lower", lower),
-        (jit.CapturedJit, "__call__", call),
-        (realize, "pm_beam", realize.PatternMatcher([])),
-    ):
-        setattr(owner, name, replacement)
+    undo = contextlib.ExitStack()
+    for module in (realize, tensor, jit):
+        _replace(undo, module, "run_linear", run)
+    _replace(undo, jit, "jit_lower", lower)
+    _replace(undo, jit.CapturedJit, "__call__", call)
+    return undo.close
+
+
+def keep_beam_from_searching() -> None:
+    realize.pm_beam = PatternMatcher([])
+
+
+def _replace(undo: contextlib.ExitStack, owner: object, name: str, replacement: object) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, replacement)
 
 
 def stand_in(kind: str) -> None:

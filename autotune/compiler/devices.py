@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from autotune.compiler.version import package_dir, require_supported
+from autotune.compiler.version import device_kinds, require_supported
 from autotune.errors import UsageError
 
 # NULL computes nothing and its timings are made up; the rest only hold data.
@@ -23,8 +23,7 @@ class DeviceName:
     @classmethod
     def parse(cls, text: str) -> DeviceName:
         require_supported()
-        runtimes = (package_dir() / "runtime").glob("ops_*.py")
-        kinds = sorted({path.stem.removeprefix("ops_").upper() for path in runtimes} - _NOT_FOR_TUNING)
+        kinds = sorted(device_kinds() - _NOT_FOR_TUNING)
         match = _NAME.fullmatch(text.strip())
         if match is None or (kind := match["kind"].upper()) not in kinds:
             raise UsageError(f"unknown device {text!r}; choose from {', '.join(kinds)}")

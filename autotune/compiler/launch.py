@@ -51,8 +51,8 @@ class Rig:
         nodes = ast.toposort()
         params = [node for node in nodes if node.op is Ops.PARAM and node.arg.addrspace is not AddrSpace.ALU]
         written = {node.src[0].buf_uop for node in nodes if node.op is Ops.STORE}
-        self.slots = [Slot(p.arg.slot, p.max_numel(), _dtype_name(p.dtype), p in written) for p in params]
-        self.float_types = {_dtype_name(node.dtype) for node in nodes if node.dtype in dtypes.floats}
+        self.slots = [Slot(p.arg.slot, p.max_numel(), dtype_name(p.dtype), p in written) for p in params]
+        self.float_types = float_types(ast)
         self.bounds = {variable.expr: _bounds(variable) for variable in ast.variables()}
 
         needed, limit = sum(p.max_numel() * p.dtype.itemsize for p in params), target.memory_bytes(device)
@@ -65,9 +65,7 @@ class Rig:
         self._loaded: dict[str, tuple[Any, Any]] = {}
 
     def write(self, slot: Slot, data: memoryview) -> None:
-        buffer = self._buffers[slot.index]
-        buffer.allocator._copyin(buffer._buf, data)
-        self._device.synchronize()
+        write(self._buffers[slot.index], data)
 
     def read(self, slot: Slot, into: memoryview) -> None:
         buffer = self._buffers[slot.index]
@@ -95,7 +93,21 @@ class Rig:
         return max(float(seconds), 1e-9)
 
 
-def _dtype_name(dtype: DType) -> str:
+def write(buffer: Buffer, data: memoryview) -> None:
+    buffer.allocator._copyin(buffer._buf, data)
+    Device[buffer.device].synchronize()
+
+
+def float_types(ast: UOp) -> set[str]:
+    return {dtype_name(node.dtype) for node in ast.toposort() if node.dtype in dtypes.floats}
+
+
+def middle_value(variable: UOp) -> int:
+    (low, high), step = _bounds(variable), variable.arg.multiple_of or 1
+    return low + (high - low) // (2 * step) * step
+
+
+def dtype_name(dtype: DType) -> str:
     if dtype in dtypes.fp8s or dtype == dtypes.bool:
         return dtype.name
     if dtype == dtypes.bfloat16:

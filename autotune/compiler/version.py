@@ -25,6 +25,10 @@ def package_dir() -> Path:
     return Path(spec.origin).parent
 
 
+def device_kinds() -> set[str]:
+    return {path.stem.removeprefix("ops_").upper() for path in (package_dir() / "runtime").glob("ops_*.py")}
+
+
 def installed() -> str:
     # The first dist-info on the path is what importlib.metadata would find, without its 30 ms of imports.
     for folder in sys.path:

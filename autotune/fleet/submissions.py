@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from autotune import keys, wire
+from autotune import keys, settings, wire
 from autotune.errors import AutotuneError, FormatError
+from autotune.fleet import presence
 from autotune.store import Store, readable
-from autotune.types import Submission, Target
+from autotune.types import Pair, Search, Submission, Target, Terms, Workload
 
 _MOST_EVENTS = 10_000
 
@@ -37,19 +39,50 @@ class Ledger:
 
 class Submissions:
     def __init__(self, store: Store) -> None:
+        self._store = store
         self._redis: Any = store.redis
         self.get = functools.lru_cache(maxsize=256)(self._get)  # a submission never changes
 
-    def add(self, submission: Submission, targets: list[Target]) -> None:
-        """Joining every live target in the same step keeps a quick one from making the whole look done."""
+    def add(
+        self, workload: Workload, device: str | None, terms: Terms, target: str | None = None
+    ) -> tuple[Submission, list[Target]]:
+        """Store a workload and its submission. Returns it with the live targets that joined."""
+        submission = Submission(
+            id=secrets.token_hex(6),
+            name=workload.name,
+            entries=workload.entries,
+            device=device,
+            search=terms.search,
+            budget_s=terms.budget_s or settings.DEFAULT_BUDGET_S,
+            # Only the guided search can tell when its gains have dried up.
+            patient=terms.budget_s is not None or terms.search.strategy != "guided",
+            force=bool(terms.force),
+            created=self._store.now(),
+            refused=workload.refused,
+            target=target,
+        )
+        self._store.put_kernels(workload.kernels)
+        self._store.name_workload(workload.name, (entry.kernel for entry in workload.entries))
+        # Joining every live target in the same step keeps a quick one from making the whole look done.
+        joined = list(filter(submission.selects, presence.live_targets(self._store)))
         pipeline = self._redis.pipeline()
         pipeline.set(keys.submission(submission.id), wire.pack(submission))
         self.announce(submission.id, "submitted", pipeline=pipeline)
-        for target in targets:
-            pipeline.hset(keys.ledger(submission.id), f"{target.key}:target", wire.pack(target))
-            self.announce(submission.id, "joined", target, pipeline=pipeline)
+        for hardware in joined:
+            pipeline.hset(keys.ledger(submission.id), f"{hardware.key}:target", wire.pack(hardware))
+            self.announce(submission.id, "joined", hardware, pipeline=pipeline)
         pipeline.sadd(keys.SUBMISSIONS, submission.id)
         pipeline.execute()
+        return submission, joined
+
+    def add_misses(self, workload: Workload, hardware: Target) -> int:
+        """Submit those of a program's missed kernels that no other program has lately, and return how many."""
+        pipeline = self._redis.pipeline()
+        for entry in workload.entries:
+            pipeline.set(keys.asked(Pair.of(entry, hardware)), 1, nx=True, ex=keys.ASKED_KEPT_S)
+        if entries := tuple(entry for entry, is_new in zip(workload.entries, pipeline.execute()) if is_new):
+            self.add(replace(workload, entries=entries), hardware.device, Terms(Search()), hardware.key)
+        return len(entries)
 
     def all(self) -> list[Submission]:
         """Oldest first."""
@@ -104,9 +137,15 @@ class Submissions:
         return True
 
     def announce(
-        self, submission_id: str, kind: str, target: Target | None = None, kernel: str = "", pipeline: Any = None
+        self,
+        submission_id: str,
+        kind: str,
+        target: Target | None = None,
+        kernel: str = "",
+        pipeline: Any = None,
+        **figures: float,
     ) -> None:
-        fields = {"kind": kind, "target": str(target or ""), "kernel": kernel}
+        fields = {"kind": kind, "target": str(target or ""), "kernel": kernel, **figures}
         (self._redis if pipeline is None else pipeline).xadd(keys.events(submission_id), fields, maxlen=_MOST_EVENTS)
 
     def _get(self, submission_id: str) -> Submission:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autotune import relay, wire
 from autotune.compiler import version
 from autotune.errors import AutotuneError
-from autotune.types import Opt, Opts, Target
+from autotune.lookup import MISSES_VARIABLE, attach
+from autotune.types import Opt, Opts, Target, Workload
 
 _REPLY_S = 5.0  # the parent keeps its own, shorter limit; this one is for a parent that is frozen
 
@@ -23,6 +25,9 @@ class Client:
 
     def failed(self, target: Target | None, kernel: str | None, reason: str) -> None:
         self._ask("failed", target and wire.pack(target), kernel, reason)
+
+    def submit(self, target: Target, workload: Workload) -> None:
+        self._ask("submit", wire.pack(target), wire.pack(workload))
 
     def _ask(self, *request: object) -> Any:
         try:
@@ -43,6 +48,4 @@ def start(address: str) -> None:
     except AutotuneError as error:
         Client(address).failed(None, None, str(error))
         return
-    from autotune.compiler import hook
-
-    hook.install(Client(address))
+    attach(Client(address), MISSES_VARIABLE in os.environ)

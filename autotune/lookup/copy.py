@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from pathlib import Path
 
-from autotune import settings
+from autotune import files, settings
 from autotune.types import Pair
 
 
@@ -24,10 +23,7 @@ def update(pair: Pair, data: bytes | None) -> None:
         if data is None:
             path.unlink()
         elif data != read(pair):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{os.getpid()}")
-            draft.write_bytes(data)
-            draft.replace(path)
+            files.write_atomically(path, data, make_folder=True)
 
 
 def _path(pair: Pair) -> Path:

@@ -6,14 +6,18 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
-from autotune import keys, settings
+from autotune import archive, keys, settings, wire
 from autotune.errors import AutotuneError, one_line
 from autotune.fleet import embedded
+from autotune.types import Record
 
+T = TypeVar("T")
 WAIT_S = 0.5  # in all. A healthy Redis uses none of it
 _FREE_S, _FREE_PER_KERNEL_S = 0.003, 0.0001
 
@@ -26,10 +30,26 @@ class Stored:
     submitted: bool
 
 
+class FileReader:
+    """An exported store, in place of Redis."""
+
+    def __init__(self, path: Path) -> None:
+        self._records: defaultdict[str, list[Record]] = defaultdict(list)
+        for item in archive.read(path).items:
+            self._records[item.record.kernel].append(item.record)
+
+    def read(self, kernels: Sequence[str]) -> list[Stored]:
+        return [Stored({each.target.key: wire.pack(each) for each in self._records[key]}, False) for key in kernels]
+
+    def close(self) -> None:
+        self._records.clear()
+
+
 class Reader:
     """Connects and reads in a thread, because a name lookup or a trickle of bytes ignores socket timeouts."""
 
-    def __init__(self, url: str | None) -> None:
+    def __init__(self, url: str | None, will_write: bool = False) -> None:
+        self._will_write = will_write
         self._url = settings.redis_url(url)
         self._name = f"Redis at {settings.without_password(self._url)}" if self._url else "the embedded Redis"
         self._left_s = WAIT_S
@@ -38,6 +58,9 @@ class Reader:
         self._start()
 
     def read(self, kernels: Sequence[str]) -> list[Stored]:
+        return self.call(lambda client: self._fetch(client, kernels), len(kernels))
+
+    def call(self, request: Callable[[Any], T], kernels: int) -> T:
         """Raises AutotuneError, then and ever after, once Redis has failed or used up its time."""
         if self._away:
             raise AutotuneError(self._away)
@@ -46,8 +69,8 @@ class Reader:
             self._start()  # a fork has no threads
         self._imported.wait()
         start, reply = time.monotonic(), queue.SimpleQueue[Any]()
-        self._requests.put((kernels, reply))
-        free_s = _FREE_S + _FREE_PER_KERNEL_S * len(kernels)
+        self._requests.put((request, reply))
+        free_s = _FREE_S + _FREE_PER_KERNEL_S * kernels
         try:
             result = reply.get(timeout=max(0, self._left_s) + free_s)
         except queue.Empty:
@@ -80,10 +103,10 @@ class Reader:
             client = error
         finally:
             self._imported.set()
-        for kernels, reply in iter(self._requests.get, None):
+        for request, reply in iter(self._requests.get, None):
             try:
                 client = client or self._connect()
-                reply.put(client if isinstance(client, Exception) else self._fetch(client, kernels))
+                reply.put(client if isinstance(client, Exception) else request(client))
             except Exception as error:
                 reply.put(error)
         if self._embedded is not None:
@@ -91,7 +114,7 @@ class Reader:
 
     def _connect(self) -> Any:
         """None where nothing was ever submitted on this machine: that needs no server."""
-        if self._url is None and not embedded.has_data():
+        if self._url is None and not self._will_write and not embedded.has_data():
             return None
         import redis
         from redis.backoff import NoBackoff

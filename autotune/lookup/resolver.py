@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
-from autotune.errors import AutotuneError, FormatError
+from autotune.errors import AutotuneError, FormatError, UsageError
 from autotune.lookup import copy
-from autotune.lookup.reader import Reader, Stored
-from autotune.store import read_record, readable
-from autotune.types import Opts, Pair, Record, Target, Verdict
+from autotune.lookup.reader import FileReader, Reader, Stored
+from autotune.store import Store, read_record, readable
+from autotune.types import Opts, Pair, Record, Target, Verdict, Workload
 
 _UNUSABLE = "with an unusable record"
 
 
 class Resolver:
-    def __init__(self, url: str | None, warn: Callable[[str], None] = lambda problem: None) -> None:
+    def __init__(
+        self,
+        url: str | None,
+        file: str | os.PathLike[str] | None = None,
+        submit_misses: bool = False,
+        warn: Callable[[str], None] = lambda problem: None,
+    ) -> None:
         """`warn` hears of the first problem only."""
-        self._reader, self._warn = Reader(url), warn
+        if file is not None and (url or submit_misses):
+            raise UsageError(
+                "a store file takes the place of Redis, so it goes with neither a URL nor submitting misses"
+            )
+        self._reader = Reader(url, submit_misses) if file is None else FileReader(Path(file))
+        self._warn, self.submitted = warn, 0
         self._results: dict[Pair, Record | str] = {}  # a record, or why there is none
         self.problems: list[str] = []
 
@@ -49,11 +62,24 @@ class Resolver:
             self._results[Pair(kernel, target.key)] = _UNUSABLE
         self._problem(f"{reason}; used tinygrad's default" if kernel else reason, once=not kernel)
 
+    def submit(self, target: Target, workload: Workload) -> None:
+        from autotune.fleet.submissions import Submissions
+
+        try:
+            if isinstance(self._reader, Reader):
+                self.submitted += self._reader.call(
+                    lambda client: Submissions(Store(client)).add_misses(workload, target), len(workload.entries)
+                )
+        except AutotuneError as error:
+            self._problem(f"{error}; the missed kernels were not submitted")
+
     def summary(self) -> str:
         misses = self.misses
         line = f"{self.hits} of {self.hits + misses.total()} kernels hit"
         if misses:
             line += f"; missed {', '.join(f'{count} {cause}' for cause, count in misses.most_common())}"
+        if self.submitted:
+            line += f"; submitted {self.submitted} for tuning"
         return f"{line}; {self.problems[0]}" if self.problems else line
 
     def _resolve(self, pair: Pair, target: Target, stored: Stored | None) -> Record | str:
@@ -65,6 +91,8 @@ class Resolver:
             return _UNUSABLE
         if stored is None:
             return record or "not in the local copy"
+        if isinstance(self._reader, FileReader):
+            return record or (_why_missing(target, stored) if stored.records else "not in the store file")
         copy.update(pair, data)
         return record or _why_missing(target, stored)
 

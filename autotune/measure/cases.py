@@ -1,4 +1,4 @@
-"""The inputs on which a kernel is run."""
+"""The inputs on which a kernel is run, and how far its output may be off."""
 
 from __future__ import annotations
 
@@ -11,3 +11,9 @@ class Case(NamedTuple):
 
 
 USUAL = Case()
+MOST_ALLOWANCE = 20
+
+
+def allowance(default_error: float) -> float:
+    """In tolerances. A long sum drifts in the bare kernel itself, so a kernel may differ about as the default does."""
+    return min(MOST_ALLOWANCE, max(1, 2 * default_error))

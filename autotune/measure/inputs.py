@@ -46,6 +46,10 @@ def empty(slot: Slot) -> np.ndarray:
     return np.empty(slot.size, _block(slot.index, slot.dtype, 0).dtype)
 
 
+def from_bytes(data: memoryview, dtype: str) -> np.ndarray:
+    return as_numbers(np.frombuffer(data, _block(0, dtype, 0).dtype), dtype)
+
+
 def as_numbers(raw: np.ndarray, dtype: str) -> np.ndarray:
     if dtype == "bfloat16":
         return (raw.astype(np.uint32) << 16).view(np.float32)

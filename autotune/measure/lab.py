@@ -14,7 +14,7 @@ from typing import Self
 from autotune.compiler.devices import DeviceName
 from autotune.compiler.program import DeviceInfo, Program, Subject
 from autotune.errors import AutotuneError
-from autotune.measure.cases import USUAL, Case
+from autotune.measure.cases import MOST_ALLOWANCE, USUAL, Case, allowance
 from autotune.measure.child import ChildError, Raised, TimedOut
 from autotune.measure.pool import Pool, Task
 from autotune.measure.race import Result, race
@@ -115,7 +115,7 @@ class Lab:
                 first = self.sandbox.remember(subject, program, USUAL, limit_s)
                 ratio = self._ratio(subject, program, reference, first, limit_s)
             # Loose, since the default has rounding error of its own. Promotion makes the strict check.
-            if (error_size := self.sandbox.error(subject, program, default, USUAL)) > 20:
+            if (error_size := self.sandbox.error(subject, program, default, USUAL)) > MOST_ALLOWANCE:
                 return made(Outcome.WRONG, detail=_how_wrong(error_size))
         except ChildError as error:
             return made(_outcome(error), detail=str(error))
@@ -175,10 +175,9 @@ class Lab:
         reference = self._reference(subject, default, case, default_s)
         self.sandbox.remember(subject, finalist, case, limit_s)
         error = self.sandbox.error(subject, finalist, reference, case)
-        if 1 < error <= 20 and reference is not default:
-            # A long sum drifts in the bare kernel itself. The finalist may differ from it as much as the default does.
+        if 1 < error <= MOST_ALLOWANCE and reference is not default:
             self.sandbox.remember(subject, default, case, DEFAULT_RUN_LIMIT_S)
-            error /= max(1, 2 * min(10, self.sandbox.error(subject, default, reference, case)))
+            error /= allowance(self.sandbox.error(subject, default, reference, case))
         return _how_wrong(error) if error > 1 else ""
 
     def _reference(self, subject: Subject, default: Program, case: Case, default_s: float) -> Program:

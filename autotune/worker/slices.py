@@ -152,10 +152,12 @@ class SliceRun:
                 return
             bench.metrics.promotions.labels("won" if result.won else "lost").inc()
             if result.won:
-                self._record(finalist.opts, result.seconds[0], result.ratios[0], result.spread, expected)
+                self._record(finalist.opts, result.seconds[0], result.ratios[0], result.spread, holder, expected)
         self._save(replace(self._progress, judged=self._progress.leader))
 
-    def _record(self, opts: Opts, default_s: float, ratio: float, spread: float, expected: bytes) -> None:
+    def _record(
+        self, opts: Opts, default_s: float, ratio: float, spread: float, holder: Record | None, expected: bytes
+    ) -> None:
         assert self._progress.default is not None
         record = replace(
             self._progress.default,
@@ -171,15 +173,18 @@ class SliceRun:
         )
         if self._bench.store.replace_record(record, expected, self._lease.token):
             log.info("%s: %.2fx with %s", self._name, 1 / ratio, show_opts(opts))
-            self._announce("record")
+            self._announce("record", saved=(holder.tuned_s / holder.default_s if holder else 1) - ratio)
 
     def _save(self, progress: Progress, trial: Trial | None = None) -> None:
         self._progress = progress
         self._lease.save(progress, trial)
 
-    def _announce(self, kind: str) -> None:
+    def _announce(self, kind: str, **figures: float) -> None:
+        submissions, hardware = self._bench.submissions, self._bench.lab.device.target
         for submission_id in (self._submission.id, *self._piece.payers):
-            self._bench.submissions.announce(submission_id, kind, self._bench.lab.device.target, self._entry.kernel)
+            account = submissions.ledger(submission_id).accounts.get(hardware.key)
+            spent_s = account.spent_s if account else 0.0
+            submissions.announce(submission_id, kind, hardware, self._entry.kernel, None, spent_s=spent_s, **figures)
 
     def _subject_of(self, entry: Entry) -> Subject:
         return Subject(self._bench.store.kernel(entry.kernel), entry.flags, entry.bindings)

@@ -24,6 +24,7 @@ from autotune.relay import Relay
 from autotune.types import Sighting, Workload
 from autotune.workloads import recorder
 from autotune.workloads.models import ModelSpec
+from autotune.workloads.onnx import OnnxFile
 from autotune.workloads.tally import Tally
 
 if TYPE_CHECKING:
@@ -39,29 +40,40 @@ class Command:
     words: tuple[str, ...]
 
     def __str__(self) -> str:
-        text = " ".join(shlex.join(self.words).split())
+        text = " ".join(shlex.join(self.words).encode(errors="replace").decode().split())
         return text if len(text) <= 80 else f"{text[:77]}..."
 
 
-async def capture(source: ModelSpec | Command | Sequence[Tensor], device: DeviceName | None) -> Workload:
+Source = ModelSpec | OnnxFile | Command
+
+
+async def capture(source: Source | Sequence[Tensor], device: DeviceName | None) -> Workload:
     await asyncio.to_thread(version.require_supported)
+    on_device = {"DEV": device.dev, recorder.DEVICE_VARIABLE: device.kind} if device else {}
     if isinstance(source, ModelSpec):
-        words = python_command("autotune.workloads.builtin", json.dumps(dataclasses.asdict(source)))
         # The device's name can change a few kernels. CPU's limits are the strictest, so its kernels run anywhere.
-        tally = await _watch(words, str(source), {"DEV": device.kind if device else os.environ.get("DEV") or "CPU"})
+        named = {"DEV": device.kind if device else os.environ.get("DEV") or "CPU"}
+        tally = await _watch(_our_program("builtin", source), str(source), named)
+    elif isinstance(source, OnnxFile):
+        tally = await _watch(_our_program("onnx", source), source.path, on_device)
     elif isinstance(source, Command):
-        settings = {"DEV": device.dev, recorder.DEVICE_VARIABLE: device.kind} if device else {}
-        tally = await _watch(source.words, f"`{source}`", settings)
+        tally = await _watch(source.words, f"`{source}`", on_device)
     else:
         tally = await asyncio.to_thread(_schedule, source)
-    workload = tally.workload(str(source) if isinstance(source, ModelSpec | Command) else "tensors")
+    workload = tally.workload(str(source) if isinstance(source, Source) else "tensors")
     if not workload.entries:
         if workload.refused:
             raise AutotuneError(f"every kernel of {workload.name} was refused; the first was {workload.refused[0]}")
         if isinstance(source, Command):
             raise AutotuneError(f"`{source}` ran no kernel; it must realize a tensor, in a Python run without -I or -E")
+        if isinstance(source, OnnxFile):
+            raise AutotuneError(f"{source.path} needs no kernel")
         raise AutotuneError("these tensors need no kernel; submit them before they are realized")
     return workload
+
+
+def _our_program(module: str, source: ModelSpec | OnnxFile) -> list[str]:
+    return python_command(f"autotune.workloads.{module}", json.dumps(dataclasses.asdict(source)))
 
 
 def _schedule(tensors: Sequence[Tensor]) -> Tally:
@@ -83,7 +95,8 @@ async def _watch(words: Sequence[str], name: str, settings: dict[str, str]) -> T
 
     def answer(request: dict[str, Any]) -> None:
         tally.add(wire.unpack(Sighting, packed) for packed in request.get("sightings", ()))
-        problems.extend([request["error"]] if "error" in request else [])
+        if "error" in request:
+            problems.append((UsageError if request["usage"] else AutotuneError)(request["error"]))
 
     descriptor, log = tempfile.mkstemp(prefix="autotune-capture-", suffix=".log")
     code = 0
@@ -106,7 +119,7 @@ async def _watch(words: Sequence[str], name: str, settings: dict[str, str]) -> T
         if not code:
             os.unlink(log)
     if problems:
-        raise AutotuneError(problems[0])
+        raise problems[0]
     if code:
         raise AutotuneError(await asyncio.to_thread(_explain_failure, name, code, Path(log)))
     return tally

@@ -7,7 +7,7 @@ import os
 
 from autotune import relay, wire
 from autotune.compiler import version
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, UsageError
 from autotune.types import Sighting
 
 RELAY_VARIABLE, DEVICE_VARIABLE = "AUTOTUNE_CAPTURE_RELAY", "AUTOTUNE_CAPTURE_DEVICE"
@@ -18,13 +18,19 @@ def start(address: str) -> None:
     try:
         version.require_supported()
     except AutotuneError as error:
-        relay.ask(address, {"error": str(error)}, _REPLY_S)
+        refuse(address, error)
         return
-    from autotune.compiler import capture
+    from autotune.compiler import capture, origins
 
     if (kind := os.environ.get(DEVICE_VARIABLE, "CPU")) != "CPU":
         capture.stand_in(kind)
+    capture.keep_beam_from_searching()
+    origins.start_recording()
     capture.watch(lambda sightings: report(address, sightings))
+
+
+def refuse(address: str, error: AutotuneError) -> None:
+    relay.ask(address, {"error": str(error), "usage": isinstance(error, UsageError)}, _REPLY_S)
 
 
 def report(address: str, sightings: list[Sighting]) -> None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tinygrad import Tensor, dtypes
+from tinygrad import Context, Tensor, dtypes, nn
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -15,10 +15,15 @@ Layer = Callable[[Tensor], Tensor]
 class Model:
     forward: Callable[..., Tensor]
     inputs: tuple[Tensor, ...]
+    follow_up: Callable[[], Tensor] | None = None  # a step that runs `follow_ups` times after each forward
+    follow_ups: int = 0
 
 
 class Values:
     """Unallocated tensors. They schedule to the same kernels as loaded weights; lazy random ones do not."""
+
+    def __init__(self) -> None:
+        self.parameters: list[Tensor] = []
 
     def floats(self, *shape: int, mean: float = 0.0, spread: float = 1.0) -> Tensor:
         return Tensor.empty(*shape)
@@ -26,8 +31,10 @@ class Values:
     def ints(self, *shape: int, low: int, high: int) -> Tensor:
         return Tensor.empty(*shape, dtype=dtypes.int32)
 
-    def weight(self, *shape: int) -> Tensor:
-        return self.floats(*shape, spread=math.sqrt(3 / math.prod(shape[1:])))
+    def parameter(self, *shape: int, mean: float = 0.0, spread: float | None = None) -> Tensor:
+        """With no spread it is a weight, scaled to keep its layer's variance."""
+        self.parameters.append(self.floats(*shape, mean=mean, spread=spread or math.sqrt(3 / math.prod(shape[1:]))))
+        return self.parameters[-1]
 
 
 class SeededValues(Values):
@@ -36,7 +43,9 @@ class SeededValues(Values):
     def __init__(self, seed: int = 0) -> None:
         import numpy as np
 
+        super().__init__()
         self._rng = np.random.default_rng(seed)
+        Tensor.manual_seed(seed)
 
     def floats(self, *shape: int, mean: float = 0.0, spread: float = 1.0) -> Tensor:
         array = self._rng.random(shape, dtype="float32") * (2 * spread) + (mean - spread)
@@ -46,19 +55,47 @@ class SeededValues(Values):
         return Tensor(self._rng.integers(low, high, shape, dtype="int32")).realize()
 
 
-def linear(values: Values, features_in: int, features_out: int) -> Layer:
-    weight, bias = values.weight(features_out, features_in), values.floats(features_out, spread=0.02)
-    return lambda x: x.linear(weight.T, bias)
+def linear(values: Values, features_in: int, features_out: int, bias: bool = True) -> Layer:
+    weight = values.parameter(features_out, features_in)
+    shift = values.parameter(features_out, spread=0.02) if bias else None
+    return lambda x: x.linear(weight.T, shift)
 
 
 def layer_norm(values: Values, features: int, eps: float) -> Layer:
-    scale, shift = values.floats(features, mean=1, spread=0.1), values.floats(features, spread=0.1)
+    scale, shift = values.parameter(features, mean=1, spread=0.1), values.parameter(features, spread=0.1)
     return lambda x: x.layernorm(eps=eps) * scale + shift
 
 
-def embedding(values: Values, entries: int, features: int) -> Layer:
-    from tinygrad import nn
+def rms_norm(values: Values, features: int, eps: float) -> Layer:
+    norm = nn.RMSNorm(features, eps)
+    norm.weight = values.parameter(features, mean=1, spread=0.1)
+    return norm
 
+
+def embedding(values: Values, entries: int, features: int) -> nn.Embedding:
     table = nn.Embedding(1, 1)
-    table.weight = values.floats(entries, features, spread=0.05)
+    table.weight = values.parameter(entries, features, spread=0.05)
     return table
+
+
+def rotate_pairs(x: Tensor, turns: Tensor) -> Tensor:
+    """Rotary position embedding. `turns` ends in (pairs, 2): each pair's cosine and sine."""
+    pairs = x.reshape(*x.shape[:-1], -1, 2)
+    a, b, cos, sin = pairs[..., 0:1], pairs[..., 1:2], turns[..., 0:1], turns[..., 1:2]
+    return (a * cos - b * sin).cat(a * sin + b * cos, dim=-1).reshape(x.shape)
+
+
+def training(optimizer: nn.optim.Optimizer, loss_of: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A step of forward, loss, backward and update, whose first call has the kernels of every later one."""
+    state = [tensor for tensor in nn.state.get_parameters(optimizer) if not tensor.uop.has_buffer_identity()]
+    for tensor in state:
+        tensor.replace(tensor.clone())
+    Tensor.realize(Tensor.rand(1), *state)  # the first draw also sets up the generator that dropout uses
+
+    def step(*inputs: Tensor) -> Tensor:
+        with Context(TRAINING=1):
+            optimizer.zero_grad()
+            loss = loss_of(*inputs).backward()
+            return loss.realize(*optimizer.schedule_step())
+
+    return step

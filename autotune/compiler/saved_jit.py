@@ -1,0 +1,178 @@
+"""A pickled TinyJit, opened up: its calls can be recompiled, run one by one, moved to another device and saved."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, BinaryIO
+
+from tinygrad import Device
+from tinygrad.codegen import to_program
+from tinygrad.device import Buffer, MultiBuffer
+from tinygrad.dtype import AddrSpace
+from tinygrad.engine import jit, realize
+from tinygrad.helpers import JIT_BATCH_SIZE, NUM_CPU_THREADS, Context, ansistrip, to_tuple
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import ParamArg, UOp, graph_rewrite
+
+from autotune.compiler import codec, flags, launch
+from autotune.compiler.launch import Slot
+from autotune.compiler.opts import from_native, threads_needed, with_opts
+from autotune.errors import AutotuneError, one_line
+from autotune.types import Kernel, Opts, Sighting
+
+_HOLD_DATA = ("NPY", "DISK", "PYTHON")
+_HAVE_NO_VIEWS = ("CL", "WEBGPU")
+
+
+class _Loader(pickle.Unpickler):
+    """Moves buffers as they load, so that the device they were saved on need not exist here."""
+
+    def __init__(self, file: BinaryIO, device: str | None) -> None:
+        super().__init__(file)
+        self._device = device
+        self.moved = False
+        # tinygrad numbers buffers from 0 in each process and takes two with one number for the same, so a new
+        # tensor could land on a loaded weight. Numbers from far away stay right in any process that loads them.
+        self._numbers = itertools.count((1 << 48) + (secrets.randbits(24) << 24))
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if found is Buffer:
+            return lambda device, *rest: Buffer(self.move(device), *rest)
+        return self._uop if found is UOp else found
+
+    def move(self, device: Any) -> Any:
+        if self._device is None or device is None or str(device).startswith(_HOLD_DATA) or device == self._device:
+            return device
+        if isinstance(device, tuple):
+            raise AutotuneError("a sharded JIT cannot be moved; replay it without --device")
+        self.moved = True
+        return self._device
+
+    def _uop(self, op: Ops, dtype: Any, src: Any, arg: Any, *rest: Any) -> UOp:
+        if isinstance(arg, ParamArg):
+            renumber = op is Ops.BUFFER and arg.addrspace is AddrSpace.GLOBAL
+            arg = replace(arg, device=self.move(arg.device), slot=next(self._numbers) if renumber else arg.slot)
+        return UOp(op, dtype, src, self.move(arg) if op is Ops.COPY else arg, *rest)
+
+
+class SavedJit:
+    def __init__(self, path: str, device: str | None) -> None:
+        with open(path, "rb") as file:
+            loader = _Loader(file, device)
+            try:
+                loaded = loader.load()
+            except AutotuneError:
+                raise
+            except Exception as error:
+                raise AutotuneError(f"{path} does not load as a pickle: {one_line(error)}") from None
+        captured = getattr(loaded, "captured", None)
+        if not isinstance(captured, jit.CapturedJit):
+            raise AutotuneError(f"{path} holds a {type(loaded).__name__}, not a TinyJit")
+        info = [(*rest, loader.move(where)) for *rest, where in captured.expected_input_info]
+        self._captured, self.moved = replace(captured, expected_input_info=info), loader.moved  # type: ignore[arg-type]
+        self.calls = list(_flatten(captured._linear))
+        if not self.programs:
+            raise AutotuneError(f"{path} holds no kernel that can be replayed; was it saved with HCQ2=1?")
+        self.device: str = to_tuple(next(c for c in self.calls if c.src[0].op is Ops.PROGRAM).device)[0]
+        if self.moved and self.device.startswith(_HAVE_NO_VIEWS):
+            self.calls = _without_views(self.calls)
+        variables = {v for program in self.programs for v in program.arg.vars if v.expr not in program.arg.runtimevars}
+        self.values = {variable.expr: launch.middle_value(variable) for variable in variables}
+        self._inputs: tuple[UOp, ...] = ()
+
+    @property
+    def programs(self) -> list[UOp]:
+        """Each distinct one, in the order of its first call."""
+        return list(dict.fromkeys(call.src[0] for call in self.calls if call.src[0].op is Ops.PROGRAM))
+
+    def compile(self, origin: Sighting, opts: Opts | None) -> UOp:
+        ast = with_opts(codec.decode(Kernel(origin.data), self.device), opts)
+        with flags.applied(origin.flags), Context(NUM_CPU_THREADS=max(NUM_CPU_THREADS.value, threads_needed(opts))):
+            return to_program(ast, Device[self.device].renderer)
+
+    def make_inputs(self, fill: Callable[[Slot], memoryview]) -> None:
+        """A pickle holds the weights but not the inputs."""
+        nodes = (node for call in self.calls for arg in call.src[1:] for node in arg.toposort())
+        params = {node.arg.slot: node for node in nodes if node.op is Ops.PARAM and node.arg.device is not None}
+        made = {
+            slot: UOp.new_buffer(param.arg.device, param.max_numel(), param.dtype) for slot, param in params.items()
+        }
+        for slot, uop in made.items():
+            for buffer in _buffers(uop):
+                launch.write(buffer, fill(Slot(slot, buffer.size, launch.dtype_name(buffer.dtype), False)))
+        self._inputs = tuple(made.get(slot, UOp(Ops.NOOP)) for slot in range(len(self._captured.expected_input_info)))
+
+    def outputs(self, call: UOp) -> list[Buffer]:
+        arguments = realize.resolve_params(call, self._inputs)
+        return [buffer for index in call.src[0].arg.outs for buffer in _buffers(arguments[index])]
+
+    def run_call(self, call: UOp, program: UOp) -> float:
+        linear = _launchable([call], {call.src[0]: program})
+        context = realize.ExecContext(self.values, self._inputs, update_stats=False, wait=True)
+        return max((seconds or 0.0 for seconds in realize.pm_exec.rewrite(linear.src[0], context)), default=0.0)
+
+    def runner(self, programs: Mapping[UOp, UOp]) -> Callable[[], float]:
+        """Times one run of the whole JIT with these programs swapped in."""
+        captured = self._with(programs)
+
+        def run() -> float:
+            start = time.perf_counter()
+            captured(list(self._inputs), self.values)
+            Device[self.device].synchronize()
+            return time.perf_counter() - start
+
+        return run
+
+    def dumps(self, programs: Mapping[UOp, UOp]) -> bytes:
+        return pickle.dumps(jit._TinyJit(None, self._with(programs)))
+
+    def _with(self, programs: Mapping[UOp, UOp]) -> Any:
+        linear = jit.graph_split_rewrite(_launchable(self.calls, programs), JIT_BATCH_SIZE.value)
+        return replace(self._captured, _linear=linear)
+
+
+def name_of(program: UOp) -> str:
+    return ansistrip(program.arg.name)
+
+
+def opts_of(program: UOp) -> Opts:
+    return from_native(program.src[0].arg.applied_opts)
+
+
+def float_types(program: UOp) -> set[str]:
+    return launch.float_types(program.src[0])
+
+
+def _flatten(linear: UOp) -> Iterator[UOp]:
+    for call in linear.src:
+        is_graph = call.src[0].op is Ops.CUSTOM_FUNCTION and call.src[0].arg == "graph"
+        yield from _flatten(call.src[0].src[0]) if is_graph else (call,)
+
+
+def _launchable(calls: list[UOp], programs: Mapping[UOp, UOp]) -> UOp:
+    swapped = tuple(call.replace(src=(programs.get(call.src[0], call.src[0]), *call.src[1:])) for call in calls)
+    return graph_rewrite(UOp(Ops.LINEAR, src=swapped), realize.pm_optimize_local_size, walk=True)
+
+
+def _buffers(uop: UOp) -> list[Buffer]:
+    buffer = uop.buffer
+    return [each.ensure_allocated() for each in (buffer.bufs if isinstance(buffer, MultiBuffer) else [buffer])]
+
+
+def _without_views(calls: list[UOp]) -> list[UOp]:
+    """tinygrad packs a JIT's intermediates into one arena of bytes. Give each its own buffer again."""
+    arguments = dict.fromkeys(arg for call in calls for arg in realize.get_call_arg_uops(call))
+    own = {}
+    for view in (arg for arg in arguments if arg.op in (Ops.SHRINK, Ops.BITCAST)):
+        window = view.src[0] if view.op is Ops.BITCAST else view
+        arena = window.src[0] if window.op is Ops.SHRINK else window
+        if arena.op is not Ops.BUFFER or arena.dtype.itemsize != 1 or arena in arguments:
+            raise AutotuneError("this JIT passes a slice of a buffer to a kernel, which the new device cannot do")
+        own[view] = UOp.new_buffer(arena.arg.device, view.max_numel(), view.dtype)
+    return [call.replace(src=tuple(own.get(part, part) for part in call.src)) for call in calls]

@@ -1,0 +1,23 @@
+"""Write a file so that a reader, or a crash, never finds half of it."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from pathlib import Path
+
+
+def write_atomically(path: Path, data: bytes, make_folder: bool = False) -> None:
+    if make_folder:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists() and not path.is_file():
+        path.write_bytes(data)  # a pipe or a device must not be replaced
+        return
+    real = path.resolve()
+    draft = real.with_name(f".{secrets.token_hex(6)}.draft")
+    try:
+        draft.write_bytes(data)
+        os.replace(draft, real)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
