@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -13,13 +12,13 @@ import redis.asyncio
 from autotune import keys, settings
 from autotune.compiler.devices import DeviceName
 from autotune.errors import UsageError
-from autotune.fleet import presence, status
+from autotune.fleet import status
 from autotune.fleet.connection import Connection
 from autotune.fleet.planner import Planner
 from autotune.fleet.status import Report
 from autotune.fleet.submissions import Submissions
 from autotune.store import Store
-from autotune.types import Search, Submission, Terms, Workload
+from autotune.types import Search, Terms, Workload
 from autotune.workloads.capture import Source, capture
 
 if TYPE_CHECKING:

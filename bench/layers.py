@@ -15,6 +15,7 @@ from autotune.compiler.program import Subject
 from autotune.types import Kernel
 
 WIDTHS = (96, 160, 192, 320, 384, 448, 640, 896, 1152, 1280, 1536, 2304, 2560)
+ROUND_WIDTHS = (512, 1536, 2048, 4096, 5120)  # rows this long compete for cache sets
 CHANNELS = (16, 24, 32, 48, 80, 96, 160, 192, 320, 384, 640)
 SIDES = (6, 7, 8, 10, 12, 13, 14, 16, 20, 24, 28, 32, 40, 56)
 LEAST_WORK, MOST_WORK = 4e6, 9e7  # multiply-adds: long enough to time, short enough to time often
@@ -32,6 +33,7 @@ def _epilogue(rng: random.Random, x: Tensor, channel_axis: int) -> Tensor:
 
 def linear(rng: random.Random) -> tuple[Tensor, int]:
     rows, inner, columns = rng.choice((4, 8, 16, 32, 48, 64, 96, 100, 192, 197, 256)), *rng.choices(WIDTHS, k=2)
+    inner = rng.choice((inner, rng.choice(ROUND_WIDTHS)))
     x = empty(inner, rows).T if rng.random() < 0.1 else empty(rows, inner)
     weight = empty(inner, columns) if rng.random() < 0.25 else empty(columns, inner).T
     return _epilogue(rng, x @ weight, -1), rows * inner * columns
@@ -39,6 +41,7 @@ def linear(rng: random.Random) -> tuple[Tensor, int]:
 
 def matvec(rng: random.Random) -> tuple[Tensor, int]:
     rows, inner, columns = rng.choice((1, 1, 1, 2)), rng.choice(WIDTHS), rng.choice((*WIDTHS, 4096, 6144))
+    inner = rng.choice((inner, rng.choice(ROUND_WIDTHS)))
     x = rng.choice([empty(rows, inner), empty(rows, inner) * empty(rows, 1) * empty(inner)])
     weight = empty(inner, columns) if rng.random() < 0.2 else empty(columns, inner).T
     return _epilogue(rng, x @ weight, -1), 8 * rows * inner * columns
@@ -75,8 +78,8 @@ def row_wise(rng: random.Random) -> tuple[Tensor, int]:
 
 
 _MIX: list[Callable[[random.Random], tuple[Tensor, int]]] = [
-    *(linear, convolution, matvec, convolution, attention, linear, convolution, row_wise, convolution),
-    *(linear, convolution, matvec, convolution),
+    *(linear, convolution, matvec, linear, attention, convolution, row_wise),
+    *(linear, convolution, matvec, linear, convolution, attention),
 ]
 
 

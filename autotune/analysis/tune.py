@@ -5,62 +5,100 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
-
-from redis import RedisError
+from typing import TYPE_CHECKING
 
 from autotune.compiler.devices import DeviceName
-from autotune.fleet import status
-from autotune.fleet.connection import Connection
-from autotune.fleet.status import Report
-from autotune.fleet.submissions import Submissions
+from autotune.compiler.program import Subject
 from autotune.measure.lab import Lab
-from autotune.producer import enqueue
-from autotune.store import Store
-from autotune.types import Terms, Workload
-from autotune.worker import REDIS_RETRY_S, Worker
+from autotune.types import Kernel, Sighting, Terms, Workload
 from autotune.workloads.capture import Source, capture
 from autotune.workloads.models import ModelSpec
 
+if TYPE_CHECKING:
+    from autotune.fleet.connection import Connection
+    from autotune.fleet.status import Report
+
 _PROGRESS_EVERY_S = 0.5
+_MOST_COMPILED_EARLY = 64
 
 
 def tune(
-    source: Source | Workload,
-    device: DeviceName | None,
-    terms: Terms,
-    url: str | None,
-    show: Callable[[Report], None],
+    source: Source | Workload, device: DeviceName | None, terms: Terms, url: str | None, show: Callable[[Report], None]
 ) -> Report:
     """A signal ends it early as a cancelled submission. What was found is kept, and the next run starts from it."""
-    with Connection(url, REDIS_RETRY_S) as connection, Lab(device) as lab:
-        workload = source if isinstance(source, Workload) else capture_for(lab, source, device)
-        store, target = Store(connection.redis), lab.open().target
-        submissions = Submissions(store)
-        submission_id = enqueue(store, workload, target.device, terms, target.key)
+    with contextlib.ExitStack() as stack:
+        lab, opened = stack.enter_context(Lab(device)), []
 
-        def report() -> Report:
-            return status.report(store, submissions, submission_id)
+        def connect() -> None:
+            # Half a second of imports, spent while the workload is being captured.
+            from autotune.fleet.connection import Connection
+            from autotune.worker import REDIS_RETRY_S
 
-        try:
-            with _repeating(lambda: show(report())):
-                Worker(store, lab).serve(burst=True, only=submission_id)
-        finally:
-            submissions.cancel(submission_id)
-        return report()
+            opened.append(stack.enter_context(Connection(url, REDIS_RETRY_S)))
+
+        workload = capture_for(lab, source, device, meanwhile=connect)
+        return _serve(opened[0], lab, workload, terms, show)
 
 
-def capture_for(lab: Lab, source: Source, device: DeviceName | None) -> Workload:
-    """Capture for the lab's device, and leave the lab open."""
-    runs_kernels = not isinstance(source, ModelSpec)
-    if device is None or runs_kernels:
+def capture_for(
+    lab: Lab, source: Source | Workload, device: DeviceName | None, meanwhile: Callable[[], None] = lambda: None
+) -> Workload:
+    """Capture for the lab's device, and leave the lab open. Defaults compile as their kernels turn up."""
+    runs_kernels = not isinstance(source, ModelSpec | Workload)
+    if device is None or (runs_kernels and device.kind != "CPU"):
         info = lab.open()
         device = device or DeviceName.parse(info.name)
         if runs_kernels and not info.on_host_cores:
             lab.sandbox.close()  # some drivers let only one process open the card, and the program wants it
-    workload = asyncio.run(capture(source, device))
+    sighted: deque[Sighting] = deque(maxlen=_MOST_COMPILED_EARLY)
+
+    async def get() -> Workload:
+        return source if isinstance(source, Workload) else await capture(source, device, sighted.append)
+
+    async def work() -> Workload:
+        capturing = asyncio.create_task(get())
+        await asyncio.sleep(0.05)  # let it start its process first
+        meanwhile()
+        if not lab.was_opened:
+            lab.open()
+        while not (await asyncio.wait([capturing], timeout=0.02))[0]:
+            while sighted:
+                seen = sighted.popleft()
+                lab.compile_default(Subject(Kernel(seen.data), seen.flags))
+            lab.pool.poll()
+        return capturing.result()
+
+    workload = asyncio.run(work())
     lab.open()
     return workload
+
+
+def _serve(
+    connection: Connection, lab: Lab, workload: Workload, terms: Terms, show: Callable[[Report], None]
+) -> Report:
+    from redis import RedisError
+
+    from autotune.fleet import status
+    from autotune.fleet.submissions import Submissions
+    from autotune.producer import enqueue
+    from autotune.store import Store
+    from autotune.worker import Worker
+
+    store, target = Store(connection.redis), lab.device.target
+    submissions, submission_id = Submissions(store), enqueue(store, workload, target.device, terms, target.key)
+
+    def show_progress() -> None:
+        with contextlib.suppress(RedisError):
+            show(status.report(store, submissions, submission_id))
+
+    try:
+        with _repeating(show_progress):
+            Worker(store, lab).serve(burst=True, only=submission_id)
+    finally:
+        submissions.cancel(submission_id)
+    return status.report(store, submissions, submission_id)
 
 
 @contextlib.contextmanager
@@ -69,8 +107,7 @@ def _repeating(action: Callable[[], None]) -> Iterator[None]:
 
     def repeat() -> None:
         while not stopped.wait(_PROGRESS_EVERY_S):
-            with contextlib.suppress(RedisError):
-                action()
+            action()
 
     thread = threading.Thread(target=repeat, daemon=True)
     thread.start()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from autotune import settings
 from autotune.cli import INTERRUPTED, options
 from autotune.compiler.devices import DeviceName
 from autotune.errors import AutotuneError
@@ -33,6 +34,7 @@ def tune(source: Source, device: str | None, terms: Terms, url: str | None, as_j
     Ctrl-C keeps what was found, and running it again resumes.
     """
     name = DeviceName.parse(device) if device is not None else DeviceName.from_environment()
+    url = settings.redis_url(url)
     one_math_thread()
     from autotune.analysis import tune as job
     from autotune.cli import output

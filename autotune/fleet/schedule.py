@@ -10,7 +10,7 @@ from autotune.fleet.standing import Standing
 from autotune.types import Submission
 
 MINOR_SHARE = 0.01  # the smallest kernels that add up to this much of the model's time are not searched
-LEAST_GAIN = 0.03  # without a chosen budget, stop when searching as long again is expected to gain less than this
+LEAST_GAIN = 0.02  # without a chosen budget, stop when searching as long again is expected to gain less than this
 SLICE_S = 5.0
 _FIRST_PROMISE = 0.4
 _LEAST_SPENT_S = 5.0
@@ -70,7 +70,7 @@ def _searches(submission: Submission, spent_s: float, left_s: float, standings: 
         # Changing kernels drains the compile pool, so a slice goes on until the next kernel is clearly better.
         rival_rate = rated[at + 1][0] / 2 if at + 1 < len(rated) else 0.0
         floor = max(rival_rate, least_rate) / each.model_seconds
-        ahead = tuple(later.index for _, later in rated[at + 1 : at + 3])
+        ahead = tuple(later.index for _, later in rated[at + 1 : at + 5])
         slices.append(Slice(submission.id, each.index, Phase.SEARCH, min(SLICE_S, left_s), floor, ahead))
     return slices
 

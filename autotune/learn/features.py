@@ -18,7 +18,7 @@ _OPERAND = (
 KERNEL = ("k_work", "k_intensity", "k_reduce", "k_inner_ops", "k_outer_ops", "k_operands", "k_itemsize", "k_masked")
 _NEST = (
     "clang", "upcast", "unroll", "tile", "upcast_axes", "unroll_axes", "accumulators",
-    "odd_upcast", "odd_unroll", "inner_trips", "trips", "reduce_loops", "loads_per_op", "extra_per_op",
+    "odd_upcast", "odd_unroll", "inner_trips", "trips", "reduce_loops", "loads_per_op", "extra_per_op", "cache_ways",
     "store_run", "store_width",
     "store_whole", "store_rows", "threads", "thread_depth", "padding", "locals", "group", "items", "tensor_core",
     "store_lane_stride", "swapped",
@@ -87,6 +87,7 @@ class Features:
             len(reduces),
             log2(1e-3 + sum(_loads(access.strides, tiled) for access in self._loads) / (upcast * unroll)),
             log2(1e-2 + extra / (upcast * unroll)),
+            log2(1 + sum(_cache_ways(access, tiled) for access in self._loads)),
             log2(store_run),
             log2(store_run / _vectors(store_run)),
             not any(store[loop.origin] == 1 for loop in outputs),
@@ -179,6 +180,13 @@ def _loads(strides: tuple[int, ...], tiled: list[Loop]) -> float:
     """tinygrad joins neighbouring loads in fours and twos."""
     run = _run(strides, tiled)
     return max(1, _size([loop for loop in tiled if strides[loop.origin]]) / math.gcd(run, 4))
+
+
+def _cache_ways(access: Access, tiled: list[Loop]) -> float:
+    """How many of its rows fall in one set of a first-level cache, whose sets repeat every 4 KB."""
+    apart = [(access.strides[loop.origin] * loop.step * access.itemsize, loop.size) for loop in tiled]
+    rows = [(stride, size) for stride, size in apart if stride >= 512]
+    return math.prod([max(1, size * math.gcd(stride, 4096) / 4096) for stride, size in rows]) if rows else 0
 
 
 def _alignment(stride_bytes: int) -> float:

@@ -56,6 +56,7 @@ def cpu_rules(rows: np.ndarray) -> np.ndarray:
     spilling = np.maximum(0, accumulators - 12) / 60 + np.maximum(0, tile - 144) / 300
     cycles = np.maximum(0.25 / width, 1.5 / upcast) + 0.25 * loads + 0.5 / tile + 0.02 + np.minimum(spilling, 0.3)
     cycles += 0.2 * 2 ** _column(rows, "extra_per_op")
+    cycles += 0.1 * np.clip(2 ** _column(rows, "cache_ways") - 10, 0, 2.5)
     return np.log(cycles * padding / 3e9)
 
 

@@ -41,13 +41,14 @@ class Lab:
         """Returns at once, with the processes starting in the background. `open` waits for them."""
         self.sandbox = Sandbox(device)
         self.pool = Pool(min(usable_cores(), _MOST_POOL_PROCESSES))
+        self.was_opened = False
         self._recent: tuple[Subject, str, float, float] | None = None
 
     def open(self) -> DeviceInfo:
         info = self.sandbox.open()
-        if not hasattr(self, "device"):
+        if not self.was_opened:
             self.pool.use(info)
-        self.device = info
+        self.device, self.was_opened = info, True
         return self.device
 
     def __enter__(self) -> Self:
@@ -60,6 +61,9 @@ class Lab:
     def prepare(self, subject: Subject) -> None:
         """Start on what `baseline` will need."""
         self.pool.request(Task("anatomy", subject))
+        self.compile_default(subject)
+
+    def compile_default(self, subject: Subject) -> None:
         self.pool.request(Task("lower", subject))
 
     def prepare_reference(self, subject: Subject) -> None:
@@ -127,6 +131,7 @@ class Lab:
         try:
             finalist, default = self.program(subject, opts), self.program(subject, None)
             for case in self.sandbox.cases(subject):
+                self.pool.poll()
                 if wrong := self._check(subject, finalist, default, case, default_s):
                     return Trial(opts, Outcome.WRONG, binary=finalist.binary, detail=wrong)
         except ChildError as error:

@@ -7,7 +7,7 @@ import signal
 import time
 from collections import deque
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 from typing import Any, Literal
 
@@ -27,6 +27,10 @@ class Task:
     subject: Subject
     opts: Opts | None = None
 
+    def __post_init__(self) -> None:
+        if self.method == "lower":  # one program serves every value of its variables
+            object.__setattr__(self, "subject", replace(self.subject, bindings=()))
+
 
 @dataclass
 class _Busy:
@@ -42,6 +46,7 @@ class Pool:
         self._idle = [self._spawn() for _ in range(size)]
         self._busy: dict[Child, _Busy] = {}
         self._waiting: deque[Task] = deque()
+        self._ahead: deque[Task] = deque(maxlen=16 * size)
         self._results: dict[Task, Any] = {}
 
     def use(self, device: DeviceInfo) -> None:
@@ -54,9 +59,10 @@ class Pool:
             child.kill()
         self._idle, self._busy = [], {}
 
-    def has_idle_process(self) -> bool:
+    def has_room(self) -> bool:
+        """Whether a process would have nothing to do when it next finishes."""
         self.poll()
-        return bool(self._idle)
+        return not self._waiting
 
     def poll(self) -> None:
         """Take in what has finished, and start on what is waiting."""
@@ -71,6 +77,13 @@ class Pool:
             self._waiting.remove(task)
         (self._waiting.appendleft if urgent else self._waiting.append)(task)
         self._dispatch()
+
+    def request_ahead(self, task: Task) -> None:
+        self._ahead.append(task)
+        self.request(task)
+
+    def made_ahead(self, subject: Subject) -> list[Task]:
+        return [task for task in dict.fromkeys(self._ahead) if task == Task("lower", subject, task.opts)]
 
     def withdraw(self, tasks: Collection[Task]) -> None:
         """Drop those of these tasks that have not started."""

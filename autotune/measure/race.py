@@ -11,9 +11,11 @@ Timer = Callable[[], float]
 
 MARGIN = math.log(1.02)  # the least win worth a new record
 ROUT = math.log(1.5)  # a win this large in each of the first rounds needs no more of them
-ROUT_ROUNDS, MOST_ROUNDS = 3, 16
-# One-sided Student's t at 0.1%, by the number of rounds. It is this strict because the race looks several times.
-_CRITICAL = {5: 7.17, 8: 4.79, 12: 4.02, 16: 3.73}
+ROUT_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 3, 16, 64
+SPARE_S = 1.5  # a close race goes past the usual rounds while its kernels have run for less than this
+# Both tests are one-sided at 0.1%, by the number of rounds. They are this strict because the race looks several times.
+_CRITICAL_T = {5: 7.17, 8: 4.79, 12: 4.02, 16: 3.73}
+_MOST_LOSSES = {12: 0, 16: 1, 24: 4, 32: 6, 48: 12, 64: 19}  # a sign test, for timings with spikes
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ def race(challenger: Timer, rivals: Sequence[Timer]) -> Result:
         standing = [rival for rival in standing if not _beaten(gaps[rival])]
         if not standing or any(_hopeless(gaps[rival]) for rival in standing):
             break
+        if round_number + 1 >= USUAL_ROUNDS and sum(map(sum, times)) + ours * round_number > SPARE_S:
+            break
     return Result(
         won=not standing,
         ratios=tuple(math.exp(-statistics.median(gap)) for gap in gaps),
@@ -49,14 +53,15 @@ def race(challenger: Timer, rivals: Sequence[Timer]) -> Result:
 
 
 def _beaten(gaps: list[float]) -> bool:
-    if len(gaps) == ROUT_ROUNDS:
+    rounds = len(gaps)
+    if rounds == ROUT_ROUNDS:
         return min(gaps) > ROUT
-    if len(gaps) not in _CRITICAL or statistics.median(gaps) < MARGIN:
+    if statistics.median(gaps) < MARGIN:
         return False
-    if len(gaps) == MOST_ROUNDS and sum(gap <= MARGIN / 2 for gap in gaps) <= 1:
-        return True  # a sign test, for timings whose rare spikes swamp the t test
-    return statistics.fmean(gaps) - _CRITICAL[len(gaps)] * statistics.stdev(gaps) / math.sqrt(len(gaps)) > 0
+    if sum(gap <= MARGIN / 4 for gap in gaps) <= _MOST_LOSSES.get(rounds, -1):
+        return True
+    return rounds in _CRITICAL_T and statistics.fmean(gaps) * rounds**0.5 > _CRITICAL_T[rounds] * statistics.stdev(gaps)
 
 
 def _hopeless(gaps: list[float]) -> bool:
-    return len(gaps) >= 5 and statistics.median(gaps) < MARGIN / 2
+    return len(gaps) >= 5 and statistics.median(gaps) < (MARGIN / 2 if len(gaps) >= 10 else -MARGIN)

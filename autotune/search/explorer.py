@@ -9,7 +9,7 @@ from autotune.compiler.program import Subject
 from autotune.learn.model import History, Landscape
 from autotune.measure.lab import Lab
 from autotune.measure.pool import Task
-from autotune.search.problem import Problem, Strategy, leader
+from autotune.search.problem import Problem, Proposal, Strategy, leader
 from autotune.types import Opts, Search, Trial
 
 
@@ -27,8 +27,9 @@ class Explorer:
         self._relatives, self._default_s = relatives, history.default_s
         self._landscape: Landscape = history.landscape
         self.trials = list(history.trials)
-        self._pending: list[Task] = []
-        self._owed = True  # whoever chose this kernel gets one trial of it, whatever that promises
+        tried = {trial.opts for trial in self.trials}
+        self._pending = [task for task in lab.pool.made_ahead(subject) if task.opts not in tried]
+        self._owed = not self._pending  # whoever chose this kernel gets one trial of it, whatever that promises
 
     @property
     def history(self) -> History:
@@ -36,7 +37,7 @@ class Explorer:
 
     def promise(self) -> float | None:
         """What the next candidate would be worth, or None if the strategy has run out."""
-        proposal = next(self._strategy(Problem(self.history, self._search, self._relatives)), None)
+        proposal = self._next_proposal()
         return proposal.promise if proposal else None
 
     def feed(self, wanted: Callable[[float], bool]) -> None:
@@ -44,25 +45,25 @@ class Explorer:
         # On a GPU nothing pauses the pool, so a second row of candidates keeps the device from waiting.
         depth = self._lab.pool.size * (1 if self._lab.device.on_host_cores else 2)
         while len(self._pending) < depth:
-            pending = [task.opts or () for task in self._pending]
-            proposal = next(self._strategy(Problem(self.history, self._search, self._relatives, pending)), None)
+            proposal = self._next_proposal()
             if proposal is None or not (wanted(proposal.promise) or self._owed):
                 return
             self._owed = False
-            self._pending.append(Task("lower", self._subject, self._landscape.space.opts(proposal.plan)))
+            self._pending.append(self._task(proposal))
             self._lab.pool.request(self._pending[-1], urgent=True)
 
-    def compile_first(self) -> None:
-        """Start on what `feed` would propose first. The pool keeps the result for this kernel's next slice."""
-        if proposal := next(self._strategy(Problem(self.history, self._search, self._relatives)), None):
-            self._lab.pool.request(Task("lower", self._subject, self._landscape.space.opts(proposal.plan)))
+    def compile_ahead(self) -> None:
+        """Have an idle process compile one candidate. The pool keeps it for this kernel's next slice."""
+        if len(self._pending) < self._lab.pool.size and (proposal := self._next_proposal()):
+            self._lab.pool.request_ahead(self._task(proposal))
 
-    def next_ready(self, give_up: Callable[[], bool]) -> Opts | None:
+    def next_ready(self, give_up: Callable[[], bool], meanwhile: Callable[[], None] = lambda: None) -> Opts | None:
         """Wait for a pending candidate to compile. None if there is none, or once `give_up` says so."""
         while self._pending and not give_up():
             for task in self._pending:
                 self._lab.pool.request(task)  # its result may have been pushed out of the pool's cache
-            if task_done := self._lab.pool.first_done(self._pending, timeout=0.1):
+            meanwhile()
+            if task_done := self._lab.pool.first_done(self._pending, timeout=0.03):
                 self._pending.remove(task_done)
                 return task_done.opts
         self._lab.pool.withdraw(self._pending)
@@ -82,3 +83,10 @@ class Explorer:
             if (opts := self.next_ready(give_up=lambda: False)) is None:
                 return
             self.measure(opts)
+
+    def _next_proposal(self) -> Proposal | None:
+        pending = [task.opts or () for task in self._pending]
+        return next(self._strategy(Problem(self.history, self._search, self._relatives, pending)), None)
+
+    def _task(self, proposal: Proposal) -> Task:
+        return Task("lower", self._subject, self._landscape.space.opts(proposal.plan))

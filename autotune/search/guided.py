@@ -32,6 +32,8 @@ def propose(problem: Problem, per_second: bool = True, descend: bool = True) -> 
     model = CostModel(history, problem.relatives, pending)
     best_ratio = leader(history.trials).ratio
     best = history.log_time(best_ratio)
+    if pending:  # the next candidate has to beat what those are expected to reach
+        best = min(best, float(model.predict(pending)[0].min()))
     scale = history.compile_scale()
     gains: dict[Plan, float] = {}
     costs: dict[Plan, float] = {}
@@ -76,7 +78,7 @@ def propose(problem: Problem, per_second: bool = True, descend: bool = True) -> 
         gains.update((tile, _ORDER_MATTERS * gains[tile]) for tile in tried if tile in gains)
     ranked = sorted(filter(problem.is_new, gains), key=key, reverse=True)
     # The best of many predictions is too hopeful, and the more so each time that it has not come true.
-    trust = (1 + history.trials_without_gain() / 2) ** -2
+    trust = (1 + history.trials_without_gain() / 4) ** -2
     return (Proposal(plan, trust * rate(plan)) for plan in ranked)
 
 

@@ -98,15 +98,19 @@ class SliceRun:
 
     def _search(self, history: History) -> list[Trial]:
         piece, how, end = self._piece, self._submission.search, time.monotonic() + self._piece.seconds
-        explorer, ahead = self._explorer(self._pair, self._subject, history), list(piece.ahead)
+        explorer, ahead = self._explorer(self._pair, self._subject, history), list(2 * piece.ahead)
+
+        def use_idle_processes() -> None:
+            while ahead and self._bench.lab.pool.has_room():
+                self._compile_ahead(self._submission.entries[ahead.pop(0)])
+
         explorer.feed(lambda promise: promise >= piece.floor)
         self._bench.lab.prepare_reference(self._subject)
-        while (opts := explorer.next_ready(give_up=self._interrupted)) is not None:
+        while (opts := explorer.next_ready(self._interrupted, meanwhile=use_idle_processes)) is not None:
             self._try(explorer, opts)
             if time.monotonic() < end and not self._interrupted():
                 explorer.feed(lambda promise: promise >= piece.floor)
-            while ahead and self._bench.lab.pool.has_idle_process():
-                self._compile_ahead(self._submission.entries[ahead.pop(0)])
+        use_idle_processes()
         promise = explorer.promise()
         promises = {**self._progress.promise, how.key: 0.0 if promise is None else max(promise, 1e-12)}
         self._save(replace(self._progress, promise=promises))
@@ -122,7 +126,7 @@ class SliceRun:
         pair = Pair.of(entry, self._bench.lab.device.target)
         if history := self._bench.library.history(pair, self._bench.store.progress([pair])[0]):
             with contextlib.suppress(FormatError):  # its own slice will say so
-                self._explorer(pair, self._subject_of(entry), history).compile_first()
+                self._explorer(pair, self._subject_of(entry), history).compile_ahead()
 
     def _try(self, explorer: Explorer, opts: Opts) -> None:
         start = time.monotonic()

@@ -10,7 +10,7 @@ import os
 import shlex
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -47,19 +47,23 @@ class Command:
 Source = ModelSpec | OnnxFile | Command
 
 
-async def capture(source: Source | Sequence[Tensor], device: DeviceName | None) -> Workload:
+async def capture(
+    source: Source | Sequence[Tensor], device: DeviceName | None, on_new: Callable[[Sighting], None] = lambda seen: None
+) -> Workload:
+    """`on_new` hears of each kernel as it is first seen, from another thread."""
+    tally = Tally(on_new)
     await asyncio.to_thread(version.require_supported)
     on_device = {"DEV": device.dev, recorder.DEVICE_VARIABLE: device.kind} if device else {}
     if isinstance(source, ModelSpec):
         # The device's name can change a few kernels. CPU's limits are the strictest, so its kernels run anywhere.
         named = {"DEV": device.kind if device else os.environ.get("DEV") or "CPU"}
-        tally = await _watch(_our_program("builtin", source), str(source), named)
+        await _watch(tally, _our_program("builtin", source), str(source), named)
     elif isinstance(source, OnnxFile):
-        tally = await _watch(_our_program("onnx", source), source.path, on_device)
+        await _watch(tally, _our_program("onnx", source), source.path, on_device)
     elif isinstance(source, Command):
-        tally = await _watch(source.words, f"`{source}`", on_device)
+        await _watch(tally, source.words, f"`{source}`", on_device)
     else:
-        tally = await asyncio.to_thread(_schedule, source)
+        await asyncio.to_thread(_schedule, tally, source)
     workload = tally.workload(str(source) if isinstance(source, Source) else "tensors")
     if not workload.entries:
         if workload.refused:
@@ -76,22 +80,20 @@ def _our_program(module: str, source: ModelSpec | OnnxFile) -> list[str]:
     return python_command(f"autotune.workloads.{module}", json.dumps(dataclasses.asdict(source)))
 
 
-def _schedule(tensors: Sequence[Tensor]) -> Tally:
+def _schedule(tally: Tally, tensors: Sequence[Tensor]) -> None:
     from tinygrad import Tensor
 
     from autotune.compiler.capture import of_tensors
 
     if strays := [type(each).__name__ for each in tensors if not isinstance(each, Tensor)]:
         raise UsageError(f"submit takes tinygrad tensors, not {strays[0]}")
-    tally = Tally()
     with _scheduling:
         tally.add(of_tensors(tensors))
-    return tally
 
 
-async def _watch(words: Sequence[str], name: str, settings: dict[str, str]) -> Tally:
+async def _watch(tally: Tally, words: Sequence[str], name: str, settings: dict[str, str]) -> None:
     """Run a program to its end. Its output goes to our stderr; its errors are kept in a file if it fails."""
-    tally, problems = Tally(), []
+    problems: list[AutotuneError] = []
 
     def answer(request: dict[str, Any]) -> None:
         tally.add(wire.unpack(Sighting, packed) for packed in request.get("sightings", ()))
@@ -122,7 +124,6 @@ async def _watch(words: Sequence[str], name: str, settings: dict[str, str]) -> T
         raise problems[0]
     if code:
         raise AutotuneError(await asyncio.to_thread(_explain_failure, name, code, Path(log)))
-    return tally
 
 
 def _explain_failure(name: str, code: int, log: Path) -> str:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from autotune.types import Entry, Flags, Kernel, Sighting, Workload
 
 
 class Tally:
-    def __init__(self) -> None:
+    def __init__(self, on_new: Callable[[Sighting], None] = lambda seen: None) -> None:
+        self._on_new = on_new
         self._first: dict[tuple[bytes, Flags], Sighting] = {}
         self._calls: Counter[tuple[bytes, Flags]] = Counter()
         self._values: defaultdict[tuple[bytes, Flags], dict[str, Counter[int]]] = defaultdict(dict)
@@ -21,7 +22,9 @@ class Tally:
                 self._refused[f"{seen.label} {seen.shape}: {seen.refusal}"] = None
                 continue
             key = seen.data, seen.flags
-            self._first.setdefault(key, seen)
+            if key not in self._first:
+                self._first[key] = seen
+                self._on_new(seen)
             self._calls[key] += seen.calls
             for name, value in seen.values.items():
                 self._values[key].setdefault(name, Counter())[value] += seen.calls

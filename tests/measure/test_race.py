@@ -9,6 +9,7 @@ from autotune.measure.race import race
 
 def timers(seed, *speeds, noise=0.05, spikes=0.05, drift=0.0):
     """Timers that share a machine: each sample has noise, a few are far slower, and the whole machine drifts."""
+    speeds = [speed * 1e-3 for speed in speeds]
     rng, clock = random.Random(seed), itertools.count()
 
     def timer(speed):
@@ -37,7 +38,7 @@ def test_a_win_inside_the_margin_is_not_worth_a_record():
     assert wins(0.99, noise=0.001, spikes=0) == 0
 
 
-@pytest.mark.parametrize(("speed", "noise"), [(0.4, 0.1), (0.85, 0.03), (0.95, 0.01)])
+@pytest.mark.parametrize(("speed", "noise"), [(0.4, 0.1), (0.85, 0.03), (0.95, 0.01), (0.88, 0.08)])
 def test_a_real_win_is_recognised(speed, noise):
     assert wins(speed, noise=noise, spikes=0.02) > 900
 
