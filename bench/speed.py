@@ -24,8 +24,8 @@ from bench import plot
 from bench.workloads import AUTOTUNE, OUT, ROOT, WORKLOADS, environment, wall_time
 
 CLOSE = 1.03  # within 3% of BEAM=2's model time
-COLD_SHARES, WARM_SHARES = (1 / 50, 1 / 25, 1 / 12), (1 / 100, 1 / 50)  # budgets, as shares of BEAM=2's time
-_LEAST_ROUNDS, _TIMING_S = 15, 30.0
+COLD_SHARES, WARM_SHARES = (1 / 24, 1 / 12, 1 / 7), (1 / 60, 1 / 24)  # budgets, as shares of BEAM=2's time
+_LEAST_ROUNDS, _TIMING_S = 13, 30.0
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Bench:
         while len(times[1]) < _LEAST_ROUNDS or time.monotonic() < end:
             random.shuffle(order)
             for index in order:
-                if index or len(times[0]) < 5:  # the untuned model is slow, and far from the others
+                if index or len(times[0]) < 7:  # the untuned model is slow, and far from the others
                     times[index].append(_step(processes[index]))
         for process in processes:
             process.communicate()
@@ -114,7 +114,7 @@ def measure(name: str, device: str, keep_stock: bool, long_share: float, quick: 
     if not quick:
         runs += [bench.tune("cold", round(share * stock.wall_s, 1)) for share in COLD_SHARES]
         bench.tune("other", None)
-        runs += [bench.tune("warm", budget) for budget in (None, *(round(s * stock.wall_s, 1) for s in WARM_SHARES))]
+        runs += [bench.tune("warm", round(share * stock.wall_s, 1)) for share in WARM_SHARES]
         # Less the time that it takes outside its budget, so that the whole run fits.
         runs.append(bench.tune("long", round(long_share * stock.wall_s - (runs[3].wall_s - (runs[3].budget_s or 0)))))
     bench.time_models(runs)

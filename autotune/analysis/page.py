@@ -117,7 +117,7 @@ def _chart(points: Sequence[tuple[float, float]]) -> str:
     )
     line = " ".join(f"{x(spent / longest)},{y(model / slowest)}" for spent, model in points)
     return (
-        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" role="img" aria-label="Model time against tuning time">'
+        f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" role="img" aria-label="Model time">'
         f'{grid}<polyline points="{line}" fill="none" stroke="#1f6fd0" stroke-width="2"/>'
         f'<text x="{x(0.5)}" y="{_HEIGHT - 3}" text-anchor="middle">worker time</text></svg>'
     )

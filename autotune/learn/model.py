@@ -25,7 +25,8 @@ _WEIGHTS = {
     "upcast": 0.35, "unroll": 0.35, "upcast_axes": 0.3, "unroll_axes": 0.3, "odd_upcast": 0.25, "store_run": 0.35,
     "store_width": 0.5, "threads": 0.1, "thread_depth": 0.1, "padding": 3.0, "locals": 0.35, "group": 0.5,
     "tensor_core": 3.0, "swapped": 0.4, "store_lane_stride": 0.15, "reduce_loops": 0.3,
-    "cache_ways": 0.4, "k_inner_ops": 0.8, "k_outer_ops": 0.1, "k_masked": 1.0, "k_itemsize": 2.0, "k_intensity": 0.1, "k_reduce": 0.1,
+    "cache_ways": 0.4,
+    "k_inner_ops": 0.8, "k_outer_ops": 0.1, "k_masked": 1.0, "k_itemsize": 2.0, "k_intensity": 0.1, "k_reduce": 0.1,
     **{f"{operand}_{name}": weight for operand in "ab" for name, weight in {
         "upcast": 0.35, "run_upcast": 0.25, "run_unroll": 0.25, "inner_stride": 0.08, "masked_tile": 0.15,
         "lane_stride": 0.15, "shared": 0.2,

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 Timer = Callable[[], float]
 
 MARGIN = math.log(1.02)  # the least win worth a new record
-ROUT = math.log(1.5)  # a win this large in each of the first rounds needs no more of them
-ROUT_ROUNDS, USUAL_ROUNDS, MOST_ROUNDS = 3, 16, 64
-SPARE_S = 1.5  # a close race goes past the usual rounds while its kernels have run for less than this
+ROUTS = {3: math.log(1.5), 4: math.log(1.28)}  # a win this large in each of so many first rounds needs no more
+USUAL_ROUNDS, MOST_ROUNDS = 12, 64
+SPARE_S = 0.8  # a close race goes past the usual rounds while its kernels have run for less than this
 # Both tests are one-sided at 0.1%, by the number of rounds. They are this strict because the race looks several times.
 _CRITICAL_T = {5: 7.17, 8: 4.79, 12: 4.02, 16: 3.73}
 _MOST_LOSSES = {12: 0, 16: 1, 24: 4, 32: 6, 48: 12, 64: 19}  # a sign test, for timings with spikes
@@ -54,8 +54,8 @@ def race(challenger: Timer, rivals: Sequence[Timer]) -> Result:
 
 def _beaten(gaps: list[float]) -> bool:
     rounds = len(gaps)
-    if rounds == ROUT_ROUNDS:
-        return min(gaps) > ROUT
+    if rounds in ROUTS:
+        return min(gaps) > ROUTS[rounds]
     if statistics.median(gaps) < MARGIN:
         return False
     if sum(gap <= MARGIN / 4 for gap in gaps) <= _MOST_LOSSES.get(rounds, -1):

@@ -20,8 +20,6 @@ _DESCENT_ROUNDS, _DESCENT_WIDTH = 3, 4
 _BEST_TRIALS = 3  # of this kernel and of each relative, as starting points
 _THREAD_MATTERS, _ORDER_MATTERS = 0.3, 0.02  # the cost model overrates these: most give the same speed or code
 _SURPRISE = 3e-4  # compilers are erratic, so the winner's neighbours keep some promise whatever is predicted
-_TWIN_DISTANCE = 1.0
-_TWIN_GAIN = 0.3  # expected of a near twin's winner on another target, of which the cost model knows nothing
 
 
 def propose(problem: Problem, per_second: bool = True, descend: bool = True) -> Iterator[Proposal]:
@@ -55,9 +53,6 @@ def propose(problem: Problem, per_second: bool = True, descend: bool = True) -> 
         for _, plan in relative.timed()[: _BEST_TRIALS if relative.same_target else 1]
     ]
     score([*tiles.seeds(space), *(plan for _, plan in carried)])
-    for relative, plan in carried:
-        if not relative.same_target and transfer.distance(relative.landscape, landscape) < _TWIN_DISTANCE:
-            gains[plan] = max(gains[plan], _TWIN_GAIN)
 
     frontier = [plan for _, plan in history.timed()[:_BEST_TRIALS]]
     expanded: set[Plan] = set()
@@ -77,6 +72,12 @@ def propose(problem: Problem, per_second: bool = True, descend: bool = True) -> 
         tried = {tiles.tile_of(plan) for plan in (*pending, *(plan for _, plan in timed))}
         gains.update((tile, _ORDER_MATTERS * gains[tile]) for tile in tried if tile in gains)
     ranked = sorted(filter(problem.is_new, gains), key=key, reverse=True)
+    twin = next((plan for relative, plan in carried if transfer.is_twin(relative.landscape, landscape)), None)
+    if (
+        twin is not None and twin in ranked
+    ):  # a measured winner of the same layer beats any prediction, so it takes the best one's place
+        gains[twin] = max(map(rate, ranked)) * costs[twin]
+        ranked.insert(0, ranked.pop(ranked.index(twin)))
     # The best of many predictions is too hopeful, and the more so each time that it has not come true.
     trust = (1 + history.trials_without_gain() / 4) ** -2
     return (Proposal(plan, trust * rate(plan)) for plan in ranked)

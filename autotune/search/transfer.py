@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 
+from autotune.learn.features import KERNEL
 from autotune.learn.model import Landscape
 from autotune.learn.space import Move, Plan
 from autotune.search.tiles import tile_of
 
 _KERNEL_WEIGHTS = (0.1, 0.15, 0.25, 1.0, 0.4, 0.5, 2.0, 1.5)  # in the order of features.KERNEL
+_TWIN_DISTANCE = 1.0
 Role = tuple[object, ...]
 
 
@@ -16,6 +18,12 @@ def distance(a: Landscape, b: Landscape) -> float:
     """0 for the same kernel, about 1 for the same layer at another size, and more for another kind of kernel."""
     gaps = (weight * abs(x - y) for weight, x, y in zip(_KERNEL_WEIGHTS, a.features.kernel, b.features.kernel))
     return sum(gaps) + 0.5 * len(set(_roles(a)) ^ set(_roles(b)))
+
+
+def is_twin(a: Landscape, b: Landscape) -> bool:
+    """The same layer, at another batch size or length or on another target."""
+    layer = slice(KERNEL.index("k_reduce"), None)
+    return a.features.kernel[layer] == b.features.kernel[layer] and distance(a, b) < _TWIN_DISTANCE
 
 
 def refit(plan: Plan, source: Landscape, target: Landscape) -> Plan:

@@ -68,8 +68,10 @@ def test_it_resumes_from_trials_alone_and_never_repeats_a_kernel(name):
 
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_failures_do_not_stop_it(name):
-    history = run(name, 60, cost=lambda nest: math.inf if nest.product("UPCAST") > 24 else bowl(nest))
-    assert best(history) < 1.5
+    history = run(name, 60, cost=lambda nest: math.inf if nest.product("UPCAST") > 6 else bowl(nest))
+    failed = [trial.outcome is Outcome.CRASHED for trial in history.trials]
+    assert len(failed) == 61 and not all(failed[failed.index(True) :])
+    assert leader(history.trials).ratio < 1
 
 
 @pytest.mark.parametrize("name", STRATEGIES)
@@ -98,9 +100,9 @@ def test_mcts_gives_equal_kernels_one_node():
 
 
 @pytest.mark.parametrize("same_target", [True, False])
-def test_a_relative_s_winner_is_among_the_first_tries(same_target):
-    relative = replace(run("guided", 40, matmul_anatomy(rows=32)), same_target=same_target)
-    assert best(run("guided", 3, relatives=[relative])) == 1 < best(run("guided", 3))
+def test_a_relative_s_winner_is_tried_first(same_target):
+    relative = replace(run("beam", 200, matmul_anatomy(rows=32)), same_target=same_target)
+    assert best(run("guided", 1, relatives=[relative])) == 1 < best(run("guided", 3))
 
 
 def test_a_winner_is_refitted_to_amounts_that_divide_the_new_shape():

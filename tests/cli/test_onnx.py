@@ -1,0 +1,76 @@
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from autotune.errors import UsageError
+from autotune.workloads.onnx import OnnxFile, concrete_shapes
+
+USER = """
+import numpy as np, onnxruntime
+from tinygrad import Tensor
+from tinygrad.nn.onnx import OnnxRunner
+x = np.random.default_rng(1).normal(size=(32, 128)).astype("float32")
+[expected] = onnxruntime.InferenceSession("model.onnx").run(None, {"x": x})
+np.testing.assert_allclose(OnnxRunner("model.onnx")({"x": Tensor(x)})["y"].numpy(), expected, atol=1e-4)
+"""
+
+
+def write_model(folder, last_op="Relu"):
+    weight = numpy_helper.from_array(np.random.default_rng(0).normal(size=(128, 64)).astype("float32"), "w")
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["h"]), helper.make_node(last_op, ["h"], ["y"])]
+    x, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, ["rows", w]) for n, w in (("x", 128), ("y", 64)))
+    graph = helper.make_graph(nodes, "test", [x], [y], [weight])
+    onnx.save(
+        helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)]), folder / "model.onnx"
+    )
+
+
+def test_a_tuned_file_hits_in_a_user_s_run_and_matches_onnxruntime(cli, tmp_path):
+    write_model(tmp_path)
+    report = cli.json("tune", "--onnx", "model.onnx", "--shape", "x=32x128", "--budget", "1s")
+    assert report["targets"][0]["kernels"][0]["shape"] == "32x64 / 128"
+    stats = cli.run(sys.executable, "-c", USER).stats
+    assert (stats["hits"], stats["misses"]) == (len(report["targets"][0]["kernels"]), 0)
+
+
+def test_a_missing_dimension_an_unsupported_op_and_another_kind_of_file_are_named(cli, tmp_path):
+    write_model(tmp_path)
+    assert cli("submit", "--onnx", "model.onnx", code=2).stderr.endswith("rows; add --shape x=Nx128\n")
+    write_model(tmp_path, "Frobnicate")
+    assert "does not support: Frobnicate" in cli("submit", "--onnx", "model.onnx", code=1).stderr
+    for content in (b"", b"name,value\n1,2\n", (tmp_path / "model.onnx").read_bytes()[:99]):
+        (tmp_path / "other").write_bytes(content)
+        [line] = cli("submit", "--onnx", "other", code=1).stderr.splitlines()
+        assert "does not read as an ONNX model" in line
+
+
+DECLARED = {"ids": ("batch", "tokens"), "mask": ("batch", "tokens"), "scale": (3,)}
+
+
+@pytest.mark.parametrize("given", [{"ids": [1, 8]}, {"batch": [1], "tokens": [8]}, {"mask": [1, 8], "batch": [1]}])
+def test_a_shared_dimension_is_given_once(given):
+    assert concrete_shapes(DECLARED, given) == {"ids": [1, 8], "mask": [1, 8], "scale": [3]}
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"idz": [1, 8]}, "no input 'idz'"),
+        ({"ids": [8]}, "does not fit"),
+        ({"ids": [1, 8], "mask": [2, 8]}, "does not fit"),
+        ({"ids": [1, 8], "scale": [4]}, "does not fit"),
+        ({"batch": [1]}, "no size for tokens"),
+    ],
+)
+def test_shapes_that_do_not_fit_are_named(given, cause):
+    with pytest.raises(UsageError, match=cause):
+        concrete_shapes(DECLARED, given)
+
+
+@pytest.mark.parametrize("text", ["1x128", "x=", "x=0x4", "x=1x", "x=-1"])
+def test_malformed_shapes(text):
+    with pytest.raises(UsageError, match="malformed shape"):
+        OnnxFile.parse(__file__, [text])

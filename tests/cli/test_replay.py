@@ -1,0 +1,71 @@
+import os
+import pickle
+import subprocess
+
+import pytest
+
+from autotune import wire
+from autotune.types import Opt, Sighting
+from tests.support import program
+
+
+@pytest.fixture
+def saved(cli, tmp_path):
+    cli.run(*program("save_jit.py", "save", "old.pkl"))
+    return tmp_path / "old.pkl"
+
+
+def is_right_in_a_fresh_process(path, device):
+    command = program("save_jit.py", "check", path)
+    return subprocess.run(command, env=os.environ | {"DEV": device}, stdout=subprocess.PIPE).stdout == b"right\n"
+
+
+def test_it_tunes_validates_runs_and_saves_a_jit_that_keeps_its_state(cli, saved, tmp_path):
+    result = cli.json("replay", saved, "--budget", "3s", "--validate", "--run", "-o", "new.pkl")
+    assert [(row["label"], row["calls"], row["valid"]) for row in result["kernels"]] == [
+        ("elementwise", 1, True),
+        ("matmul", 2, True),
+        ("matmul", 1, True),
+    ]
+    assert all(result[name] > 0 for name in ("before_s", "after_s", "run_before_s", "run_after_s"))
+    records = {record["shape"] + str(record["opts"]) for record in cli.json("store ls")}
+    assert {row["shape"] + str(row["opts"]) for row in result["kernels"]} == records
+    assert is_right_in_a_fresh_process(tmp_path / "new.pkl", "CPU")
+
+    again = cli("replay", saved, "--kernel", "1").stdout
+    assert (again.count("matmul"), "elementwise" in again, len(cli.json("status"))) == (1, False, 1)
+
+
+def test_it_moves_a_jit_from_cpu_to_cl(cli, saved, tmp_path):
+    result = cli.json("replay", saved, "--device", "CL", "--budget", "1s", "--validate", "-o", "moved.pkl")
+    assert result["target"].startswith("CL")
+    assert is_right_in_a_fresh_process(tmp_path / "moved.pkl", "CL")
+
+
+def test_a_kernel_that_fails_validation_is_named_and_nothing_is_saved(cli, saved, tmp_path, server, store, lab, home):
+    from autotune.types import Kernel, Record, Verdict
+
+    origins = [wire.unpack(Sighting, path.read_bytes()) for path in (home / "programs").iterdir()]
+    for origin in origins:
+        opts = (Opt("UPCAST", 0, 2),) if origin.label == "matmul" else ()
+        store.replace_record(Record(Kernel(origin.data).key, lab.device.target, Verdict.TUNED, opts, 2, 1), b"")
+    compiler = tmp_path / "cc"
+    compiler.write_text("#!/bin/sh\nsed '/^void r_16_128_2_/s/{$/{ return;/' | clang \"$@\"\n")
+    compiler.chmod(0o755)
+    failed = cli("replay", saved, "--validate", "-o", "new.pkl", env={"CC": str(compiler)}, code=1)
+    assert "kernel 1, 2 differs" in failed.stderr
+    assert not (tmp_path / "new.pkl").exists()
+
+
+def test_unknown_programs_come_with_how_to_record_them(cli, tmp_path):
+    subprocess.run(program("save_jit.py", "save", tmp_path / "old.pkl"), check=True)
+    assert "under `autotune run --`" in cli("replay", "old.pkl", code=1).stderr
+
+
+def test_files_that_are_no_jit_are_named_and_the_help_warns(cli, tmp_path):
+    (tmp_path / "text").write_text("hello")
+    (tmp_path / "list").write_bytes(pickle.dumps([]))
+    assert "does not load as a pickle" in cli("replay", "text", code=1).stderr
+    assert "holds a list, not a TinyJit" in cli("replay", "list", code=1).stderr
+    assert "does not exist" in cli("replay", "http://127.0.0.1/model.pkl", code=2).stderr
+    assert "pickle runs code" in cli("replay", "--help").stdout

@@ -1,0 +1,34 @@
+import subprocess
+import sys
+
+from tests.support import free_port, program
+
+
+def test_misses_are_submitted_once_with_their_counts_and_the_next_run_hits(cli):
+    for note in ("submitted 2 for tuning", "2 submitted but not tuned yet\n"):
+        assert note in cli.run(*program("layer.py", "jit"), flags=["--submit-misses"]).stderr
+    [waiting] = cli.json("status")
+    assert (waiting["workload"], waiting["state"]) == ("misses of layer.py", "waiting")
+    cli("worker", "--burst")
+    assert [kernel["calls"] for kernel in cli.json("report", waiting["id"])["targets"][0]["kernels"]] == [5, 5]
+    assert cli.run(*program("layer.py"), flags=["--submit-misses"]).stderr == "autotune: 2 of 2 kernels hit\n"
+
+
+def test_enable_submits_a_bounded_number_and_loads_no_rq(server, cli):
+    code = """
+import sys, autotune, autotune.lookup.misses
+from tinygrad import Tensor
+autotune.lookup.misses.MOST_KERNELS = 3
+autotune.enable(submit_misses=True)
+for size in range(2, 9): (Tensor.empty(size) + 1).realize()
+autotune.disable()
+assert "rq" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert len(server.client.keys("autotune:1:kernel:*")) == 3
+    assert len(cli.json("status")) == 1
+
+
+def test_with_redis_down_the_program_still_runs(cli):
+    flags = ["--submit-misses", "--redis", f"redis://127.0.0.1:{free_port()}"]
+    assert "cannot read Redis" in cli.run(*program("layer.py"), flags=flags).stderr
