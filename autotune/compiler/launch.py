@@ -74,8 +74,8 @@ class Rig:
     def load(self, program: Program) -> tuple[Any, Any]:
         if (loaded := self._loaded.pop(program.binary, None)) is None:
             lowered = pickle.loads(program.payload)  # from our own compile pool
-            if lowered.arg.local_size is None and (call := optimize_local_size(UOp(Ops.CALL, src=(lowered,)), lowered)):
-                lowered = call.src[0]
+            if (sized := optimize_local_size(UOp(Ops.CALL, src=(lowered,)), lowered)) is not None:
+                lowered = sized.src[0]  # under NOLOCALS, tinygrad picks the workgroup by trying them all
             loaded = lowered.arg, self._device.runtime(lowered.to_elf())
         self._loaded[program.binary] = loaded
         if len(self._loaded) > _MOST_LOADED:

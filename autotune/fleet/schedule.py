@@ -10,7 +10,7 @@ from autotune.fleet.standing import Standing
 from autotune.types import Submission
 
 MINOR_SHARE = 0.01  # the smallest kernels that add up to this much of the model's time are not searched
-LEAST_GAIN = 0.02  # without a chosen budget, stop when searching as long again is expected to gain less than this
+LEAST_GAIN = 0.006  # without a chosen budget, stop when searching as long again is expected to gain less than this
 SLICE_S = 5.0
 _FIRST_PROMISE = 0.4
 _LEAST_SPENT_S = 5.0
