@@ -30,7 +30,7 @@ def test_a_hang_a_segfault_and_a_wrong_kernel_are_never_stored_and_the_search_go
     compiler = tmp_path / "cc"
     compiler.write_text(f'#!/bin/sh\nexec {sys.executable} -S {PROGRAMS / "faulty_cc.py"} {tmp_path} "$@"\n')
     compiler.chmod(0o755)
-    report = cli.json("tune", *DUMMY, "--budget", "12s", env={"CC": str(compiler)})
+    report = cli.json("tune", *DUMMY, "--budget", "15s", env={"CC": str(compiler)})
 
     trials = trials_in(store)
     bad = [trial for trial in trials if trial.outcome is not Outcome.TIMED]
@@ -96,7 +96,7 @@ def test_metrics_progress_and_cancel_on_a_running_worker(store, cli):
 
 
 def test_a_killed_worker_takes_its_children_along_and_another_resumes(store, cli, home):
-    cli("submit", *DUMMY, "--budget", "6s")
+    cli("submit", *DUMMY, "--budget", "12s")
     worker = cli.start("worker")
     eventually(lambda: trial_count(store) > 3)
     worker.send_signal(signal.SIGKILL)

@@ -59,7 +59,8 @@ def capture_for(
 
     async def work() -> Workload:
         capturing = asyncio.create_task(get())
-        await asyncio.sleep(0.05)  # let it start its process first
+        if (await asyncio.wait([capturing], timeout=0.05))[0]:  # let it start its process first
+            capturing.result()
         meanwhile()
         if not lab.was_opened:
             lab.open()

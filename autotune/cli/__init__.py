@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import importlib
-import os
 import sys
 
 import click
 
 from autotune import tools
-from autotune.errors import AutotuneError, UsageError
+from autotune.errors import AutotuneError, UsageError, one_line
 
 _COMMANDS = {
     "tune": "tuning",
@@ -58,7 +57,7 @@ def main() -> None:
     except (click.Abort, KeyboardInterrupt):
         code = _fail("interrupted", INTERRUPTED)
     except OSError as error:
-        code = _fail(f"{error.filename}: {error.strerror}" if error.filename else os.strerror(error.errno or 0), 1)
+        code = _fail(f"{error.filename}: {error.strerror}" if error.filename else one_line(error), 1)
     sys.exit(code or 0)
 
 

@@ -43,7 +43,7 @@ def compare(
     as_json: bool,
 ) -> None:
     """Set methods side by side, kernel by kernel. It needs no Redis and stores nothing."""
-    name = DeviceName.parse(device) if device is not None else DeviceName.from_environment()
+    name = DeviceName.chosen(device)
     budget_s = settings.seconds(budget)
     one_math_thread()
     from autotune.analysis.compare import METHODS, Comparer

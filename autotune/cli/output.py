@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from autotune.fleet.status import Report, TargetReport
 
 _LINE_EVERY_S = 10.0
+_WORTH_A_HINT = 0.05
 
 
 def console(stderr: bool = False) -> Console:
@@ -64,6 +65,9 @@ def print_report(report: Report, kernels: bool = True) -> None:
         times = f"{show_seconds(target.default_s)} by default, {show_seconds(target.tuned_s)} tuned"
         effort = f"{target.trials} trials in {target.spent_s:.0f} s"
         click.echo(f"Total: {times}, a speed-up of {target.speedup:.2f}x ({effort})")
+        missed_s = sum(k.calls * (k.default_s or 0) for k in target.kernels if k.state == "unsearched")
+        if target.finished and missed_s > _WORTH_A_HINT * target.tuned_s:
+            click.echo(f"{missed_s / target.tuned_s:.0%} of that time was not searched; a larger --budget would reach it")
     for refusal in report.refused:
         click.echo(f"refused {refusal}")
 

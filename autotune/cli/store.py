@@ -94,7 +94,7 @@ def export(
     """Write records to FILE, or into tinygrad's own cache."""
     if file is None and not tinygrad_cache:
         raise UsageError("name a FILE, or give --tinygrad-cache")
-    name = DeviceName.parse(device) if device is not None else DeviceName.from_environment() if tinygrad_cache else None
+    name = DeviceName.chosen(device) if tinygrad_cache else None
     with Connection(url) as connection:
         records = Store(connection.redis)
         exported = catalog.export(records, _select(records, Filter(target, workload)), trials)

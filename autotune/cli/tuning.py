@@ -33,7 +33,7 @@ def tune(source: Source, device: str | None, terms: Terms, url: str | None, as_j
 
     Ctrl-C keeps what was found, and running it again resumes.
     """
-    name = DeviceName.parse(device) if device is not None else DeviceName.from_environment()
+    name = DeviceName.chosen(device)
     url = settings.redis_url(url)
     one_math_thread()
     from autotune.analysis import tune as job

@@ -22,7 +22,7 @@ def worker(
     device: str | None, burst: bool, metrics_port: int | None, metrics_host: str, verbose: bool, url: str | None
 ) -> None:
     """Serve one device: search the fleet's kernels on it and store the verified best."""
-    name = DeviceName.parse(device) if device is not None else DeviceName.from_environment()
+    name = DeviceName.chosen(device)
     one_math_thread()
     from autotune.fleet.connection import Connection
     from autotune.measure.lab import Lab

@@ -35,8 +35,10 @@ class DeviceName:
         return cls(kind, int(match["index"] or 0), dev)
 
     @classmethod
-    def from_environment(cls) -> DeviceName | None:
-        """The device that DEV names, or None if tinygrad is left to find one."""
+    def chosen(cls, text: str | None) -> DeviceName | None:
+        """The device that the user names here or else in DEV, or None if tinygrad is left to find one."""
+        if text is not None:
+            return cls.parse(text)
         require_supported()
         kind = _kind_of(os.environ.get("DEV", "").partition(";")[0])
         return cls.parse(kind) if kind else None

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -68,8 +69,6 @@ def _unused(folder: str) -> bool:
 
 
 def main(folder: str, address: str, lock: str, *server_command: str) -> None:
-    import select
-
     ended, running = os.pipe()
     server = subprocess.Popen(server_command, cwd=folder, pass_fds=[int(lock), running])
     os.close(running)

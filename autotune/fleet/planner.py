@@ -37,7 +37,7 @@ class Planner:
                 if len(chosen) >= workers:
                     break
                 standings = standing.read(self._store, submission, self._hardware)
-                slices = schedule.next_slices(submission, account.spent_s, standings)
+                slices = schedule.next_slices(submission, account.spent_s, account.trials, standings)
                 if not slices and not any(each.leased for each in standings):
                     self._finish(submission, standings)
                     continue

@@ -40,7 +40,7 @@ def major(standings: Sequence[Standing]) -> list[Standing]:
     return [each for each in timed if (spare := spare - each.model_seconds) < 0][::-1]
 
 
-def next_slices(submission: Submission, spent_s: float, standings: Sequence[Standing]) -> list[Slice]:
+def next_slices(submission: Submission, spent_s: float, trials: int, standings: Sequence[Standing]) -> list[Slice]:
     """Best first. A leased kernel gets none; with no slice and no lease, the target has finished."""
     free = [each for each in standings if not each.leased]
     untimed = [each.index for each in free if each.progress is None and not each.settled]
@@ -51,7 +51,8 @@ def next_slices(submission: Submission, spent_s: float, standings: Sequence[Stan
         ]
     finalists = [each for each in standings if each.progress and each.progress.has_finalist]
     left_s = submission.budget_s - spent_s - sum(map(_promotion_seconds, finalists))
-    searches = _searches(submission, spent_s, left_s, standings) if left_s > 0 else []
+    # However small the budget, the heaviest kernel gets a try: timing the defaults may have used all of it.
+    searches = _searches(submission, spent_s, max(left_s, 0), standings) if left_s > 0 or not trials else []
     finalists.sort(key=lambda each: -each.model_seconds)
     return searches or [Slice(submission.id, each.index, Phase.PROMOTE) for each in finalists if not each.leased]
 

@@ -55,6 +55,8 @@ class Reader:
         self._left_s = WAIT_S
         self._away = ""
         self._embedded: embedded.Embedded | None = None
+        if self._needs_server():
+            import redis  # noqa: F401 - here, since a fork while the thread imports it would leave it locked
         self._start()
 
     def read(self, kernels: Sequence[str]) -> list[Stored]:
@@ -67,7 +69,6 @@ class Reader:
         if self._pid != os.getpid():
             self._embedded = None
             self._start()  # a fork has no threads
-        self._imported.wait()
         start, reply = time.monotonic(), queue.SimpleQueue[Any]()
         self._requests.put((request, reply))
         free_s = _FREE_S + _FREE_PER_KERNEL_S * kernels
@@ -91,7 +92,6 @@ class Reader:
     def _start(self) -> None:
         self._pid = os.getpid()
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._imported = threading.Event()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
@@ -101,8 +101,6 @@ class Reader:
             client = self._connect()
         except Exception as error:
             client = error
-        finally:
-            self._imported.set()
         for request, reply in iter(self._requests.get, None):
             try:
                 client = client or self._connect()
@@ -112,15 +110,17 @@ class Reader:
         if self._embedded is not None:
             self._embedded.close()
 
+    def _needs_server(self) -> bool:
+        """Not where nothing was ever submitted on this machine."""
+        return self._url is not None or self._will_write or embedded.has_data()
+
     def _connect(self) -> Any:
-        """None where nothing was ever submitted on this machine: that needs no server."""
-        if self._url is None and not self._will_write and not embedded.has_data():
+        if not self._needs_server():
             return None
         import redis
         from redis.backoff import NoBackoff
         from redis.retry import Retry
 
-        self._imported.set()
         if self._url is None:
             self._embedded = embedded.Embedded()
         url = self._embedded.url if self._embedded else self._url or ""

@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from autotune import AutotuneError
+from autotune.fleet.connection import Connection
 from tests.support import RedisServer, free_port
 
 DUMMY = ("--model", "dummy")
@@ -26,6 +28,12 @@ def one_line(result):
         (("submit", *DUMMY, "--batch-size", "0"), 2, "--batch-size"),
         (("submit", *DUMMY, "--seq-len", "8"), 2, "dummy has no sequence length"),
         (("submit", "--model", "bert", "--seq-len", "513"), 2, "at most 512 tokens"),
+        (("submit", *DUMMY, "--train"), 2, "dummy has no training step"),
+        (("submit", "--model", "bert", "--train", "--optimizer", "sgd"), 2, "bert trains with lamb"),
+        (("submit", "--onnx", "absent.onnx"), 2, "there is no file absent.onnx"),
+        (("submit", *DUMMY, "--shape", "x=1"), 2, "--shape goes with --onnx"),
+        (("store", "export", "out"), 1, "no record matches"),
+        (("tune", "--", "no-such-program"), 1, "cannot run no-such-program"),
         (("submit",), 2, "name one workload"),
         (("submit", *DUMMY, "--", "true"), 2, "name one workload"),
         (("submit", "--dtype", "float16", "--", "true"), 2, "--dtype goes with --model"),
@@ -72,9 +80,6 @@ def test_a_missing_compiler_comes_with_the_command_that_installs_it(cli):
 
 
 def test_a_missing_redis_server_comes_with_the_command_that_installs_it(monkeypatch):
-    from autotune import AutotuneError
-    from autotune.fleet.connection import Connection
-
     monkeypatch.setattr(shutil, "which", lambda name, **_: name if name == "apt-get" else None)
     with pytest.raises(AutotuneError, match=r"redis-server was not found.*apt-get install redis-server"):
         Connection()

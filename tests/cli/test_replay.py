@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from autotune import wire
-from autotune.types import Opt, Sighting
+from autotune.types import Kernel, Opt, Record, Sighting, Verdict
 from tests.support import program
 
 
@@ -42,9 +42,7 @@ def test_it_moves_a_jit_from_cpu_to_cl(cli, saved, tmp_path):
     assert is_right_in_a_fresh_process(tmp_path / "moved.pkl", "CL")
 
 
-def test_a_kernel_that_fails_validation_is_named_and_nothing_is_saved(cli, saved, tmp_path, server, store, lab, home):
-    from autotune.types import Kernel, Record, Verdict
-
+def test_a_kernel_that_fails_validation_is_named_and_nothing_is_saved(cli, saved, tmp_path, store, lab, home):
     origins = [wire.unpack(Sighting, path.read_bytes()) for path in (home / "programs").iterdir()]
     for origin in origins:
         opts = (Opt("UPCAST", 0, 2),) if origin.label == "matmul" else ()

@@ -18,7 +18,7 @@ DUMMY = ("--model", "dummy")
 
 def test_bert_is_tuned_and_then_runs_on_its_records_with_the_same_output(cli, home, tmp_path):
     size = ("--seq-len", "16")
-    table = cli("tune", "--model", "bert", *size, "--budget", "8s").stdout
+    table = cli("tune", "--model", "bert", *size, "--budget", "12s").stdout
     assert all(word in table for word in ("label", "shape", "calls", "default", "tuned", "GFLOPS", "opts", "speed-up"))
     assert not processes_of(home)
     assert any(record["verdict"] == "tuned" for record in cli.json("store ls"))

@@ -14,8 +14,8 @@ def kernel(index, seconds, calls=1, leased=False, settled=False, **progress):
     return Standing(index, Entry(str(index), calls, "", ""), Pair(str(index), ""), state, None, b"", settled, leased)
 
 
-def plan(*standings, spent_s=0.0, submission=SUBMISSION):
-    return [(each.entry, each.phase) for each in next_slices(submission, spent_s, standings)]
+def plan(*standings, spent_s=0.0, trials=1, submission=SUBMISSION):
+    return [(each.entry, each.phase) for each in next_slices(submission, spent_s, trials, standings)]
 
 
 def test_every_default_is_timed_first():
@@ -39,6 +39,10 @@ def test_leased_settled_failed_and_exhausted_kernels_get_no_slice():
 def test_finalists_are_promoted_after_the_budget_has_ended():
     standings = kernel(0, 0.01, leader=0.9), kernel(1, 0.01, leader=0.9, judged=0.9)
     assert plan(*standings, spent_s=60) == [(0, Phase.PROMOTE)]
+
+
+def test_a_budget_that_the_defaults_used_up_still_buys_a_try():
+    assert plan(kernel(0, 1.0), spent_s=99, trials=0) == [(0, Phase.SEARCH)]
 
 
 def test_only_a_chosen_budget_is_spent_after_the_gains_have_dried_up():

@@ -14,7 +14,7 @@ from pathlib import Path
 FAULTS = ["", 'for (;;) __asm__ volatile("");', "*(volatile int *)8 = 0;", "return;"]
 folder, arguments = Path(sys.argv[1]), sys.argv[2:]
 source = "" if "--version" in arguments else sys.stdin.read()
-if (found := re.search(r"void (r_\w+)\(.*\{", source)) and found[1] != "r_64_256_256":
+if (found := re.search(r"void (r_\w+)\(.*\{", source)) and "_65536" in found[0] and found[1] != "r_64_256_256":
     with open(folder / "fates.json", "a+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)

@@ -1,0 +1,70 @@
+"""What each released format stored must open, whole, in every later release. Add samples; never change one.
+
+The samples of format 1 come from one real `tune --model dummy` with an export and a JIT run after it.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import msgpack
+import pytest
+from tinygrad import Tensor
+
+from autotune import archive, wire
+from autotune.compiler import codec
+from autotune.fleet.jobs import Msgpack
+from autotune.fleet.schedule import Slice
+from autotune.lookup.resolver import Resolver
+from autotune.types import Kernel, Sighting
+from tests.support import SAMPLES, free_port, subject_of
+
+FIRST = SAMPLES / "1"
+EXPECTED = json.loads((FIRST / "expected.json").read_text())
+
+
+def holds(found, expected):
+    """Later releases may add fields."""
+    if isinstance(expected, dict):
+        return all(holds(found[name], value) for name, value in expected.items())
+    if isinstance(expected, list):
+        return len(found) == len(expected) and all(map(holds, found, expected))
+    return found == expected
+
+
+def test_redis_data(server, store, cli):
+    for command in msgpack.unpackb((FIRST / "redis.msgpack").read_bytes()):
+        server.client.execute_command(*command)
+    assert holds(cli.json("store show", "--workload", "dummy"), EXPECTED["records"])
+    assert holds(cli.json("status"), EXPECTED["submissions"])
+    [record] = store.all_records()
+    assert [axis.size for axis in store.anatomy(record.pair).axes] == [64, 256, 256]
+    assert codec.encode(codec.decode(store.kernel(record.kernel), "CPU")).key == record.kernel
+
+
+def test_a_queued_job():
+    assert wire.unpack(Slice, Msgpack.loads((FIRST / "job.msgpack").read_bytes())[2][0]).phase == "baseline"
+
+
+def test_an_export(cli):
+    cli("store", "import", FIRST / "export")
+    assert holds(cli.json("store show", "--workload", "dummy"), EXPECTED["records"])
+
+
+def test_the_local_copy(home):
+    shutil.copytree(FIRST / "home", home)
+    [item] = archive.read(FIRST / "export").items
+    resolver = Resolver(f"redis://127.0.0.1:{free_port()}")
+    assert resolver.find(item.record.target, [item.record.kernel]) == {item.record.kernel: item.record.opts}
+    resolver.close()
+
+
+def test_a_program_s_origin():
+    [path] = (FIRST / "home" / "programs").iterdir()
+    assert Kernel(wire.unpack(Sighting, path.read_bytes()).data).key == EXPECTED["records"][0]["kernel"]
+
+
+def test_the_same_layer_still_has_the_same_key():
+    layer = Tensor.empty(64, 256).linear(Tensor.empty(256, 256).T, Tensor.empty(256))
+    assert subject_of(layer).kernel.key == EXPECTED["records"][0]["kernel"]
