@@ -8,6 +8,8 @@ PREFIX = "autotune:1:"
 SUBMISSIONS = f"{PREFIX}submissions"
 WORKLOADS = f"{PREFIX}workloads"
 WORKERS = f"{PREFIX}workers"
+TOTALS = f"{PREFIX}totals"
+LOOKUPS = f"{PREFIX}lookups"
 
 ASKED_KEPT_S = 86400  # a kernel that missed is submitted at most once in this long
 TRIALS_KEPT_S = 30 * 86400  # from a kernel's last trial
@@ -60,6 +62,10 @@ def searched(device: str) -> str:
 
 def submission(submission_id: str) -> str:
     return f"{PREFIX}submission:{submission_id}"
+
+
+def checkpoint(submission_id: str) -> str:
+    return f"{PREFIX}checkpoint:{submission_id}"
 
 
 def ledger(submission_id: str) -> str:

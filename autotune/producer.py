@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-import redis.asyncio
+import redis
 
 from autotune import keys, settings
 from autotune.compiler.devices import DeviceName
@@ -40,8 +42,17 @@ def enqueue(store: Store, workload: Workload, device: str | None, terms: Terms, 
     submissions = Submissions(store)
     submission, joined = submissions.add(workload, device, terms, target)
     for hardware in joined:
-        Planner(store, submissions, hardware).plan()
+        Planner(store, submissions, hardware).plan(may_finish=False)
     return submission.id
+
+
+def _read_checkpoint(path: Path) -> bytes:
+    from autotune.learn import policy
+
+    try:
+        return policy.read_file(path)
+    except OSError as error:
+        raise UsageError(f"cannot read the checkpoint {path}: {error.strerror}") from None
 
 
 class Producer:
@@ -55,7 +66,7 @@ class Producer:
         self._connection = connection = await asyncio.to_thread(Connection, self._url, _RETRY_S)
         self._store = Store(connection.redis)
         self._submissions = Submissions(self._store)
-        self._stream: Any = await asyncio.to_thread(redis.asyncio.from_url, connection.url, **connection.options)
+        self._stream: Any = await asyncio.to_thread(connection.asyncio_client)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -74,10 +85,13 @@ class Producer:
         rollouts: int = 200,
         seed: int = 0,
         force: bool = False,
+        priority: int = 1,
+        checkpoint: str | os.PathLike[str] | None = None,
     ) -> Ticket:
         """Submit the kernels that these unrealized tensors need. The tensors are left as they were."""
         budget_s = None if budget is None else settings.seconds(budget)
-        terms = Terms(Search(strategy, beam_width, rollouts, seed), budget_s, force)
+        policy = b"" if checkpoint is None else await asyncio.to_thread(_read_checkpoint, Path(checkpoint))
+        terms = Terms(Search(strategy, beam_width, rollouts, seed), budget_s, force, priority, policy)
         many = isinstance(tensors, Iterable) and not hasattr(tensors, "shape")
         listed: list[Any] = list(tensors) if many else [tensors]  # type: ignore[arg-type]
         return await self._submit(listed, device, terms)

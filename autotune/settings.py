@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from autotune.errors import UsageError
 
 DEFAULT_BUDGET_S = 120.0
+_SENTINEL_PORT = 26379
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -26,19 +27,39 @@ def redis_url(given: str | None = None) -> str | None:
     if not url:
         return None
     try:
-        parts = urlsplit(url)
-        on_host = parts.hostname and parts.port != 0 and re.fullmatch(r"/?\d*", parts.path)
-        valid = parts.path if parts.scheme == "unix" else parts.scheme in ("redis", "rediss") and on_host
+        valid = _is_valid(url)
     except ValueError:
         valid = False
     if not valid:
-        forms = "redis://[:PASSWORD@]HOST[:PORT][/DB], rediss://... or unix:///PATH"
+        forms = "redis://[:PASSWORD@]HOST[:PORT][/DB], rediss://..., unix:///PATH or redis+sentinel://HOST,HOST/SERVICE"
         raise UsageError(f"malformed Redis URL {without_password(url)!r}; write {forms}")
     return url
 
 
+def sentinel_hosts(url: str) -> list[tuple[str, int]]:
+    hosts = [urlsplit(f"//{each}") for each in urlsplit(url).netloc.rpartition("@")[2].split(",")]
+    return [(each.hostname or "", _SENTINEL_PORT if each.port is None else each.port) for each in hosts]
+
+
 def without_password(url: str) -> str:
-    return re.sub(r"(?i)(password=)[^&]*", r"\1***", re.sub(r"^(\w+://)?.*@", r"\1***@", url))
+    """It takes malformed URLs too, where what follows a colon may be a password whose host was left out."""
+    if "@" not in url:
+        url = re.sub(r":(?!//|\d+(?:[/?,]|$))[^/?]+", ":***", url) if "[" not in url else url
+    return re.sub(r"(?i)(password=)[^&]*", r"\1***", re.sub(r"^([\w+]+://)?.*@", r"\1***@", url))
+
+
+def without_passwords(text: str) -> str:
+    """Every URL in some text."""
+    return re.sub(r"[\w+]+://\S*(?:@|password=)\S*", lambda found: without_password(found[0]), text)
+
+
+def _is_valid(url: str) -> bool:
+    parts = urlsplit(url)
+    if parts.scheme in ("redis+sentinel", "rediss+sentinel"):
+        return all(map(all, sentinel_hosts(url))) and bool(re.fullmatch(r"/[^/@]+(/\d*)?", parts.path))
+    if parts.scheme in ("redis", "rediss"):
+        return bool(parts.hostname and parts.port != 0 and re.fullmatch(r"/?\d*", parts.path))
+    return parts.scheme == "unix" and bool(parts.path)
 
 
 def seconds(time: str | float, what: str = "budget") -> float:

@@ -17,9 +17,13 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _SWAP = """
 if (redis.call('HGET', KEYS[1], ARGV[1]) or '') ~= ARGV[2] then return 0 end
-if KEYS[2] and redis.call('GET', KEYS[2]) ~= ARGV[4] then return 0 end
-redis.call('HSET', KEYS[1], ARGV[1], ARGV[3])
+if KEYS[3] and redis.call('GET', KEYS[3]) ~= ARGV[4] then return 0 end
+redis.call('HINCRBY', KEYS[2], 'records:' .. ARGV[5], redis.call('HSET', KEYS[1], ARGV[1], ARGV[3]))
 return 1
+"""
+_DELETE = """
+if redis.call('HDEL', KEYS[1], ARGV[1]) == 1 then redis.call('HINCRBY', KEYS[2], 'records:' .. ARGV[2], -1) end
+return redis.call('EXISTS', KEYS[1])
 """
 
 
@@ -70,6 +74,9 @@ class Store:
     def anatomy(self, pair: Pair) -> Anatomy | None:
         return readable(Anatomy, self.redis.get(keys.anatomy(pair)))
 
+    def anatomies(self, pairs: Sequence[Pair]) -> list[Anatomy | None]:
+        return [readable(Anatomy, data) for data in self.redis.mget(map(keys.anatomy, pairs))] if pairs else []
+
     def progress(self, pairs: Sequence[Pair]) -> list[Progress | None]:
         return [readable(Progress, data) for data in self.redis.mget(map(keys.progress, pairs))] if pairs else []
 
@@ -95,9 +102,17 @@ class Store:
         pair = record.pair
         if wire.is_newer(expected):
             return False  # a later release wrote it, and can read it
-        names = [keys.records(pair.kernel), *([keys.lease(pair)] if lease_token else [])]
-        arguments = (pair.target, expected, wire.pack(record), lease_token or "")
+        names = [keys.records(pair.kernel), keys.TOTALS, *([keys.lease(pair)] if lease_token else [])]
+        arguments = (pair.target, expected, wire.pack(record), lease_token or "", record.target.device)
         return bool(self.redis.eval(_SWAP, len(names), *names, *arguments))
+
+    def delete_record(self, record: Record) -> bool:
+        """Whether its kernel still has a record, for another target."""
+        names, target = (keys.records(record.kernel), keys.TOTALS), record.target
+        return bool(self.redis.eval(_DELETE, 2, *names, target.key, target.device))
+
+    def count_saved(self, device: str, seconds: float) -> None:
+        self.redis.hincrbyfloat(keys.TOTALS, f"saved:{device}", f"{max(seconds, 0):.9f}")
 
     def all_records(self) -> Iterator[Record | FormatError]:
         names = iter(set(self.redis.scan_iter(keys.records("*"), count=1000, _type="hash")))

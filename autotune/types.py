@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from autotune.errors import UsageError
 
-STRATEGIES = ("guided", "beam", "mcts", "random")  # each is a module of autotune.search; the first is the default
+STRATEGIES = ("guided", "beam", "mcts", "rl", "random")  # each is a module of autotune.search; the default first
+MOST_PRIORITY = 1000
 
 Flags = tuple[tuple[str, int | str], ...]  # the codegen settings that differ from tinygrad's defaults, sorted
 Bindings = tuple[tuple[str, int], ...]  # a value for each symbolic variable, sorted
@@ -211,11 +212,12 @@ class Search:
     beam_width: int = 2
     rollouts: int = 200
     seed: int = 0
+    policy: str = ""  # for rl, the digest of its checkpoint; empty for the shipped one
 
     @property
     def key(self) -> str:
         """Two searches with one key try the same things, so one's work counts for the other."""
-        setting = {"beam": self.beam_width, "mcts": self.rollouts}.get(self.strategy)
+        setting = {"beam": self.beam_width, "mcts": self.rollouts, "rl": self.policy or None}.get(self.strategy)
         return self.strategy if setting is None else f"{self.strategy}-{setting}"
 
 
@@ -226,6 +228,8 @@ class Terms:
     search: Search
     budget_s: float | None = None
     force: bool = False
+    priority: int = 1
+    checkpoint: bytes = field(default=b"", repr=False)
 
     def __post_init__(self) -> None:
         if self.search.strategy not in STRATEGIES:
@@ -235,6 +239,10 @@ class Terms:
                 raise UsageError(f"{name} must be a whole number of at least 1, not {value!r}")
         if not isinstance(self.search.seed, int) or abs(self.search.seed) >= 1 << 63:
             raise UsageError(f"the seed must be a whole number that fits 64 bits, not {self.search.seed!r}")
+        if not isinstance(self.priority, int) or not 1 <= self.priority <= MOST_PRIORITY:
+            raise UsageError(f"the priority must be a whole number from 1 to {MOST_PRIORITY}, not {self.priority!r}")
+        if self.checkpoint and self.search.strategy != "rl":
+            raise UsageError("a checkpoint goes with the strategy rl")
 
 
 @dataclass(frozen=True)
@@ -250,6 +258,7 @@ class Submission:
     created: float
     refused: tuple[str, ...] = ()
     target: str | None = None  # the key of the only target that may join
+    priority: int = 1  # its weight in the fleet's time
 
     def selects(self, target: Target) -> bool:
         return self.device in (None, target.device) and self.target in (None, target.key)

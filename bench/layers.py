@@ -1,18 +1,23 @@
-"""Random single layers: what the ranker is fitted on and the ablation is run on.
+"""Random single layers: what the ranker and the policy are fitted on, and the ablation is run on.
 
 No width here is one that the benchmark's three workloads use for the same kind of layer.
+As a program, `python -m bench.layers SEED COUNT` schedules that many, for autotune to capture.
 """
 
 from __future__ import annotations
 
+import itertools
+import os
 import random
+import sys
 from collections.abc import Callable, Iterator
 
 from tinygrad import Context, Tensor
 
 from autotune.compiler import capture
 from autotune.compiler.program import Subject
-from autotune.types import Kernel
+from autotune.types import Kernel, Sighting
+from autotune.workloads import recorder
 
 WIDTHS = (96, 160, 192, 320, 384, 448, 640, 896, 1152, 1280, 1536, 2304, 2560)
 ROUND_WIDTHS = (512, 1536, 2048, 4096, 5120)  # rows this long compete for cache sets
@@ -83,8 +88,8 @@ _MIX: list[Callable[[random.Random], tuple[Tensor, int]]] = [
 ]
 
 
-def subjects(seed: int) -> Iterator[tuple[str, Subject]]:
-    """An endless, repeatable stream of kernels, each with its label and shape."""
+def sightings(seed: int) -> Iterator[Sighting]:
+    """An endless, repeatable stream of kernels."""
     rng, seen = random.Random(seed), set()
     while True:
         for make in _MIX:
@@ -94,4 +99,13 @@ def subjects(seed: int) -> Iterator[tuple[str, Subject]]:
                 found = capture.of_tensors([made[0]])[0]
             if found.data not in seen:
                 seen.add(found.data)
-                yield f"{found.label} {found.shape}", Subject(Kernel(found.data))
+                yield found
+
+
+def subjects(seed: int) -> Iterator[tuple[str, Subject]]:
+    return ((f"{found.label} {found.shape}", Subject(Kernel(found.data))) for found in sightings(seed))
+
+
+if __name__ == "__main__":
+    seed, count = map(int, sys.argv[1:])
+    recorder.report(os.environ[recorder.RELAY_VARIABLE], list(itertools.islice(sightings(seed), count)))

@@ -1,7 +1,7 @@
 """Time to a tuned model: stock BEAM=2 against `autotune tune`, on the same cores, one after the other.
 
-Every run starts with empty caches and is timed from launch to exit. Then each resulting model runs in a fresh
-process, and the processes are timed step by step in turn. Run nothing else meanwhile.
+Every run starts with empty caches and is timed from launch to exit. Then each resulting model runs in fresh
+processes, which are timed step by step in turn. Run nothing else meanwhile.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,9 @@ from bench import plot
 from bench.workloads import AUTOTUNE, OUT, ROOT, WORKLOADS, environment, wall_time
 
 CLOSE = 1.03  # within 3% of BEAM=2's model time
-COLD_SHARES, WARM_SHARES = (1 / 24, 1 / 12, 1 / 7), (1 / 60, 1 / 24)  # budgets, as shares of BEAM=2's time
-_LEAST_ROUNDS, _TIMING_S = 13, 30.0
+COLD_SHARES, WARM_SHARES = (1 / 28, 1 / 13, 1 / 7), (1 / 50, 1 / 25, 1 / 12)  # budgets, as shares of BEAM=2's time
+# Where a process's buffers land in memory moves its speed by several percent, so each model is launched several times.
+_LAUNCHES, _LEAST_ROUNDS, _TIMING_S = 3, 5, 10.0
 
 
 @dataclass
@@ -36,7 +37,8 @@ class Run:
     wall_s: float = 0.0
     trials: int = 0
     model_s: float = 0.0
-    ratio: float = 0.0  # its model time over BEAM=2's: the median of the rounds
+    ratio: float = 0.0  # its model time over BEAM=2's: the mean over the launches of the median over the rounds
+    launch_ratios: list[float] = field(default_factory=list)
     output_error: float = 0.0  # the largest difference from the untuned output, over that output's largest value
 
 
@@ -65,6 +67,16 @@ class Bench:
 
     def time_models(self, runs: list[Run]) -> None:
         """`runs` starts with the untuned model and BEAM=2's."""
+        launches = [self._time_launch(runs) for _ in range(_LAUNCHES)]
+        untuned = np.load(self._root / runs[0].folder / "output.npy")
+        for index, run in enumerate(runs):
+            run.model_s = statistics.median(seconds for times in launches for seconds in times[index])
+            ratios = [statistics.median(a / b for a, b in zip(times[index], times[1])) for times in launches]
+            run.ratio, run.launch_ratios = statistics.geometric_mean(ratios), ratios
+            output = np.load(self._root / run.folder / "output.npy")
+            run.output_error = float(np.abs(output - untuned).max() / np.abs(untuned).max())
+
+    def _time_launch(self, runs: list[Run]) -> list[list[float]]:
         processes = [self._launch(run) for run in runs]
         for run, process in zip(runs, processes):
             if not process.stdout or process.stdout.readline() != "ready\n":
@@ -74,16 +86,10 @@ class Bench:
         while len(times[1]) < _LEAST_ROUNDS or time.monotonic() < end:
             random.shuffle(order)
             for index in order:
-                if index or len(times[0]) < 7:  # the untuned model is slow, and far from the others
-                    times[index].append(_step(processes[index]))
+                times[index].append(_step(processes[index]))
         for process in processes:
             process.communicate()
-        untuned = np.load(self._root / runs[0].folder / "output.npy")
-        for run, own in zip(runs, times):
-            run.model_s = statistics.median(own)
-            run.ratio = statistics.median(ours / stock for ours, stock in zip(own, times[1]))
-            output = np.load(self._root / run.folder / "output.npy")
-            run.output_error = float(np.abs(output - untuned).max() / np.abs(untuned).max())
+        return times
 
     def _launch(self, run: Run) -> subprocess.Popen[str]:
         wrapper = () if run.kind in ("untuned", "stock") else (AUTOTUNE, "run", "--")
@@ -122,12 +128,12 @@ def measure(name: str, device: str, keep_stock: bool, long_share: float, quick: 
 
 
 def summarise(runs: list[Run]) -> dict[str, float | None]:
-    def times_less(kind: str) -> float | None:
-        close = [run.wall_s for run in runs if run.kind == kind and run.ratio <= CLOSE]
+    def times_less(*kinds: str) -> float | None:
+        close = [run.wall_s for run in runs if run.kind in kinds and run.ratio <= CLOSE]
         return runs[1].wall_s / min(close) if close else None
 
     return {
-        "cold_times_less": times_less("cold"),
+        "cold_times_less": times_less("cold", "long"),
         "warm_times_less": times_less("warm"),
         "long_times_faster": next((1 / run.ratio for run in runs if run.kind == "long"), None),
         "default_speedup": runs[0].ratio / runs[2].ratio,

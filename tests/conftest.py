@@ -18,6 +18,13 @@ tempfile.tempdir = None
 if (_POCL := Path(sys.prefix, "tools", "pocl")).is_dir():
     os.environ |= {"OPENCL_PATH": f"{_POCL}/lib/libOpenCL.so.1", "OCL_ICD_VENDORS": f"{_POCL}/etc/OpenCL/vendors"}
 
+for _name, _pattern in (
+    ("LLVM_PATH", "tools/llvm/lib/libLLVM.so.*"),
+    ("NVRTC_PATH", "lib/*/*/nvidia/*/lib/libnvrtc.so.*"),
+):
+    for _library in Path(sys.prefix).glob(_pattern):
+        os.environ.setdefault(_name, str(_library))
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 

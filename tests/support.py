@@ -3,20 +3,25 @@
 import contextlib
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 import redis
 from tinygrad import Tensor, Variable, dtypes
 
+from autotune import keys
 from autotune.compiler import capture
 from autotune.compiler.program import Subject
-from autotune.types import Kernel, Target
+from autotune.types import Kernel, Pair, Target
 from autotune.workloads.tally import Tally
 
+DUMMY = ("--model", "dummy")
+ROOT = Path(__file__).parents[1]
 PROGRAMS = Path(__file__).parent / "programs"
 SAMPLES = Path(__file__).parent / "samples"
 HARDWARE = Target("CPU", "a made-up CPU", "Clang", "x86_64,native", "clang 19", "0.14.0+00000000")
@@ -40,6 +45,32 @@ def eventually(condition, timeout=60):
     return result
 
 
+def fetch(port, path):
+    """A page of a server that the test started, or "" until it answers."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with contextlib.suppress(OSError), opener.open(f"http://127.0.0.1:{port}{path}", timeout=20) as page:
+        return page.read().decode()
+    return ""
+
+
+def scrape(port):
+    lines = (line.rsplit(" ", 1) for line in fetch(port, "/metrics").splitlines() if line[0] != "#")
+    return {name: float(value) for name, value in lines}
+
+
+def all_trials(store):
+    pairs = (Pair(*name.decode().split(":")[-2:]) for name in sorted(store.redis.keys(f"{keys.PREFIX}trials:*")))
+    return [trial for pair in pairs for trial in store.trials(pair)]
+
+
+def fake_compiler(folder, script, *args):
+    """The environment in which tinygrad compiles through one of the programs."""
+    compiler = folder / "cc"
+    compiler.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-S", *program(script, *args)[1:]])} "$@"\n')
+    compiler.chmod(0o755)
+    return {"CC": str(compiler)}
+
+
 def processes_of(home):
     """The ids of the live processes that were started with this AUTOTUNE_HOME or work inside it."""
     found = []
@@ -52,15 +83,25 @@ def processes_of(home):
 
 
 class RedisServer:
-    def __init__(self, folder, *options):
-        self.port, self._folder, self._options = free_port(), folder, options
+    def __init__(self, folder, *options, command=("redis-server",), env=None):
+        self.port, self._folder, self._options = free_port(), folder, tuple(map(str, options))
+        self._command, self._env = command, os.environ | (env or {})
         self.url = f"redis://127.0.0.1:{self.port}"
         self.client = redis.Redis(port=self.port, host="127.0.0.1", protocol=2)
         folder.mkdir(parents=True, exist_ok=True)
 
     def start(self):
-        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.port), "--appendonly", "yes"]
-        self.process = subprocess.Popen([*command, *self._options], cwd=self._folder, stdout=subprocess.DEVNULL)
+        command = [
+            *self._command,
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            str(self.port),
+            "--appendonly",
+            "yes",
+            *self._options,
+        ]
+        self.process = subprocess.Popen(command, cwd=self._folder, env=self._env, stdout=subprocess.DEVNULL)
         eventually(self._answers)
 
     def stop(self):

@@ -1,21 +1,20 @@
 """What each released format stored must open, whole, in every later release. Add samples; never change one.
 
-The samples of format 1 come from one real `tune --model dummy` with an export and a JIT run after it.
+The samples of format 1 come from one real `tune --model dummy` with an export, a JIT run and a small policy after it.
 """
 
 import json
 import shutil
-import sys
-from pathlib import Path
 
 import msgpack
-import pytest
 from tinygrad import Tensor
 
 from autotune import archive, wire
 from autotune.compiler import codec
 from autotune.fleet.jobs import Msgpack
 from autotune.fleet.schedule import Slice
+from autotune.learn import policy
+from autotune.learn.actions import Observer
 from autotune.lookup.resolver import Resolver
 from autotune.types import Kernel, Sighting
 from tests.support import SAMPLES, free_port, subject_of
@@ -63,6 +62,16 @@ def test_the_local_copy(home):
 def test_a_program_s_origin():
     [path] = (FIRST / "home" / "programs").iterdir()
     assert Kernel(wire.unpack(Sighting, path.read_bytes()).data).key == EXPECTED["records"][0]["kernel"]
+
+
+def test_a_policy_checkpoint():
+    trained = policy.load((FIRST / "policy.safetensors").read_bytes())
+    [item] = archive.read(FIRST / "export").items
+    [plan], _ = trained.roll_out([observer := Observer(item.anatomy)])
+    logits, _ = trained(observer.view(()).observation[None])
+    assert [list(move) for move in plan] == EXPECTED["policy"]["plan"]
+    assert logits[0, :40].tolist() == pytest.approx(EXPECTED["policy"]["logits"], abs=1e-4)
+    assert (trained.origin.training_set, len(trained.curve)) == (("dummy 64 float32",), 3)
 
 
 def test_the_same_layer_still_has_the_same_key():

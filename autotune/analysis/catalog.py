@@ -120,10 +120,10 @@ def prune(store: Store, records: Sequence[Record]) -> None:
     needed = {e.kernel for each, ledger in ledgers if not (ledger.done or ledger.cancelled) for e in each.entries}
     for record in records:
         pair = record.pair
-        pipeline = store.redis.pipeline().hdel(keys.records(pair.kernel), pair.target)
+        pipeline = store.redis.pipeline()
         pipeline.delete(*(name(pair) for name in (keys.trials, keys.anatomy, keys.progress, keys.settled, keys.asked)))
-        pipeline.zrem(keys.searched(record.target.device), str(pair)).exists(keys.records(pair.kernel))
-        if not pipeline.execute()[-1] and pair.kernel not in needed:
+        pipeline.zrem(keys.searched(record.target.device), str(pair)).execute()
+        if not store.delete_record(record) and pair.kernel not in needed:
             store.redis.delete(keys.kernel(pair.kernel))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ from autotune.compiler.program import Program, Subject
 from autotune.learn.model import History, Landscape
 from autotune.measure.child import ChildError
 from autotune.measure.claim import Claim
-from autotune.measure.lab import DEFAULT_RUN_LIMIT_S, Lab, Untunable
+from autotune.measure.lab import Lab, Untunable
 from autotune.search import transfer
 from autotune.search.explorer import Explorer
 from autotune.search.problem import leader
@@ -21,7 +20,7 @@ from autotune.types import STRATEGIES, Entry, Opts, Search, Workload
 
 FIXED_METHODS = ("raw", "heuristic", "tc")
 METHODS = (*FIXED_METHODS, *STRATEGIES)
-_ROUNDS, _RELATIVES = 5, 6
+_RELATIVES = 6
 
 
 @dataclass(frozen=True)
@@ -82,9 +81,9 @@ class _Case:
 
 
 class Comparer:
-    def __init__(self, lab: Lab, methods: Sequence[str], how: Search, with_source: bool) -> None:
+    def __init__(self, lab: Lab, methods: Sequence[str], how: Search, checkpoint: bytes, with_source: bool) -> None:
         self._lab, self._methods, self._how, self._with_source = lab, methods, how, with_source
-        self._claim = Claim(lab.device)
+        self._checkpoint, self._claim = checkpoint, Claim(lab.device)
         self._seen: dict[str, list[History]] = {method: [] for method in methods}  # each method's own trials
 
     def compare(
@@ -115,7 +114,7 @@ class Comparer:
     def _compare_one(self, case: _Case, budget_s: float) -> KernelComparison:
         entry, flops = case.entry, case.start.landscape.space.anatomy.flops if case.start else 0.0
         picks = [self._pick(method, case, budget_s) for method in self._methods]
-        times = self._time_together(case.subject, [program for _, program in picks if program])
+        times = self._lab.time_together(case.subject, [program for _, program in picks if program])
         results = tuple(
             replace(
                 result,
@@ -167,9 +166,8 @@ class Comparer:
         self._lab.pool.forget_candidates()  # or a later method would get an earlier one's lowering for nothing
         seen, began = self._seen[method], time.monotonic()
         relatives = sorted(seen, key=lambda other: transfer.distance(other.landscape, start.landscape))[:_RELATIVES]
-        explorer = Explorer(
-            self._lab, subject, start, replace(self._how, strategy=method), search.load(method), relatives
-        )
+        how, strategy = replace(self._how, strategy=method), search.load(method, self._checkpoint)
+        explorer = Explorer(self._lab, subject, start, how, strategy, relatives)
         explorer.run(while_=lambda: time.monotonic() - began < budget_s)
         result = MethodResult(method, trials=len(explorer.trials) - 1, search_s=time.monotonic() - began)
         seen.append(explorer.history)
@@ -178,19 +176,6 @@ class Comparer:
                 return result, best.opts
             explorer.trials.append(failure)
         return result, None
-
-    def _time_together(self, subject: Subject, programs: Sequence[Program]) -> dict[str, float]:
-        """The median of interleaved rounds. Methods that chose the same code share one time."""
-        running = {program.binary: program for program in programs}
-        times: dict[str, list[float]] = {binary: [] for binary in running}
-        with self._lab.pool.paused():
-            for _ in range(_ROUNDS):
-                for binary, program in list(running.items()):
-                    try:
-                        times[binary].append(self._lab.sandbox.time(subject, program, DEFAULT_RUN_LIMIT_S))
-                    except ChildError:
-                        del running[binary], times[binary]
-        return {binary: statistics.median(samples) for binary, samples in times.items()}
 
 
 def _winner(results: Sequence[MethodResult]) -> str | None:

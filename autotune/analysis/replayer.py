@@ -57,7 +57,8 @@ class Replayer:
                 if index not in results:
                     timers = (lambda p=each, c=call: self._aside(c, p)[0] for each in (before[program], after[program]))
                     opts = saved_jit.opts_of(after[program])
-                    results[index] = Replayed(*_interleaved(list(timers)), opts, valid=True if validate else None)
+                    before_s, after_s = _interleaved(list(timers))
+                    results[index] = Replayed(before_s, after_s, opts, valid=True if validate else None)
                 if validate and not self._matches_bare(call, after[program]):
                     results[index] = replace(results[index], valid=False)
             jit.run_call(call, after.get(program, program))

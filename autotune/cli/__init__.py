@@ -20,8 +20,10 @@ _COMMANDS = {
     "report": "submissions",
     "compare": "compare",
     "replay": "replay",
+    "policy": "policy",
     "models": "models",
     "store": "store",
+    "exporter": "worker",
     "doctor": "doctor",
 }
 INTERRUPTED = 130

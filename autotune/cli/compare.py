@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 @options.workload
 @options.local_device
 @click.option(
-    "--methods", default="raw,heuristic,tc,beam,mcts,guided", show_default=True, metavar="LIST", help="Also: random."
+    "--methods",
+    default="raw,heuristic,tc,beam,mcts,guided",
+    show_default=True,
+    metavar="LIST",
+    help="Also: rl, random.",
 )
 @click.option("--budget", default="30s", show_default=True, metavar="TIME", help="For each method that searches.")
 @options.search_settings
@@ -38,6 +42,7 @@ def compare(
     beam_width: int,
     rollouts: int,
     seed: int,
+    checkpoint: bytes,
     kernel: int | None,
     src: bool,
     as_json: bool,
@@ -46,6 +51,7 @@ def compare(
     name = DeviceName.chosen(device)
     budget_s = settings.seconds(budget)
     one_math_thread()
+    from autotune import search
     from autotune.analysis.compare import METHODS, Comparer
     from autotune.analysis.tune import capture_for
     from autotune.measure.lab import Lab
@@ -53,12 +59,16 @@ def compare(
     chosen = list(dict.fromkeys(method.strip() for method in methods.split(",")))
     if unknown := [method for method in chosen if method not in METHODS]:
         raise UsageError(f"unknown method {unknown[0]!r}; choose from {', '.join(METHODS)}")
+    if checkpoint and "rl" not in chosen:
+        raise UsageError("--checkpoint goes with the method rl")
     with Lab(name) as lab:
         workload = capture_for(lab, source, name)
         indices = range(len(workload.entries))
         if kernel is not None and kernel not in indices:
             raise UsageError(f"there is no kernel {kernel}: {workload.name} has kernels 0 to {indices[-1]}")
-        comparer = Comparer(lab, chosen, Search(beam_width=beam_width, rollouts=rollouts, seed=seed), src)
+        for caution in filter(None, (search.caution(each, checkpoint, lab.device.target.device) for each in chosen)):
+            click.echo(f"autotune: {caution}", err=True)
+        comparer = Comparer(lab, chosen, Search(beam_width=beam_width, rollouts=rollouts, seed=seed), checkpoint, src)
         wanted = indices if kernel is None else [kernel]
         result = comparer.compare(workload, wanted, budget_s, (lambda _: None) if as_json else _print_kernel)
     if as_json:

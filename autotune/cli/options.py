@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
 from autotune.errors import UsageError
+from autotune.processes import one_math_thread
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -22,7 +24,29 @@ def _stacked(function: Callable[..., Any], *decorators: Decorator) -> Callable[.
     return functools.reduce(lambda decorated, decorator: decorator(decorated), reversed(decorators), function)
 
 
-def workload(command: Callable[..., Any]) -> Callable[..., Any]:
+def _read_checkpoint(_context: click.Context, _option: click.Parameter, path: Path | None) -> bytes:
+    if path is None:
+        return b""
+    one_math_thread()
+    from autotune.learn import policy
+
+    return policy.read_file(path)
+
+
+checkpoint = click.option(
+    "--checkpoint",
+    type=click.Path(dir_okay=False, path_type=Path),
+    callback=_read_checkpoint,
+    metavar="FILE",
+    help="A policy of `autotune policy train`, for rl. Default: the shipped one.",
+)
+
+
+def optional_workload(command: Callable[..., Any]) -> Callable[..., Any]:
+    return workload(command, required=False)
+
+
+def workload(command: Callable[..., Any], required: bool = True) -> Callable[..., Any]:
     """Passes the command one `source`: a built-in model, an ONNX file, or the program after `--`."""
     from autotune.workloads.models import DTYPES, ModelSpec
 
@@ -35,7 +59,7 @@ def workload(command: Callable[..., Any]) -> Callable[..., Any]:
 
         names = ("batch_size", "seq_len", "dtype", "train", "optimizer")
         chosen = {name: value for name in names if (value := given.pop(name)) not in (None, False)}
-        if (model is not None) + (onnx is not None) + bool(program) != 1:
+        if (model is not None) + (onnx is not None) + bool(program) not in (1, required):
             raise UsageError("name one workload: --model NAME, --onnx FILE, or a program as in `-- python app.py`")
         if model is None and chosen:
             raise UsageError(f"--{next(iter(chosen)).replace('_', '-')} goes with --model")
@@ -43,7 +67,9 @@ def workload(command: Callable[..., Any]) -> Callable[..., Any]:
             raise UsageError("--shape goes with --onnx")
         if model is not None:
             return command(source=ModelSpec(model, **chosen), **given)
-        return command(source=Command(program) if onnx is None else OnnxFile.parse(onnx, shape), **given)
+        if onnx is not None:
+            return command(source=OnnxFile.parse(onnx, shape), **given)
+        return command(source=Command(program) if program else None, **given)
 
     return _stacked(
         with_source,
@@ -66,7 +92,8 @@ def search_settings(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option(
             "--rollouts", type=_POSITIVE, default=200, metavar="N", help="For mcts, per kernel. Default: 200."
         ),
-        click.option("--seed", type=int, default=0, metavar="N", help="For mcts and random."),
+        click.option("--seed", type=int, default=0, metavar="N", help="For mcts, rl and random."),
+        checkpoint,
     )
 
 
@@ -76,9 +103,12 @@ def terms(command: Callable[..., Any]) -> Callable[..., Any]:
     from autotune.types import STRATEGIES, Search, Terms
 
     @functools.wraps(command)
-    def with_terms(strategy: str, budget: str | None, force: bool, **given: Any) -> Any:
+    def with_terms(
+        strategy: str, budget: str | None, force: bool, priority: int, checkpoint: bytes, **given: Any
+    ) -> Any:
         how = Search(strategy, *(given.pop(name) for name in ("beam_width", "rollouts", "seed")))
-        return command(terms=Terms(how, None if budget is None else settings.seconds(budget), force), **given)
+        budget_s = None if budget is None else settings.seconds(budget)
+        return command(terms=Terms(how, budget_s, force, priority, checkpoint), **given)
 
     return _stacked(
         with_terms,
@@ -87,6 +117,9 @@ def terms(command: Callable[..., Any]) -> Callable[..., Any]:
             "--budget",
             metavar="TIME",
             help="Worker time per target, as in 90s, 10m or 2h. Default: 2m, and guided stops once its gains dry up.",
+        ),
+        click.option(
+            "--priority", type=int, default=1, metavar="N", help="Its weight in the fleet's time. Default: 1."
         ),
         search_settings,
         click.option("--force", is_flag=True, help="Measure afresh what is already tuned. Records stay unless beaten."),

@@ -67,7 +67,9 @@ def print_report(report: Report, kernels: bool = True) -> None:
         click.echo(f"Total: {times}, a speed-up of {target.speedup:.2f}x ({effort})")
         missed_s = sum(k.calls * (k.default_s or 0) for k in target.kernels if k.state == "unsearched")
         if target.finished and missed_s > _WORTH_A_HINT * target.tuned_s:
-            click.echo(f"{missed_s / target.tuned_s:.0%} of that time was not searched; a larger --budget would reach it")
+            click.echo(
+                f"{missed_s / target.tuned_s:.0%} of that time was not searched; a larger --budget would reach it"
+            )
     for refusal in report.refused:
         click.echo(f"refused {refusal}")
 
@@ -89,25 +91,34 @@ def _print_kernels(target: TargetReport) -> None:
 
 
 @contextlib.contextmanager
-def live_progress() -> Iterator[Callable[[Report], None]]:
-    """On stderr: a bar in a terminal, and elsewhere a line when the state changes and every few seconds."""
+def live_line() -> Iterator[Callable[..., None]]:
+    """On stderr: a bar in a terminal, and elsewhere a line when the stage changes and every few seconds."""
     errors = console(stderr=True)
     columns = BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, console=errors, transient=True, auto_refresh=False)
-    task, last = bar.add_task("", total=1), ("", 0.0)
+    task, last = bar.add_task("", total=1), ("none yet", 0.0)
 
-    def show(report: Report) -> None:
+    def show(text: str, done: float, stage: str = "") -> None:
         nonlocal last
         if errors.is_terminal:
-            spent_s = min((target.spent_s for target in report.targets), default=0)
             bar.start()  # not sooner, or it would draw over the output of a program that is being captured
-            bar.update(task, description=headline(report), completed=min(0.99, spent_s / report.budget_s), refresh=True)
-        elif report.state != last[0] or time.monotonic() - last[1] > _LINE_EVERY_S:
-            click.echo(f"{report.workload}: {headline(report)}", err=True)
-            last = report.state, time.monotonic()
+            bar.update(task, description=text, completed=min(0.99, done), refresh=True)
+        elif stage != last[0] or time.monotonic() - last[1] > _LINE_EVERY_S:
+            click.echo(text, err=True)
+            last = stage, time.monotonic()
 
     try:
         yield show
     finally:
         if errors.is_terminal:
             bar.stop()
+
+
+@contextlib.contextmanager
+def live_progress() -> Iterator[Callable[[Report], None]]:
+    def show_report(report: Report) -> None:
+        spent_s = min((target.spent_s for target in report.targets), default=0)
+        show(f"{report.workload}: {headline(report)}", spent_s / report.budget_s, report.state)
+
+    with live_line() as show:
+        yield show_report

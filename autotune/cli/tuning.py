@@ -40,6 +40,9 @@ def tune(source: Source, device: str | None, terms: Terms, url: str | None, as_j
     from autotune.cli import output
 
     logging.getLogger("autotune").addHandler(logging.NullHandler())  # the report says what was skipped
+    cautions = logging.StreamHandler()
+    cautions.setFormatter(logging.Formatter("autotune: %(message)s"))
+    logging.getLogger("autotune.cautions").addHandler(cautions)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with output.live_progress() as show:
         report = job.tune(source, name, terms, url, show)

@@ -31,8 +31,8 @@ class Slot:
 
 def open_device(name: str | None) -> DeviceInfo:
     name = Device.canonicalize(name)
-    renderer = pickle.dumps(Device[name].renderer)
-    return DeviceInfo(name, target.of_device(name), target.driver(name), target.runs_on_host_cores(name), renderer)
+    renderer, on_host_cores = pickle.dumps(Device[name].renderer), target.runs_on_host_cores(name)
+    return DeviceInfo(name, target.of_device(name), target.driver(name), on_host_cores, renderer, Device[name].count())
 
 
 def self_test(device: str) -> None:

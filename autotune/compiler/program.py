@@ -33,3 +33,4 @@ class DeviceInfo:
     driver: str
     on_host_cores: bool
     renderer: bytes = field(repr=False)
+    cards: int = 1  # how many of its kind this machine has

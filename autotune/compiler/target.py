@@ -101,7 +101,7 @@ def _model(device: Any) -> str:
             from tinygrad.runtime.ops_metal import from_ns_str
 
             return from_ns_str(device.sysdevice.name())
-    return device.arch or _kind(device)
+    return device.arch or device.renderer.target.arch or _kind(device)
 
 
 def _cpu_model() -> str:

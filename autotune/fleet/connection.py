@@ -12,9 +12,10 @@ from redis.retry import Retry
 
 from autotune import settings
 from autotune.errors import AutotuneError, UsageError, one_line
+from autotune.fleet import clients
 from autotune.fleet.embedded import Embedded
 
-_CONNECT_S, _REPLY_S = 3.0, 15.0
+_TIMEOUTS = {"socket_connect_timeout": 3.0, "socket_timeout": 15.0}
 
 
 class Connection:
@@ -36,9 +37,10 @@ class Connection:
                 self._embedded.close()
             raise
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"socket_connect_timeout": _CONNECT_S, "socket_timeout": _REPLY_S, "protocol": 2}
+    def asyncio_client(self) -> Any:
+        import redis.asyncio
+
+        return clients.client(self.url, redis.asyncio, **_TIMEOUTS)
 
     def close(self) -> None:
         self.redis.close()
@@ -66,15 +68,25 @@ class Connection:
             return AutotuneError(f"{self.name} refused the user name or password; put the right ones in the URL")
         if isinstance(error, redis.ConnectionError | redis.TimeoutError):
             return AutotuneError(f"cannot reach {self.name}: {one_line(error)}")
-        if isinstance(error, redis.OutOfMemoryError):
-            return AutotuneError(f"{self.name} is full; raise its maxmemory")
-        return AutotuneError(f"{self.name} refused a command: {one_line(error)}")
+        # By their text, since inside a transaction or a script these lose their class.
+        if "'maxmemory'" in str(error):
+            return AutotuneError(f"{self.name} is full; raise its maxmemory, or make room with `autotune store prune`")
+        if "MISCONF" in str(error):
+            return AutotuneError(f"{self.name} cannot write to its disk, which may be full; make room there")
+        if "permission" in str(error).lower():
+            return AutotuneError(f"{self.name} does not let this user do that; use a role that may ({_cause(error)})")
+        return AutotuneError(f"{self.name} refused a command: {_cause(error)}")
 
     def _client(self, **options: Any) -> redis.Redis:
         try:
-            client = redis.Redis.from_url(self.url, **self.options, **options)
+            client = clients.client(self.url, **_TIMEOUTS, **options)
             pool = client.connection_pool
             pool.connection_class(**pool.connection_kwargs)  # an unknown query option would only fail later
         except (ValueError, TypeError) as error:
             raise UsageError(f"malformed Redis URL {settings.without_password(self.url)!r}: {error}") from None
         return client
+
+
+def _cause(error: redis.RedisError) -> str:
+    """Without the pipelined command, whose arguments are bytes."""
+    return one_line(Exception(str(error).rpartition("caused error: ")[2]))

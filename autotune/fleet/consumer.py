@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from enum import Enum, auto
 from typing import Any
 
 import redis
@@ -13,16 +16,24 @@ from rq import Queue, SimpleWorker
 from rq.exceptions import DequeueTimeout, StopRequested
 from rq.timeouts import BaseDeathPenalty
 
-from autotune.errors import one_line
+from autotune.errors import AutotuneError, one_line
 from autotune.fleet.jobs import Msgpack, SliceJob
 from autotune.fleet.schedule import Slice
 
-GRACE_S = 7  # how long a stopping worker may take to promote what its slice has found
+GRACE_S = 6.0  # how long a stopping worker may take to promote what its slice has found
+_HURRY_S = 0.5  # after that, how long each step of leaving may wait on a Redis that is away
+_AWAY = (redis.ConnectionError, redis.TimeoutError)
 log = logging.getLogger("autotune")
 
 
+class Outlook(Enum):
+    WORK = auto()
+    NO_WORK = auto()
+    UNFIT = auto()  # this worker must leave the queue alone for now
+
+
 class Abandoned(BaseException):
-    """Raised in a slice that is still running when the worker's grace is over."""
+    """Raised in whatever is still running when the worker's grace is over."""
 
 
 class _NoPenalty(BaseDeathPenalty):
@@ -40,74 +51,120 @@ class Consumer(SimpleWorker):
 
     death_penalty_class = _NoPenalty
 
-    def __init__(self, queue: Queue, plan: Callable[[], bool], handler: Callable[[Slice], None], burst: bool) -> None:
+    def __init__(
+        self, queue: Queue, plan: Callable[[], Outlook], handler: Callable[[Slice, float], None], burst: bool
+    ) -> None:
+        """`handler` also gets the seconds that the slice waited in the queue."""
         super().__init__([queue], connection=queue.connection, job_class=SliceJob, serializer=Msgpack, worker_ttl=30)
         self._plan, self._handler, self._burst = plan, handler, burst
-        self._idle = False
+        self._idle = self._left = False
         self.stopping = False
-        self.failure: Exception | None = None
+        self._failure: BaseException | None = None
+
+    @contextlib.contextmanager
+    def signals(self) -> Iterator[None]:
+        """After SIGTERM or Ctrl-C, whatever is inside ends within a few seconds, even with Redis away."""
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)}
+        try:
+            with contextlib.suppress(Abandoned, StopRequested):
+                yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
     def serve(self) -> None:
         """Returns when stopped, or in burst mode when the work is done. Raises what RQ would only log."""
         for name in ("rq.worker", "rq.job", "rq.queue", "rq.registry"):
             logging.getLogger(name).disabled = True
-        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM)}
-        try:
-            self.work()
-        finally:
-            signal.alarm(0)
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-        if self.failure:
-            raise self.failure
+        self.work()
+        if self._failure:
+            raise self._failure
+        if not (self._left or self.stopping):
+            raise AutotuneError("RQ ended this worker's loop; delete the rq:* keys and start it again")
+
+    def fail(self, error: BaseException) -> None:
+        self._failure, self.stopping = self._failure or error, True
 
     def request_stop(self, signum: int, frame: Any) -> None:
         again, self.stopping = self.stopping, True
+        signal.signal(signal.SIGALRM, self.request_stop)
+        signal.setitimer(signal.ITIMER_REAL, _HURRY_S if again else GRACE_S, _HURRY_S)
         if self._idle:
             raise StopRequested
         if again:
             raise Abandoned
-        signal.signal(signal.SIGALRM, self.request_stop)
-        signal.alarm(GRACE_S)
 
     def subscribe(self) -> None:
         """RQ's remote commands are not served: cancelling is a flag that slices read."""
 
+    def check_for_suspension(self, burst: bool) -> None:
+        """Nor is `rq suspend`."""
+
+    def heartbeat(self, *args: Any, **options: Any) -> None:
+        with self._surviving():
+            super().heartbeat(*args, **options)
+
+    def run_maintenance_tasks(self) -> None:
+        with self._surviving():
+            try:
+                super().run_maintenance_tasks()
+            except (redis.ResponseError, ValueError) as error:
+                log.warning("could not clear RQ's old jobs: %s", one_line(error))
+                self.last_cleaned_at = datetime.now(UTC)  # type: ignore[assignment]
+
     def dequeue_job_and_maintain_ttl(self, timeout: int | None, max_idle_time: int | None = None) -> Any:
         while not self.stopping:
-            try:
+            with self._surviving():
                 self.heartbeat()
                 if self.should_run_maintenance_tasks:
                     self.run_maintenance_tasks()
-                if not self._plan() and self._burst:
+                if (outlook := self._plan()) is Outlook.NO_WORK and self._burst:
                     break
-                if found := self._dequeue():
-                    return found
-            except (redis.ConnectionError, redis.TimeoutError) as error:
-                log.warning("Redis is away, still trying: %s", one_line(error))
-                time.sleep(1)
-            except StopRequested:
-                break
-            except Exception as error:
-                self.failure = error
-                break
+                with self._idling():
+                    if outlook is Outlook.UNFIT:
+                        time.sleep(1)
+                    elif found := self._dequeue():
+                        return found
+        self._left = True
         return None
 
     def execute_job(self, job: Any, queue: Queue) -> None:
-        job.handler, job.origin = self._handler, queue.name
-        try:
+        waited_s = (datetime.now(UTC) - job.enqueued_at).total_seconds() if job.enqueued_at else 0.0
+        job.handler, job.origin = lambda piece: self._handler(piece, max(0.0, waited_s)), queue.name
+        with self._surviving():
             super().execute_job(job, queue)
-        except (redis.ConnectionError, redis.TimeoutError) as error:
-            log.warning("Redis is away, and a slice was dropped: %s", one_line(error))
 
     def handle_exception(self, job: Any, *exc_info: Any) -> None:
         if isinstance(exc_info[1], redis.ResponseError):
-            self.failure, self.stopping = exc_info[1], True  # a full or read-only Redis: every slice would fail
+            self.fail(exc_info[1])  # a full or read-only Redis: every slice would fail
+        elif isinstance(exc_info[1], _AWAY):
+            log.warning("Redis was away, and a slice was dropped: %s", one_line(exc_info[1]))
         elif not isinstance(exc_info[1], Abandoned):
             log.warning("set job %s aside: %s", job.id, one_line(exc_info[1]))
 
-    def _dequeue(self) -> Any:
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        """RQ leaves its loop, as if all were well, on any error that reaches it."""
+        try:
+            yield
+        except _AWAY as error:
+            log.warning("Redis is away, still trying: %s", one_line(error))
+            time.sleep(1)
+        except StopRequested:
+            pass
+        except Exception as error:
+            self.fail(error)
+
+    @contextlib.contextmanager
+    def _idling(self) -> Iterator[None]:
         self._idle = True
+        try:
+            yield
+        finally:
+            self._idle = False
+
+    def _dequeue(self) -> Any:
         try:
             return Queue.dequeue_any(self.queues, 1, self.connection, job_class=SliceJob, serializer=Msgpack)
         except DequeueTimeout:
@@ -118,5 +175,3 @@ class Consumer(SimpleWorker):
             log.warning("set a malformed job aside: %s", one_line(error))
             self.connection.delete(self.queues[0].intermediate_queue_key)
             return None
-        finally:
-            self._idle = False

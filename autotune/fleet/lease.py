@@ -17,7 +17,8 @@ _MOST_SEARCHED = 2000
 _CHECK = "if redis.call('GET', KEYS[1]) ~= ARGV[1] then return false end\n"
 _RENEW = _CHECK + "return redis.call('PEXPIRE', KEYS[1], ARGV[2])"
 _RELEASE = _CHECK + "return redis.call('DEL', KEYS[1])"
-_START = _CHECK + "redis.call('EXPIRE', KEYS[2], ARGV[3]) return redis.call('HINCRBY', KEYS[2], ARGV[2], 1)"
+_START = _CHECK + "local n = redis.call('HINCRBY', KEYS[2], ARGV[2], 1) redis.call('EXPIRE', KEYS[2], ARGV[3]) return n"
+_RETRACT = _CHECK + "if redis.call('HINCRBY', KEYS[2], ARGV[2], -1) < 1 then redis.call('HDEL', KEYS[2], ARGV[2]) end"
 _SAVE = (
     _CHECK
     + """
@@ -27,7 +28,8 @@ if ARGV[7] ~= '' then
   redis.call('DEL', trials)
   redis.call('SET', anatomy, ARGV[7])
 end
-if ARGV[8] ~= '' then redis.call('RPUSH', trials, ARGV[8]) end
+-- After a lost reply the client sends the same trial again.
+if ARGV[8] ~= '' and redis.call('LINDEX', trials, -1) ~= ARGV[8] then redis.call('RPUSH', trials, ARGV[8]) end
 redis.call('HDEL', starts, ARGV[9])
 redis.call('SET', progress, ARGV[6], 'EX', kept)
 redis.call('EXPIRE', trials, kept)
@@ -36,7 +38,7 @@ for ledger = 6, #KEYS do
   redis.call('HINCRBYFLOAT', KEYS[ledger], hardware .. ':spent', seconds)
   redis.call('HINCRBY', KEYS[ledger], hardware .. ':trials', counted)
 end
-return redis.call('HEXISTS', KEYS[6], 'cancelled')
+return KEYS[6] and redis.call('HEXISTS', KEYS[6], 'cancelled') or 0
 """
 )
 
@@ -65,10 +67,16 @@ class Lease:
     def release(self) -> None:
         self._redis.eval(_RELEASE, 1, keys.lease(self._pair), self.token)
 
-    def start(self, what: str, opts: Opts = ()) -> bool:
-        """Mark a run as begun. False if two workers already began it and never came back: it takes workers down."""
+    def start(self, what: str, opts: Opts = ()) -> int:
+        """Mark a run as begun, until the next `save`. Returns how often it was begun and never finished, with this."""
         self._running = digest(what, opts)
-        return self._run(_START, [keys.starts(self._pair)], self._running, keys.TRIALS_KEPT_S) <= 2
+        return self._run(_START, [keys.starts(self._pair)], self._running, keys.TRIALS_KEPT_S)
+
+    def retract(self) -> None:
+        """Take back the mark of a run that was given up for a reason of the worker's own."""
+        if running := self._running:
+            self._running = ""
+            self._redis.eval(_RETRACT, 2, keys.lease(self._pair), keys.starts(self._pair), self.token, running)
 
     def save(self, progress: Progress, trial: Trial | None = None, anatomy: Anatomy | None = None) -> None:
         """Append a trial and charge the time since the last call. With an anatomy, the trial starts a new list."""

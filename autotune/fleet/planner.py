@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,9 +10,9 @@ from autotune import keys
 from autotune.fleet import jobs, presence, schedule, standing
 from autotune.fleet.schedule import Phase, Slice
 from autotune.fleet.standing import Standing
-from autotune.fleet.submissions import Submissions
+from autotune.fleet.submissions import Account, Submissions
 from autotune.store import Store
-from autotune.types import Submission, Target, Verdict
+from autotune.types import Flags, Pair, Submission, Target, Verdict
 
 _LOCK_MS = 5000
 _BASELINES_PER_WORKER = 16
@@ -22,8 +23,11 @@ class Planner:
         self._store, self._submissions, self._hardware = store, submissions, hardware
         self.queue = jobs.queue(store.redis, hardware)
 
-    def plan(self, only: str | None = None) -> bool:
-        """Whether this target has work left. With `only`, other submissions are left to other workers."""
+    def plan(self, only: str | None = None, may_finish: bool = True) -> bool:
+        """Whether this target has work left. With `only`, other submissions are left to other workers.
+
+        Finishing writes records, which a producer's role does not allow.
+        """
         wanted = self._submissions.open_for(self._hardware)
         ours = [(each, account) for each, account in wanted if only in (None, each.id)]
         lock = keys.planning(self._hardware.key)
@@ -31,25 +35,37 @@ class Planner:
             return bool(ours)
         try:
             workers, unfinished = max(1, presence.live_targets(self._store)[self._hardware]), False
-            chosen: dict[str, Slice] = {}
-            # Whoever has had the least goes first, so a small submission need not wait for a large one.
-            for submission, account in sorted(ours, key=lambda pair: pair[1].spent_s):
+            chosen: dict[Pair, Slice] = {}
+            for submission, account in self._in_turn(ours):
                 if len(chosen) >= workers:
                     break
                 standings = standing.read(self._store, submission, self._hardware)
-                slices = schedule.next_slices(submission, account.spent_s, account.trials, standings)
-                if not slices and not any(each.leased for each in standings):
+                slices = schedule.next_slices(submission, account.spent_s, account.trials, standings, workers)
+                if may_finish and not slices and not any(each.leased for each in standings):
                     self._finish(submission, standings)
                     continue
                 unfinished = True
                 room = workers * (_BASELINES_PER_WORKER if slices and slices[0].phase is Phase.BASELINE else 1)
+                payers = _other_payers(submission, [other for other, _ in wanted])
                 for each in slices[: room - len(chosen)]:
-                    payers = _other_payers(submission, each, [other for other, _ in wanted])
-                    chosen.setdefault(str(standings[each.entry].pair), replace(each, payers=payers))
+                    entry = submission.entries[each.entry]
+                    shared = replace(each, payers=tuple(payers[entry.kernel, entry.flags]))
+                    chosen.setdefault(standings[each.entry].pair, shared)
             jobs.enqueue(self.queue, list(chosen.values()))
             return unfinished
         finally:
             self._store.redis.delete(lock)
+
+    def _in_turn(self, ours: Sequence[tuple[Submission, Account]]) -> list[tuple[Submission, Account]]:
+        """Whoever has had the least time for its priority goes first.
+
+        A newcomer starts level with the others, so that a stream of new submissions cannot starve a long one.
+        """
+        served = {each.id: its.start + its.spent_s / each.priority for each, its in ours if its.start is not None}
+        level = min(served.values(), default=0.0)
+        for submission in (each for each, _ in ours if each.id not in served):
+            self._submissions.place_in_line(submission.id, self._hardware, level)
+        return sorted(ours, key=lambda pair: (served.get(pair[0].id, level), -pair[0].priority, pair[1].spent_s))
 
     def _finish(self, submission: Submission, standings: Sequence[Standing]) -> None:
         """Give every timed kernel a record, and note the budget, so that the same request searches no further."""
@@ -68,13 +84,11 @@ class Planner:
         self._submissions.finish(submission.id, self._hardware)
 
 
-def _other_payers(submission: Submission, piece: Slice, others: Sequence[Submission]) -> tuple[str, ...]:
-    """Twenty submissions of one model share one budget's worth of search, rather than take twenty."""
-    entry = submission.entries[piece.entry]
-    return tuple(
-        other.id
-        for other in others
-        if other.id != submission.id
-        and other.search.key == submission.search.key
-        and any((each.kernel, each.flags) == (entry.kernel, entry.flags) for each in other.entries)
-    )
+def _other_payers(submission: Submission, others: Sequence[Submission]) -> defaultdict[tuple[str, Flags], list[str]]:
+    """Who else wants each kernel. Twenty submissions of one model share one budget's worth of search."""
+    payers = defaultdict(list)
+    for other in others:
+        if other.id != submission.id and other.search.key == submission.search.key:
+            for entry in other.entries:
+                payers[entry.kernel, entry.flags].append(other.id)
+    return payers

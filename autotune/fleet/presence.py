@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Self
 
 from redis import RedisError
@@ -16,30 +18,51 @@ from autotune.store import Store, readable
 from autotune.types import Target
 
 
+@dataclass(frozen=True)
+class Presence:
+    target: Target
+    device: str  # with its index
+    host: str
+    metrics: str = ""  # where Prometheus can reach it, as HOST:PORT
+    sick: bool = False  # its device fails a known kernel, so it takes no work
+
+
+def workers(store: Store) -> list[Presence]:
+    return [found for _, data in _listed(store) if (found := readable(Presence, data))]
+
+
 def live_targets(store: Store) -> Counter[Target]:
     """How many workers serve each target."""
+    return Counter(each.target for each in workers(store) if not each.sick)
+
+
+def _listed(store: Store) -> list[tuple[bytes, bytes | None]]:
     names = list(store.redis.smembers(keys.WORKERS))
     found = store.redis.mget(keys.worker(name.decode(errors="replace")) for name in names) if names else []
-    if gone := [name for name, data in zip(names, found) if data is None]:
-        store.redis.srem(keys.WORKERS, *gone)
-    return Counter(filter(None, (readable(Target, data) for data in found)))
+    return list(zip(names, found))
 
 
 class Heartbeat:
-    def __init__(self, store: Store, name: str, hardware: Target) -> None:
-        self._redis, self._name, self._hardware = store.redis, name, hardware
+    def __init__(self, store: Store, presence: Presence) -> None:
+        self._store, self._name, self._presence = store, secrets.token_hex(8), presence
         self._renewals: list[Callable[[], object]] = []
         self._stopped = threading.Event()
 
     def __enter__(self) -> Self:
+        if gone := [name for name, data in _listed(self._store) if data is None]:
+            self._store.redis.srem(keys.WORKERS, *gone)
         self._beat()
         threading.Thread(target=self._keep_beating, daemon=True).start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._stopped.set()
-        if kind is None:
-            self._redis.delete(keys.worker(self._name))
+        if kind is None or not issubclass(kind, RedisError):
+            self._store.redis.pipeline().delete(keys.worker(self._name)).srem(keys.WORKERS, self._name).execute()
+
+    def report_sick(self, sick: bool) -> None:
+        self._presence = replace(self._presence, sick=sick)
+        self._beat()
 
     @contextlib.contextmanager
     def renewing(self, renew: Callable[[], object]) -> Iterator[None]:
@@ -51,11 +74,11 @@ class Heartbeat:
 
     def _keep_beating(self) -> None:
         while not self._stopped.wait(LEASE_S / 5):
-            with contextlib.suppress(RedisError, OSError):
+            with contextlib.suppress(RedisError, OSError, ValueError):  # the last two, once the client is closed
                 for renew in list(self._renewals):
                     renew()
                 self._beat()
 
     def _beat(self) -> None:
-        pipeline = self._redis.pipeline().set(keys.worker(self._name), wire.pack(self._hardware), ex=int(LEASE_S))
+        pipeline = self._store.redis.pipeline().set(keys.worker(self._name), wire.pack(self._presence), ex=int(LEASE_S))
         pipeline.sadd(keys.WORKERS, self._name).execute()

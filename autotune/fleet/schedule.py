@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from autotune.fleet.standing import Standing
@@ -11,7 +12,7 @@ from autotune.types import Submission
 
 MINOR_SHARE = 0.01  # the smallest kernels that add up to this much of the model's time are not searched
 LEAST_GAIN = 0.006  # without a chosen budget, stop when searching as long again is expected to gain less than this
-SLICE_S = 5.0
+SLICE_S, _LEAST_SLICE_S = 5.0, 1.0
 _FIRST_PROMISE = 0.4
 _LEAST_SPENT_S = 5.0
 
@@ -40,8 +41,18 @@ def major(standings: Sequence[Standing]) -> list[Standing]:
     return [each for each in timed if (spare := spare - each.model_seconds) < 0][::-1]
 
 
-def next_slices(submission: Submission, spent_s: float, trials: int, standings: Sequence[Standing]) -> list[Slice]:
+def next_slices(
+    submission: Submission, spent_s: float, trials: int, standings: Sequence[Standing], workers: int = 1
+) -> list[Slice]:
     """Best first. A leased kernel gets none; with no slice and no lease, the target has finished."""
+    slices = _slices(submission, spent_s, trials, standings, workers)
+    # Among several workers, another would get the next kernel, and what was compiled ahead would be lost.
+    return slices if workers == 1 else [replace(each, ahead=()) for each in slices]
+
+
+def _slices(
+    submission: Submission, spent_s: float, trials: int, standings: Sequence[Standing], workers: int
+) -> list[Slice]:
     free = [each for each in standings if not each.leased]
     untimed = [each.index for each in free if each.progress is None and not each.settled]
     if untimed:
@@ -52,12 +63,16 @@ def next_slices(submission: Submission, spent_s: float, trials: int, standings: 
     finalists = [each for each in standings if each.progress and each.progress.has_finalist]
     left_s = submission.budget_s - spent_s - sum(map(_promotion_seconds, finalists))
     # However small the budget, the heaviest kernel gets a try: timing the defaults may have used all of it.
-    searches = _searches(submission, spent_s, max(left_s, 0), standings) if left_s > 0 or not trials else []
+    seconds = min(SLICE_S, max(left_s, 0), max(left_s / workers, _LEAST_SLICE_S))
+    searches = _searches(submission, spent_s, seconds, standings) if left_s > 0 or not trials else []
+    # The budget is the whole fleet's, so the slices in flight count against it.
+    affordable = math.ceil(left_s / seconds) if seconds else 1
+    searches = searches[: max(0, affordable - (len(standings) - len(free)))]
     finalists.sort(key=lambda each: -each.model_seconds)
     return searches or [Slice(submission.id, each.index, Phase.PROMOTE) for each in finalists if not each.leased]
 
 
-def _searches(submission: Submission, spent_s: float, left_s: float, standings: Sequence[Standing]) -> list[Slice]:
+def _searches(submission: Submission, spent_s: float, seconds: float, standings: Sequence[Standing]) -> list[Slice]:
     total_s = sum(each.model_seconds for each in standings)
     least_rate = 0.0 if submission.patient else LEAST_GAIN * total_s / max(spent_s, _LEAST_SPENT_S)
     rated = [
@@ -72,7 +87,7 @@ def _searches(submission: Submission, spent_s: float, left_s: float, standings: 
         rival_rate = rated[at + 1][0] / 2 if at + 1 < len(rated) else 0.0
         floor = max(rival_rate, least_rate) / each.model_seconds
         ahead = tuple(later.index for _, later in rated[at + 1 : at + 5])
-        slices.append(Slice(submission.id, each.index, Phase.SEARCH, min(SLICE_S, left_s), floor, ahead))
+        slices.append(Slice(submission.id, each.index, Phase.SEARCH, seconds, floor, ahead))
     return slices
 
 

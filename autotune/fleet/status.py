@@ -87,13 +87,19 @@ def _state(
         if all(kernel.state == "skipped" for kernel in kernels):
             return "failed", f"no kernel could be tuned; the first was {kernels[0].reason}"
         return "done", ""
-    unfinished = [target for target in targets if not target.finished]
-    if any(target.workers for target in unfinished) or (not targets and any(map(submission.selects, live))):
-        return "running", ""
+    lacking = waits_for(submission, ledger, live)
+    return ("waiting", f"waiting for {lacking}") if lacking else ("running", "")
+
+
+def waits_for(submission: Submission, ledger: Ledger, live: Mapping[Target, int]) -> str:
+    """What an open submission lacks, or "" if a worker is on it."""
+    unfinished = [account.target for account in ledger.accounts.values() if not account.finished]
+    if any(target in live for target in unfinished) or (not ledger.accounts and any(map(submission.selects, live))):
+        return ""
     if unfinished:
-        return "waiting", f"waiting for a worker on {unfinished[0].target}"
+        return f"a worker on {unfinished[0]}"
     start = f"start one with: autotune worker --device {submission.device or 'DEVICE'}"
-    return "waiting", f"waiting for a worker on {submission.device or 'any device'}; {start}"
+    return f"a worker on {submission.device or 'any device'}; {start}"
 
 
 def _target(store: Store, submission: Submission, account: Account, workers: int) -> TargetReport:

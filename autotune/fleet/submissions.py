@@ -12,7 +12,7 @@ from autotune import keys, settings, wire
 from autotune.errors import AutotuneError, FormatError
 from autotune.fleet import presence
 from autotune.store import Store, readable
-from autotune.types import Pair, Search, Submission, Target, Terms, Workload
+from autotune.types import Pair, Search, Submission, Target, Terms, Workload, digest
 
 _MOST_EVENTS = 10_000
 
@@ -25,6 +25,7 @@ class Account:
     spent_s: float = 0.0
     trials: int = 0
     finished: bool = False
+    start: float | None = None  # where the others stood when it joined, in seconds per unit of priority
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Submissions:
         self._store = store
         self._redis: Any = store.redis
         self.get = functools.lru_cache(maxsize=256)(self._get)  # a submission never changes
+        self.checkpoint = functools.lru_cache(maxsize=4)(self._checkpoint)
 
     def add(
         self, workload: Workload, device: str | None, terms: Terms, target: str | None = None
@@ -52,7 +54,7 @@ class Submissions:
             name=workload.name,
             entries=workload.entries,
             device=device,
-            search=terms.search,
+            search=replace(terms.search, policy=digest(terms.checkpoint) if terms.checkpoint else ""),
             budget_s=terms.budget_s or settings.DEFAULT_BUDGET_S,
             # Only the guided search can tell when its gains have dried up.
             patient=terms.budget_s is not None or terms.search.strategy != "guided",
@@ -60,6 +62,7 @@ class Submissions:
             created=self._store.now(),
             refused=workload.refused,
             target=target,
+            priority=terms.priority,
         )
         self._store.put_kernels(workload.kernels)
         self._store.name_workload(workload.name, (entry.kernel for entry in workload.entries))
@@ -67,6 +70,8 @@ class Submissions:
         joined = list(filter(submission.selects, presence.live_targets(self._store)))
         pipeline = self._redis.pipeline()
         pipeline.set(keys.submission(submission.id), wire.pack(submission))
+        if terms.checkpoint:
+            pipeline.set(keys.checkpoint(submission.id), terms.checkpoint)
         self.announce(submission.id, "submitted", pipeline=pipeline)
         for hardware in joined:
             pipeline.hset(keys.ledger(submission.id), f"{hardware.key}:target", wire.pack(hardware))
@@ -88,6 +93,15 @@ class Submissions:
         """Oldest first."""
         return self._readable(self._redis.smembers(keys.SUBMISSIONS))
 
+    def unfinished(self) -> list[tuple[Submission, Ledger]]:
+        """Those that some target is still to finish, or that none has joined."""
+        ids, pipeline = list(self._redis.smembers(keys.SUBMISSIONS)), self._redis.pipeline(transaction=False)
+        for submission_id in ids:
+            pipeline.hgetall(keys.ledger(submission_id.decode(errors="replace")))
+        ledgers = {name: _ledger(fields) for name, fields in zip(ids, pipeline.execute())}
+        found = self._readable(self._existing([name for name, x in ledgers.items() if not (x.done or x.cancelled)]))
+        return [(submission, ledgers[submission.id.encode()]) for submission in found]
+
     def open_for(self, hardware: Target) -> list[tuple[Submission, Account]]:
         """What this target still has to do, oldest first. It joins any submission that it has not seen before."""
         found = []
@@ -102,19 +116,10 @@ class Submissions:
         return found
 
     def ledger(self, submission_id: str) -> Ledger:
-        fields = {name.decode(): value for name, value in self._redis.hgetall(keys.ledger(submission_id)).items()}
-        targets = (readable(Target, value) for name, value in sorted(fields.items()) if name.endswith(":target"))
-        accounts = {
-            target.key: Account(
-                target,
-                spent_s=float(fields.get(f"{target.key}:spent", 0)),
-                trials=int(fields.get(f"{target.key}:trials", 0)),
-                finished=f"{target.key}:finished" in fields,
-            )
-            for target in targets
-            if target
-        }
-        return Ledger("cancelled" in fields, accounts)
+        return _ledger(self._redis.hgetall(keys.ledger(submission_id)))
+
+    def place_in_line(self, submission_id: str, hardware: Target, start: float) -> None:
+        self._redis.hsetnx(keys.ledger(submission_id), f"{hardware.key}:start", start)
 
     def finish(self, submission_id: str, hardware: Target) -> None:
         pipeline = self._redis.pipeline()
@@ -123,6 +128,9 @@ class Submissions:
         self.announce(submission_id, "finished", hardware, pipeline=pipeline)
         self._expire(submission_id, pipeline)
         pipeline.execute()
+        listed = self._redis.sunion(keys.SUBMISSIONS, keys.closed(hardware.key))
+        if expired := listed - self._existing(list(listed)):
+            self._redis.pipeline().srem(keys.SUBMISSIONS, *expired).srem(keys.closed(hardware.key), *expired).execute()
 
     def cancel(self, submission_id: str) -> bool:
         """False if it had already ended."""
@@ -153,18 +161,47 @@ class Submissions:
             raise AutotuneError(f"there is no submission {submission_id!r} here; `autotune status` lists them")
         return wire.unpack(Submission, data)
 
+    def _checkpoint(self, submission_id: str) -> bytes:
+        """The policy that came with it, if any."""
+        if not (expected := self.get(submission_id).search.policy):
+            return b""
+        if digest(data := self._redis.get(keys.checkpoint(submission_id)) or b"") != expected:
+            raise FormatError("its submission's checkpoint is missing from the store or damaged; submit it again")
+        return data
+
+    def _existing(self, ids: list[bytes]) -> set[bytes]:
+        pipeline = self._redis.pipeline(transaction=False)
+        for submission_id in ids:
+            pipeline.exists(keys.submission(submission_id.decode(errors="replace")))
+        return {submission_id for submission_id, exists in zip(ids, pipeline.execute()) if exists}
+
     def _readable(self, ids: set[bytes]) -> list[Submission]:
         found = []
         for submission_id in ids:
             try:
                 found.append(self.get(submission_id.decode(errors="replace")))
-            except FormatError:
-                continue  # `autotune status ID` says what is wrong with it
             except AutotuneError:
-                self._redis.srem(keys.SUBMISSIONS, submission_id)  # it has expired
+                continue  # it has expired, or `autotune status ID` says what is wrong with it
         return sorted(found, key=lambda submission: submission.created)
 
     @staticmethod
     def _expire(submission_id: str, pipeline: Any) -> None:
-        for name in (keys.submission, keys.ledger, keys.events):
+        for name in (keys.submission, keys.ledger, keys.events, keys.checkpoint):
             pipeline.expire(name(submission_id), keys.SUBMISSIONS_KEPT_S)
+
+
+def _ledger(stored: Mapping[bytes, bytes]) -> Ledger:
+    fields = {name.decode(): value for name, value in stored.items()}
+    targets = (readable(Target, value) for name, value in sorted(fields.items()) if name.endswith(":target"))
+    accounts = {
+        target.key: Account(
+            target,
+            spent_s=float(fields.get(f"{target.key}:spent", 0)),
+            trials=int(fields.get(f"{target.key}:trials", 0)),
+            finished=f"{target.key}:finished" in fields,
+            start=float(start) if (start := fields.get(f"{target.key}:start")) else None,
+        )
+        for target in targets
+        if target
+    }
+    return Ledger("cancelled" in fields, accounts)

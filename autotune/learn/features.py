@@ -139,10 +139,10 @@ def _operand(
         log2(_run(strides, unrolls)),
         log2(max(1, elements / run)),
         log2(1 + row_stride * access.itemsize),
-        _alignment(row_stride * access.itemsize),
+        alignment(row_stride * access.itemsize),
         log2(_size([loop for loop in upcasts if strides[loop.origin]])),
         log2(1 + inner_stride * access.itemsize),
-        _alignment(inner_stride * access.itemsize),
+        alignment(inner_stride * access.itemsize),
         log2(panel * access.itemsize),
         log2(streamed * access.itemsize),
         log2(_size([loop for loop in tiled if access.masked[loop.origin]])),
@@ -189,7 +189,7 @@ def _cache_ways(access: Access, tiled: list[Loop]) -> float:
     return math.prod([max(1, size * math.gcd(stride, 4096) / 4096) for stride, size in rows]) if rows else 0
 
 
-def _alignment(stride_bytes: int) -> float:
+def alignment(stride_bytes: int) -> float:
     """Rows a large power of two apart compete for the same cache sets."""
     return min(12, log2(stride_bytes & -stride_bytes)) if stride_bytes else 0
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import queue
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from autotune.types import Record
 T = TypeVar("T")
 WAIT_S = 0.5  # in all. A healthy Redis uses none of it
 _FREE_S, _FREE_PER_KERNEL_S = 0.003, 0.0001
+_QUIET_S, _LAST_COUNTS_S = 1.0, 0.1
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Reader:
         self._away = ""
         self._embedded: embedded.Embedded | None = None
         if self._needs_server():
-            import redis  # noqa: F401 - here, since a fork while the thread imports it would leave it locked
+            import autotune.fleet.clients  # noqa: F401 - a fork while the thread imports it would leave it locked
         self._start()
 
     def read(self, kernels: Sequence[str]) -> list[Stored]:
@@ -83,11 +85,18 @@ class Reader:
             raise AutotuneError(self._away)
         return result
 
+    def count(self, device: str, hits: int, misses: int) -> None:
+        """For the exporter. It is sent when the thread is idle, and nobody waits for it."""
+        if not self._away:
+            self._requests.put(Counter({f"hit:{device}": hits, f"miss:{device}": misses}))
+
     def close(self) -> None:
         if self._pid == os.getpid():
             self._requests.put(None)
             if self._url is None:
                 self._thread.join(0.2 if self._away else 5)  # it may be the embedded server's last user
+            elif not self._away:
+                self._thread.join(_LAST_COUNTS_S)
 
     def _start(self) -> None:
         self._pid = os.getpid()
@@ -101,14 +110,36 @@ class Reader:
             client = self._connect()
         except Exception as error:
             client = error
-        for request, reply in iter(self._requests.get, None):
+        counts: Counter[str] = Counter()
+        while True:
+            try:
+                item = self._requests.get(timeout=_QUIET_S if counts else None)
+            except queue.Empty:
+                self._send(client, counts)
+                continue
+            if item is None:
+                break
+            if isinstance(item, Counter):
+                counts += item
+                continue
+            request, reply = item
             try:
                 client = client or self._connect()
                 reply.put(client if isinstance(client, Exception) else request(client))
             except Exception as error:
                 reply.put(error)
+        self._send(client, counts)
         if self._embedded is not None:
             self._embedded.close()
+
+    def _send(self, client: Any, counts: Counter[str]) -> None:
+        if counts and not self._away:
+            with contextlib.suppress(Exception):  # no server, a replica, a role that may not: the program is unaffected
+                pipeline = client.pipeline(transaction=False)
+                for name, count in counts.items():
+                    pipeline.hincrby(keys.LOOKUPS, name, count)
+                pipeline.execute()
+        counts.clear()
 
     def _needs_server(self) -> bool:
         """Not where nothing was ever submitted on this machine."""
@@ -117,15 +148,16 @@ class Reader:
     def _connect(self) -> Any:
         if not self._needs_server():
             return None
-        import redis
         from redis.backoff import NoBackoff
         from redis.retry import Retry
+
+        from autotune.fleet import clients
 
         if self._url is None:
             self._embedded = embedded.Embedded()
         url = self._embedded.url if self._embedded else self._url or ""
         # One retry, for a connection that the server closed while the program was busy.
-        return redis.Redis.from_url(url, protocol=2, socket_timeout=5, retry=Retry(NoBackoff(), 1))
+        return clients.client(url, socket_timeout=5, retry=Retry(NoBackoff(), 1))
 
     @staticmethod
     def _fetch(client: Any, kernels: Sequence[str]) -> list[Stored]:

@@ -54,6 +54,9 @@ class Resolver:
                 self._problem(f"{error}; used the local copy and tinygrad's defaults", once=True)
                 stored = [None] * len(new)
             self._results.update((pair, self._resolve(pair, target, held)) for pair, held in zip(new, stored))
+            if isinstance(self._reader, Reader):
+                hits = sum(isinstance(self._results[pair], Record) for pair in new)
+                self._reader.count(target.device, hits, len(new) - hits)
         found = (result for pair in pairs if isinstance(result := self._results[pair], Record))
         return {record.kernel: record.opts if record.verdict is Verdict.TUNED else None for record in found}
 

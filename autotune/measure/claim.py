@@ -17,14 +17,16 @@ _STALE_S = 20.0  # a holder that has not renewed for this long is frozen, and it
 
 class Claim:
     def __init__(self, device: DeviceInfo) -> None:
-        name = "host" if device.on_host_cores else device.name.replace(":", "-")
+        name = "host" if device.on_host_cores else device.name.replace(":", "-").replace("NV", "CUDA")  # the same cards
         self._path = os.path.join(tempfile.gettempdir(), f"autotune-device-{name}.lock")
         self._descriptor: int | None = None
 
     @contextlib.contextmanager
     def held(self, give_up: Callable[[], bool] = lambda: False) -> Iterator[bool]:
         """Yields False if `give_up` said so before the device came free."""
-        while not self._try() and not give_up():
+        start = time.monotonic()
+        # A holder that has only just taken the lock has not renewed it yet, so it is never broken at first sight.
+        while not self._try(may_break=time.monotonic() - start > 1) and not give_up():
             time.sleep(0.02)
         try:
             yield self._descriptor is not None
@@ -53,7 +55,7 @@ class Claim:
             with contextlib.suppress(OSError):
                 os.utime(descriptor)
 
-    def _try(self) -> bool:
+    def _try(self, may_break: bool) -> bool:
         try:
             descriptor = os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW)  # with O_CREAT, /tmp refuses another user's
         except FileNotFoundError:
@@ -62,9 +64,12 @@ class Claim:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            if time.time() - os.fstat(descriptor).st_mtime > _STALE_S:
+            if may_break and time.time() - os.fstat(descriptor).st_mtime > _STALE_S:
                 with contextlib.suppress(OSError):
                     os.unlink(self._path)
+            os.close(descriptor)
+            return False
+        if not os.fstat(descriptor).st_nlink:  # broken while we were opening it
             os.close(descriptor)
             return False
         self._descriptor = descriptor

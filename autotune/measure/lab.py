@@ -9,7 +9,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from typing import Self, TypeVar
 
 from autotune.compiler.devices import DeviceName
 from autotune.compiler.program import DeviceInfo, Program, Subject
@@ -18,10 +18,11 @@ from autotune.measure.cases import MOST_ALLOWANCE, USUAL, Case, allowance
 from autotune.measure.child import ChildError, Raised, TimedOut
 from autotune.measure.pool import Pool, Task
 from autotune.measure.race import Result, race
-from autotune.measure.sandbox import Sandbox
+from autotune.measure.sandbox import DeviceSick, Sandbox
 from autotune.processes import usable_cores
 from autotune.types import Anatomy, Opts, Outcome, Trial
 
+T = TypeVar("T")
 DEFAULT_RUN_LIMIT_S = 120.0
 _LEAST_RUN_LIMIT_S, _RUN_LIMIT_FACTOR = 2.0, 20
 # With no opts, a kernel has been seen to take up to this many times its default's time.
@@ -30,6 +31,8 @@ _BARE_LIMIT_S = 4.0
 _FRESH_S = 2.0  # how long a reference's time may stand in for timing it again
 _LONG_S, _TIMING_S, _MOST_ROUNDS = 0.02, 0.12, 5
 _MOST_POOL_PROCESSES = 16
+_HEALTH_TRIES, _RECOVERY_S = 3, 1.0
+_SIDE_BY_SIDE_ROUNDS = 5
 
 
 class Untunable(AutotuneError):
@@ -37,10 +40,10 @@ class Untunable(AutotuneError):
 
 
 class Lab:
-    def __init__(self, device: DeviceName | None) -> None:
+    def __init__(self, device: DeviceName | None, pool_size: int = 0) -> None:
         """Returns at once, with the processes starting in the background. `open` waits for them."""
         self.sandbox = Sandbox(device)
-        self.pool = Pool(min(usable_cores(), _MOST_POOL_PROCESSES))
+        self.pool = Pool(pool_size or min(usable_cores(), _MOST_POOL_PROCESSES))
         self.was_opened = False
         self._recent: tuple[Subject, str, float, float] | None = None
 
@@ -57,6 +60,19 @@ class Lab:
     def __exit__(self, *_: object) -> None:
         self.sandbox.close()
         self.pool.close()
+
+    def device_seconds(self) -> float:
+        return self.sandbox.busy_s
+
+    def check_device(self, tries: int = _HEALTH_TRIES) -> None:
+        """Run a known kernel, in a fresh sandbox after each failure. Raises DeviceSick if it keeps failing."""
+        for left in reversed(range(tries)):
+            try:
+                return self.sandbox.self_test()
+            except (ChildError, DeviceSick) as error:
+                if not left:
+                    raise DeviceSick(f"device {self.device.name} is sick: a known kernel fails ({error})") from None
+            time.sleep(_RECOVERY_S)
 
     def prepare(self, subject: Subject) -> None:
         """Start on what `baseline` will need."""
@@ -88,7 +104,7 @@ class Lab:
                 # This time only ranks kernels; promotion times the default again. A long one needs no second run.
                 seconds = self.sandbox.time(subject, default, DEFAULT_RUN_LIMIT_S) if (first or 0) < _LONG_S else first
         except ChildError as error:
-            raise Untunable(_why_untunable(error)) from None
+            raise self._blame(Untunable(_why_untunable(error))) from None
         assert seconds is not None
         self._recent = subject, default.binary, seconds, time.monotonic()
         clang = re.match(r"clang (\d+)", self.device.target.compiler)
@@ -112,7 +128,7 @@ class Lab:
             reference = default if leader.binary == default.binary else self.program(subject, leader.opts)
             self.sandbox.remember(subject, default, USUAL, DEFAULT_RUN_LIMIT_S)
         except ChildError as error:
-            raise Untunable(_why_untunable(error)) from None
+            raise self._blame(Untunable(_why_untunable(error))) from None
         try:
             self.sandbox.load(subject, program)
             with self.pool.paused():
@@ -120,9 +136,9 @@ class Lab:
                 ratio = self._ratio(subject, program, reference, first, limit_s)
             # Loose, since the default has rounding error of its own. Promotion makes the strict check.
             if (error_size := self.sandbox.error(subject, program, default, USUAL)) > MOST_ALLOWANCE:
-                return made(Outcome.WRONG, detail=_how_wrong(error_size))
+                return self._blame(made(Outcome.WRONG, detail=_how_wrong(error_size)))
         except ChildError as error:
-            return made(_outcome(error), detail=str(error))
+            return self._blame(made(_outcome(error), detail=str(error)))
         return made(Outcome.TIMED, ratio * leader.ratio)
 
     def verify(self, subject: Subject, opts: Opts, default_s: float) -> Trial | None:
@@ -133,9 +149,9 @@ class Lab:
             for case in self.sandbox.cases(subject):
                 self.pool.poll()
                 if wrong := self._check(subject, finalist, default, case, default_s):
-                    return Trial(opts, Outcome.WRONG, binary=finalist.binary, detail=wrong)
+                    return self._blame(Trial(opts, Outcome.WRONG, binary=finalist.binary, detail=wrong))
         except ChildError as error:
-            return Trial(opts, _outcome(error), detail=str(error))
+            return self._blame(Trial(opts, _outcome(error), detail=str(error)))
         return None
 
     def judge(self, subject: Subject, opts: Opts, holder: Opts | None, default_s: float) -> Result | Trial:
@@ -153,7 +169,25 @@ class Lab:
                 result = race(ours, theirs)
                 return replace(result, won=result.won and not self._loses_at_bounds(subject, *programs[:2]))
         except ChildError as error:
-            return Trial(opts, _outcome(error), detail=str(error))
+            return self._blame(Trial(opts, _outcome(error), detail=str(error)))
+
+    def time_together(self, subject: Subject, programs: Sequence[Program]) -> dict[str, float]:
+        """Each binary's median over interleaved rounds. One that fails is left out."""
+        running = {program.binary: program for program in programs}
+        times: dict[str, list[float]] = {binary: [] for binary in running}
+        with self.pool.paused():
+            for _ in range(_SIDE_BY_SIDE_ROUNDS):
+                for binary, program in list(running.items()):
+                    try:
+                        times[binary].append(self.sandbox.time(subject, program, DEFAULT_RUN_LIMIT_S))
+                    except ChildError:
+                        del running[binary], times[binary]
+        return {binary: statistics.median(samples) for binary, samples in times.items()}
+
+    def _blame(self, failure: T) -> T:
+        """A failure counts against a kernel only if the device is sound."""
+        self.check_device()
+        return failure
 
     def _ratio(self, subject: Subject, program: Program, leader: Program, first: float | None, limit: float) -> float:
         """The candidate's time over the leader's. The further apart they are, the fewer rounds it takes."""

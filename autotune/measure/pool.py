@@ -92,6 +92,10 @@ class Pool:
     def forget_candidates(self) -> None:
         self._results = {task: result for task, result in self._results.items() if not task.opts}
 
+    def forget_all(self) -> None:
+        self.poll()
+        self._results = {}
+
     def first_done(self, tasks: Collection[Task], timeout: float) -> Task | None:
         end = time.monotonic() + timeout
         self.poll()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 from autotune.compiler.devices import DeviceName
@@ -16,6 +17,10 @@ LOAD_LIMIT_S = 60.0
 _MEMORY_LIMIT = 2 << 30  # it starts afresh between kernels once it has held this much
 
 
+class DeviceSick(AutotuneError):
+    """The device does not open, or fails a known kernel. Nothing that it has just said can be trusted."""
+
+
 class Sandbox:
     def __init__(self, device: DeviceName | None) -> None:
         """`device` None is tinygrad's default device. Returns at once; `open` waits for the device."""
@@ -23,6 +28,7 @@ class Sandbox:
         self._child: Child | None = self._spawn()
         self._info: DeviceInfo | None = None
         self._subject: Subject | None = None
+        self.busy_s = 0.0
 
     def open(self) -> DeviceInfo:
         if self._child is None:
@@ -32,7 +38,7 @@ class Sandbox:
                 self._info = self._child.receive(OPEN_LIMIT_S)
             except ChildError as error:
                 self.close()
-                raise AutotuneError(explain_device_error(self._name, str(error))) from None
+                raise DeviceSick(explain_device_error(self._name, str(error))) from None
         return self._info
 
     def close(self) -> None:
@@ -43,7 +49,11 @@ class Sandbox:
     def self_test(self) -> None:
         self.open()
         assert self._child is not None
-        self._child.call("self_test", timeout=LOAD_LIMIT_S)
+        try:
+            self._child.call("self_test", timeout=LOAD_LIMIT_S)
+        except ChildError:
+            self.close()
+            raise
 
     def cases(self, subject: Subject) -> list[Case]:
         return self._call("cases", subject, timeout=LOAD_LIMIT_S)
@@ -78,6 +88,7 @@ class Sandbox:
         self._subject = subject
         self.open()
         assert self._child is not None
+        start = time.monotonic()
         try:
             return self._child.call(method, subject, *args, timeout=timeout)
         except ChildError as error:
@@ -85,3 +96,5 @@ class Sandbox:
             if not isinstance(error, Raised) or method in ("remember", "time"):
                 self.close()
             raise
+        finally:
+            self.busy_s += time.monotonic() - start

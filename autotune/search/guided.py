@@ -22,8 +22,10 @@ _THREAD_MATTERS, _ORDER_MATTERS = 0.3, 0.02  # the cost model overrates these: m
 _SURPRISE = 3e-4  # compilers are erratic, so the winner's neighbours keep some promise whatever is predicted
 
 
-def propose(problem: Problem, per_second: bool = True, descend: bool = True) -> Iterator[Proposal]:
-    """The two switches are for bench/ablation.py."""
+def propose(
+    problem: Problem, per_second: bool = True, descend: bool = True, starts: Sequence[Plan] = ()
+) -> Iterator[Proposal]:
+    """The switches, and further plans to start from, are for the comparisons in bench/."""
     history, space = problem.history, problem.space
     landscape = history.landscape
     pending = [plan for plan in map(space.plan, problem.pending) if plan is not None]
@@ -52,7 +54,7 @@ def propose(problem: Problem, per_second: bool = True, descend: bool = True) -> 
         for relative in problem.relatives
         for _, plan in relative.timed()[: _BEST_TRIALS if relative.same_target else 1]
     ]
-    score([*tiles.seeds(space), *(plan for _, plan in carried)])
+    score([*tiles.seeds(space), *starts, *(plan for _, plan in carried)])
 
     frontier = [plan for _, plan in history.timed()[:_BEST_TRIALS]]
     expanded: set[Plan] = set()
@@ -72,15 +74,21 @@ def propose(problem: Problem, per_second: bool = True, descend: bool = True) -> 
         tried = {tiles.tile_of(plan) for plan in (*pending, *(plan for _, plan in timed))}
         gains.update((tile, _ORDER_MATTERS * gains[tile]) for tile in tried if tile in gains)
     ranked = sorted(filter(problem.is_new, gains), key=key, reverse=True)
+    if not any(map(_uses_tensor_cores, (*pending, *(space.plan(trial.opts) or () for trial in history.trials)))):
+        # Against a poor default every candidate promises nearly all of its time, and the cheapest to lower would win.
+        ranked.sort(key=_uses_tensor_cores, reverse=True)
     twin = next((plan for relative, plan in carried if transfer.is_twin(relative.landscape, landscape)), None)
-    if (
-        twin is not None and twin in ranked
-    ):  # a measured winner of the same layer beats any prediction, so it takes the best one's place
+    if twin is not None and twin in ranked:
+        # A measured winner of the same layer beats any prediction, so it takes the best one's place.
         gains[twin] = max(map(rate, ranked)) * costs[twin]
         ranked.insert(0, ranked.pop(ranked.index(twin)))
     # The best of many predictions is too hopeful, and the more so each time that it has not come true.
     trust = (1 + history.trials_without_gain() / 4) ** -2
     return (Proposal(plan, trust * rate(plan)) for plan in ranked)
+
+
+def _uses_tensor_cores(plan: Plan) -> bool:
+    return bool(plan) and plan[0].op == "TC"
 
 
 def expected_saving(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ _OTHER_TARGET = 0.3  # added to the distance, so that of two twins the one on th
 class Library:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._anatomies: dict[Pair, Anatomy] = {}
+        self._anatomies: dict[Pair, Anatomy | None] = {}
         # A landscape remembers every plan that it has scored, so only a few are kept.
         self.landscape = functools.lru_cache(maxsize=32)(Landscape)
         self._outline = functools.lru_cache(maxsize=2 * _CONSIDERED)(Landscape)
@@ -30,11 +30,12 @@ class Library:
         return History(self.landscape(anatomy), trials, progress.default.default_s, same_target)
 
     def relatives(self, pair: Pair, device: str, own: Landscape) -> list[History]:
-        known, self._anatomies = self._anatomies, {}
-        distances = {}
-        for other in self._store.recently_searched(device, _CONSIDERED):
-            if other != pair and (anatomy := known.get(other) or self._store.anatomy(other)):
-                self._anatomies[other] = anatomy
+        searched, known = self._store.recently_searched(device, _CONSIDERED), self._anatomies
+        new = [other for other in searched if not known.get(other)]
+        known.update(zip(new, self._store.anatomies(new)))
+        self._anatomies, distances = {other: known[other] for other in searched}, {}
+        for other, anatomy in self._anatomies.items():
+            if other != pair and anatomy:
                 distance = transfer.distance(own, self._outline(anatomy))
                 distances[other] = distance + _OTHER_TARGET * (other.target != pair.target)
         nearest = [each for each in sorted(distances, key=distances.__getitem__) if distances[each] < _FARTHEST]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import socket
 import time
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from autotune import search
-from autotune.compiler.program import Subject
+from autotune.compiler.program import DeviceInfo, Subject
 from autotune.errors import FormatError
 from autotune.fleet import standing
 from autotune.fleet.lease import Lease
@@ -18,15 +19,16 @@ from autotune.fleet.schedule import Phase, Slice
 from autotune.fleet.submissions import Submissions
 from autotune.learn.model import History
 from autotune.measure.lab import Lab, Untunable
+from autotune.measure.sandbox import DeviceSick
 from autotune.metrics import WorkerMetrics
 from autotune.search.explorer import Explorer
 from autotune.search.problem import leader
 from autotune.store import Store
-from autotune.types import Entry, Opts, Outcome, Pair, Progress, Record, Submission, Trial, Verdict, show_opts
+from autotune.types import Anatomy, Entry, Opts, Outcome, Pair, Progress, Record, Submission, Trial, Verdict, show_opts
 from autotune.worker.library import Library
 
 _PROMOTE_EARLY = 0.7  # a smaller gain waits until the search ends, since a better one may yet replace it
-_KILLS_WORKERS = "two workers died while running it"
+_KILLS_WORKERS = "it took two workers down"
 log = logging.getLogger("autotune")
 
 
@@ -40,6 +42,30 @@ class Bench:
     library: Library
     metrics: WorkerMetrics
     stopping: Callable[[], bool]
+
+
+def default_record(
+    device: DeviceInfo, entry: Entry, anatomy: Anatomy, trial: Trial, seconds: float, now: float
+) -> Record:
+    return Record(
+        kernel=entry.kernel,
+        target=device.target.with_flags(entry.flags),
+        verdict=Verdict.UNSEARCHED,
+        opts=trial.opts,
+        default_s=seconds,
+        tuned_s=seconds,
+        flops=anatomy.flops,
+        label=entry.label,
+        shape=entry.shape,
+        host=socket.gethostname(),
+        driver=device.driver,
+        created=now,
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _caution_once(text: str) -> None:
+    log.getChild("cautions").warning("%s", text)  # `tune` prints these too, since its report does not
 
 
 class SliceRun:
@@ -76,23 +102,10 @@ class SliceRun:
         for index in self._piece.ahead:
             with contextlib.suppress(FormatError):  # its own slice will say so
                 lab.prepare(self._subject_of(self._submission.entries[index]))
-        if not self._lease.start("default"):
+        if not self._begin("default"):
             raise Untunable(f"its default failed: {_KILLS_WORKERS}")
         anatomy, trial, seconds = lab.baseline(self._subject)
-        default = Record(
-            kernel=entry.kernel,
-            target=lab.device.target.with_flags(entry.flags),
-            verdict=Verdict.UNSEARCHED,
-            opts=trial.opts,
-            default_s=seconds,
-            tuned_s=seconds,
-            flops=anatomy.flops,
-            label=entry.label,
-            shape=entry.shape,
-            host=socket.gethostname(),
-            driver=lab.device.driver,
-            created=self._progress.started,
-        )
+        default = default_record(lab.device, entry, anatomy, trial, seconds, self._progress.started)
         self._progress = replace(self._progress, default=default)
         self._lease.save(self._progress, trial, anatomy)
 
@@ -120,7 +133,10 @@ class SliceRun:
     def _explorer(self, pair: Pair, subject: Subject, history: History) -> Explorer:
         bench, how = self._bench, self._submission.search
         relatives = bench.library.relatives(pair, bench.lab.device.target.device, history.landscape)
-        return Explorer(bench.lab, subject, history, how, search.load(how.strategy), relatives)
+        checkpoint = bench.submissions.checkpoint(self._submission.id)
+        if caution := search.caution(how.strategy, checkpoint, bench.lab.device.target.device):
+            _caution_once(caution)
+        return Explorer(bench.lab, subject, history, how, search.load(how.strategy, checkpoint), relatives)
 
     def _compile_ahead(self, entry: Entry) -> None:
         pair = Pair.of(entry, self._bench.lab.device.target)
@@ -130,7 +146,7 @@ class SliceRun:
 
     def _try(self, explorer: Explorer, opts: Opts) -> None:
         start = time.monotonic()
-        if self._lease.start("trial", opts):
+        if self._begin("trial", opts):
             trial = explorer.measure(opts)
         else:
             explorer.trials.append(trial := Trial(opts, Outcome.CRASHED, detail=_KILLS_WORKERS))
@@ -145,7 +161,7 @@ class SliceRun:
         [(holder, expected)] = bench.store.records([self._pair])
         held = holder.opts if holder and holder.verdict is Verdict.TUNED else None
         if finalist.opts != held:
-            if self._lease.start("promotion", finalist.opts):
+            if self._begin("promotion", finalist.opts):
                 result = bench.lab.judge(self._subject, finalist.opts, held, default_s)
             else:
                 result = Trial(finalist.opts, Outcome.CRASHED, detail=_KILLS_WORKERS)
@@ -177,7 +193,19 @@ class SliceRun:
         )
         if self._bench.store.replace_record(record, expected, self._lease.token):
             log.info("%s: %.2fx with %s", self._name, 1 / ratio, show_opts(opts))
-            self._announce("record", saved=(holder.tuned_s / holder.default_s if holder else 1) - ratio)
+            saved = (holder.tuned_s / holder.default_s if holder else 1) - ratio
+            self._bench.store.count_saved(record.target.device, saved * default_s * self._entry.calls)
+            self._announce("record", saved=saved)
+
+    def _begin(self, what: str, opts: Opts = ()) -> bool:
+        """False if two workers began this run and never came back: it takes workers, or their devices, down."""
+        if (attempt := self._lease.start(what, opts)) == 2:
+            try:
+                self._bench.lab.check_device()  # only a device that was sound just before may be the second witness
+            except DeviceSick:
+                self._lease.retract()
+                raise
+        return attempt <= 2
 
     def _save(self, progress: Progress, trial: Trial | None = None) -> None:
         self._progress = progress

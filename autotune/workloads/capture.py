@@ -21,6 +21,7 @@ from autotune.compiler.devices import DeviceName
 from autotune.errors import AutotuneError, UsageError, one_line
 from autotune.processes import describe_exit, python_command
 from autotune.relay import Relay
+from autotune.settings import without_passwords
 from autotune.types import Sighting, Workload
 from autotune.workloads import recorder
 from autotune.workloads.models import ModelSpec
@@ -41,6 +42,7 @@ class Command:
 
     def __str__(self) -> str:
         text = " ".join(shlex.join(self.words).encode(errors="replace").decode().split())
+        text = without_passwords(text)  # it is stored, as the workload's name
         return text if len(text) <= 80 else f"{text[:77]}..."
 
 

@@ -5,9 +5,7 @@ import pytest
 
 from autotune import AutotuneError
 from autotune.fleet.connection import Connection
-from tests.support import RedisServer, free_port
-
-DUMMY = ("--model", "dummy")
+from tests.support import DUMMY, ROOT, RedisServer, free_port
 
 
 def one_line(result):
@@ -50,6 +48,14 @@ def one_line(result):
         (("worker", "--device", "CL:9"), 1, "device CL:9 does not open"),
         (("compare", *DUMMY, "--methods", "raw,luck"), 2, "unknown method 'luck'"),
         (("compare", *DUMMY, "--kernel", "1"), 2, "has kernels 0 to 0"),
+        (("submit", *DUMMY, "--priority", "0"), 2, "the priority must be a whole number from 1"),
+        (("submit", *DUMMY, "--strategy", "rl", "--checkpoint", __file__), 1, "not a whole safetensors file"),
+        (("submit", *DUMMY, "--checkpoint", ROOT / "autotune/learn/cpu_policy.safetensors"), 2, "with the strategy rl"),
+        (("policy", "evaluate", *DUMMY, "--checkpoint", "absent"), 1, "absent: No such file"),
+        (("policy", "train"), 2, "name what to learn from"),
+        (("policy", "train", *DUMMY, "--learning-rate", "fast"), 2, "learning_rate must be a number"),
+        (("policy", "train", *DUMMY, "-o", "no/such/policy"), 2, "there is no folder no/such"),
+        (("worker", "--device", "TPU:all"), 2, "unknown device 'TPU'"),
         (("tuen",), 2, "No such command"),
     ],
 )

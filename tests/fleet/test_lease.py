@@ -49,9 +49,25 @@ def test_two_orphaned_starts_mark_a_candidate_and_a_finished_one_does_not(store)
     held = lease(store)
     held.acquire()
     for _ in range(3):
-        assert held.start("trial", ())
+        assert held.start("trial", ()) == 1
         held.save(Progress(0.0))
-    assert [held.start("trial", TRIAL.opts) for _ in range(3)] == [True, True, False]
+    assert [held.start("trial", TRIAL.opts) for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_run_that_is_handed_back_leaves_no_mark(store):
+    held = lease(store)
+    held.acquire()
+    held.start("trial", ())
+    held.retract()
+    assert held.start("trial", ()) == 1
+
+
+def test_a_trial_that_is_sent_twice_is_stored_once(store):
+    held = lease(store)
+    held.acquire()
+    for _ in range(2):
+        held.save(Progress(0.0), TRIAL)
+    assert store.trials(PAIR) == [TRIAL]
 
 
 def test_a_record_is_replaced_only_by_one_who_saw_it(store):

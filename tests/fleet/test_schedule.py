@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from autotune.fleet.schedule import Phase, next_slices
+from autotune.fleet.schedule import Phase, major, next_slices
 from autotune.fleet.standing import Standing
 from autotune.types import Entry, Pair, Progress, Record, Search, Submission, Verdict
 from tests.support import HARDWARE
@@ -28,7 +28,12 @@ def test_the_kernel_with_the_most_to_gain_goes_first_and_a_minor_one_never():
 
 
 def test_many_small_kernels_matter_together():
-    assert len(plan(*(kernel(index, 0.001) for index in range(500)))) >= 495
+    assert len(major([kernel(index, 0.001) for index in range(500)])) >= 495
+
+
+def test_many_workers_share_the_budget_rather_than_overrun_it():
+    slices = next_slices(SUBMISSION, 0.0, 1, [kernel(index, 0.001, leased=index < 10) for index in range(500)], 64)
+    assert len(slices) == 50 and {(each.seconds, each.ahead) for each in slices} == {(1.0, ())}
 
 
 def test_leased_settled_failed_and_exhausted_kernels_get_no_slice():

@@ -28,7 +28,7 @@ def _block(values: Values, batch: int, context: int) -> Callable[[Tensor, int | 
         cache[:, :, :, start : start + tokens].assign(Tensor.stack(rotate_pairs(k, turns), v)).realize()
         keys, seen = (cache[index, :, :, : start + tokens] for index in range(2))
         attended = rotate_pairs(q, turns).scaled_dot_product_attention(
-            keys, seen, is_causal=tokens != 1, enable_gqa=True
+            keys, seen, is_causal=bool(tokens != 1), enable_gqa=True
         )
         x = x + mix(attended.transpose(1, 2).reshape(x.shape))
         normed = mlp_norm(x)

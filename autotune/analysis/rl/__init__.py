@@ -1,0 +1,1 @@
+"""The policy on real kernels: the Gymnasium environment, training and evaluation."""

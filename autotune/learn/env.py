@@ -1,0 +1,13 @@
+"""Registers the Gymnasium environment: `gymnasium.make("autotune.learn.env:autotune/KernelOpt-v0", workload=...)`."""
+
+from __future__ import annotations
+
+from autotune.errors import AutotuneError
+
+try:
+    import gymnasium
+except ModuleNotFoundError:
+    raise AutotuneError("the environment needs Gymnasium; run: pip install gymnasium") from None
+
+# By name, since the class captures workloads and reads the store, which lie above this package.
+gymnasium.register("autotune/KernelOpt-v0", entry_point="autotune.analysis.rl.environment:KernelOpt")

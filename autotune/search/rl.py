@@ -1,0 +1,36 @@
+"""A trained policy: its greedy rollout first, then sampled ones."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from autotune.learn import policy as policies
+from autotune.learn.actions import Observer
+from autotune.learn.space import Plan
+from autotune.search.problem import Problem, Proposal
+from autotune.search.tiles import tile_of
+
+_DRAWS = 8
+_TEMPERATURES = (1, 1, 1, 1.5, 1.5, 2, 2, 3, 3, 4, 6, 8, 16, 64)  # hotter, as its favourites are used up
+_observer = functools.lru_cache(maxsize=16)(Observer)
+
+
+def propose(problem: Problem, checkpoint: bytes = b"") -> Iterator[Proposal]:
+    """With no checkpoint, the shipped policy."""
+    tried = (*(trial.opts for trial in problem.history.trials), *problem.pending)
+    tiles = {tile_of(plan) for plan in map(problem.space.plan, tried) if plan is not None}
+    for plan in _rollouts(problem, policies.load(checkpoint)):
+        # The same opts in another order are nearly always the same code.
+        if tile_of(plan) not in tiles and problem.is_new(plan):
+            tiles.add(tile_of(plan))
+            yield problem.in_turn(plan)
+
+
+def _rollouts(problem: Problem, policy: policies.Policy) -> Iterator[Plan]:
+    observer, rng = _observer(problem.space.anatomy), np.random.default_rng(problem.rng().getrandbits(64))
+    yield from policy.roll_out([observer])[0]
+    for temperature in _TEMPERATURES:
+        yield from policy.roll_out([observer] * _DRAWS, rng, temperature)[0]

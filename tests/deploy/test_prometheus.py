@@ -1,0 +1,72 @@
+"""The shipped config, rules and dashboard, against a real Prometheus that scrapes a real run."""
+
+import json
+import math
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+
+from tests.support import DUMMY, ROOT, eventually, fetch, free_port, program, scrape
+
+CONFIG = ROOT / "deploy" / "prometheus"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [("check", "config", CONFIG / "prometheus.yml"), ("test", "rules", Path(__file__).with_name("alerts_test.yml"))],
+)
+def test_promtool(words):
+    done = subprocess.run(["promtool", *words], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.fixture
+def query(server, cli, tmp_path):
+    exporter, web, folder = free_port(), free_port(), shutil.copytree(CONFIG, tmp_path / "prometheus")
+    cli.start("exporter", "--port", exporter)
+    text = (folder / "prometheus.yml").read_text().replace("exporter:9470", f"127.0.0.1:{exporter}")
+    (folder / "prometheus.yml").write_text(text.replace("10s", "1s"))
+    command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+    with subprocess.Popen([*command, f"--web.listen-address=127.0.0.1:{web}"], cwd=folder) as prometheus:
+
+        def values(expression):
+            reply = fetch(web, f"/api/v1/query?{urlencode({'query': expression})}")
+            found = [float(each["value"][1]) for each in json.loads(reply)["data"]["result"]] if reply else []
+            return [value for value in found if not math.isnan(value)]
+
+        yield values
+        prometheus.kill()
+
+
+def test_every_dashboard_query_returns_data(query, cli):
+    app = program("layer.py")
+    cli.start("worker", "--metrics-port", free_port())
+    eventually(lambda: query('up{job="autotune-workers", card="CPU"} == 1'))  # found through service discovery
+    cli("submit", "--budget", "4s", "--wait", "--", *app)
+    cli.run(*app)
+    eventually(lambda: query('autotune_lookups_total{result="hit"}') == [2])
+    assert query("autotune_records") == [2] and query("autotune_model_seconds_saved_total > 0")
+
+    dashboard = json.loads((ROOT / "deploy/grafana/dashboards/throughput.json").read_text())
+    queries = [re.sub(r"\$__\w+", "5m", each["expr"]) for panel in dashboard["panels"] for each in panel["targets"]]
+    alerted = set(re.findall(r"autotune_\w+", (CONFIG / "alerts.yml").read_text()))
+    assert len(queries) > 15 and [each for each in (*queries, *alerted) if not query(each)] == []
+
+
+def test_the_exporter_sees_a_queue_with_no_worker_and_outlives_redis(server, cli):
+    port = free_port()
+    cli.start("exporter", "--port", port)
+    submission = cli("submit", *DUMMY, "--device", "AMD").stdout.strip()
+    server.client.hset("autotune:1:lookups", "hit:anything-at-all", 1)
+    series = eventually(lambda: scrape(port))
+    assert series['autotune_submissions{device="AMD",state="waiting"}'] == 1
+    assert series['autotune_submission_wait_seconds{device="AMD"}'] > 0
+    assert submission not in str(series) and "anything" not in str(series)
+    server.stop()
+    assert scrape(port) == {"autotune_redis_up": 0}
+    server.start()
+    assert scrape(port).keys() == series.keys()

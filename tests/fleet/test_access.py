@@ -1,0 +1,141 @@
+"""Passwords, roles, TLS and Sentinel, each on servers that the test starts."""
+
+import contextlib
+import subprocess
+from pathlib import Path
+
+import pytest
+import redis
+
+from autotune import keys, settings
+from autotune.errors import UsageError
+from autotune.fleet import presence
+from autotune.store import Store
+from tests.support import DUMMY, ROOT, RedisServer, eventually, fetch, free_port, processes_of, program
+
+SECRET = "s3cret"
+
+
+@pytest.fixture
+def role(tmp_path):
+    """Each role's URL, on a server started as docker-compose.yml starts it."""
+    passwords = {f"{name}_PASSWORD": f"{SECRET}-{name.lower()}" for name in ("READER", "PRODUCER", "WORKER")}
+    passwords["REDIS_PASSWORD"] = f"{SECRET}-default"
+    with RedisServer(tmp_path / "server", command=("sh", ROOT / "deploy/redis/start.sh"), env=passwords) as server:
+        yield lambda name: f"redis://{name}:{SECRET}-{name}@127.0.0.1:{server.port}"
+
+
+def test_each_role_can_do_its_job_and_no_password_shows(role, cli, home):
+    admin, app = redis.Redis.from_url(role("default")), program("layer.py")
+    ports, env = [free_port(), free_port()], {name: {"AUTOTUNE_REDIS_URL": role(name)} for name in ("worker", "reader")}
+    worker = cli.start("worker", "--device", "CPU:all", "-v", "--metrics-port", ports[0], env=env["worker"])
+    exporter = cli.start("exporter", "--port", ports[1], env=env["reader"])
+    eventually(lambda: presence.workers(Store(admin)))
+    said = [cli("submit", "--redis", role("producer"), "--budget", "1s", "--wait", "--", *app, role("reader"))]
+    said += [
+        cli.run(*app, env=env["reader"]),
+        *(cli(*words, env=env["reader"]) for words in (["status"], ["store", "ls"])),
+    ]
+    assert said[1].stats["hits"] == 2 == int(admin.hget(keys.LOOKUPS, "hit:CPU"))
+    assert [entry for entry in admin.acl_log() if entry["object"] != "client|list"] == []
+
+    shown = [fetch(port, "/metrics") for port in ports] + [fetch(ports[1], "/discovery")]
+    assert all(shown) and 'autotune_records{device="CPU"} 2.0' in shown[1]
+    for pid in processes_of(home):
+        with contextlib.suppress(OSError):
+            shown.append(Path(f"/proc/{pid}/cmdline").read_text())
+    for process in (worker, exporter):
+        process.terminate()
+        shown += process.communicate(timeout=15)
+        assert process.returncode == 0
+    assert SECRET not in "".join([*shown, *(each.stdout + each.stderr for each in said)])
+
+
+@pytest.mark.parametrize("name", ["reader", "producer"])
+def test_only_a_worker_can_write_a_record(role, name):
+    client, record = redis.Redis.from_url(role(name)), keys.records("k")
+    redis.Redis.from_url(role("worker")).hset(record, "target", "opts")
+    attempts = [("HSET", record, "t", "x"), ("HINCRBY", record, "t", 1), ("DEL", record), ("EXPIRE", record, 1)]
+    attempts += [
+        ("RENAME", keys.LOOKUPS, record),
+        ("EVAL", "return 1", 0),
+        ("FLUSHALL",),
+        ("CONFIG", "SET", "save", ""),
+    ]
+    for attempt in attempts:
+        with pytest.raises(redis.exceptions.NoPermissionError):
+            client.execute_command(*attempt)
+    assert client.hgetall(record) == {b"target": b"opts"}
+
+
+def test_a_reader_that_submits_is_told_why_it_cannot(role, cli):
+    error = cli("submit", *DUMMY, "--redis", role("reader"), code=1).stderr
+    assert "does not let this user do that" in error and SECRET not in error
+
+
+def test_tls(tmp_path, cli):
+    certificate, key, port = tmp_path / "certificate.pem", tmp_path / "key.pem", free_port()
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test", "-days", "1"]
+    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*request, *names, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    options = ("--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no")
+    with RedisServer(tmp_path / "server", *options, "--requirepass", SECRET):
+        url = f"rediss://:{SECRET}@127.0.0.1:{port}"
+        assert "certificate verify failed" in cli("status", "--redis", url, code=1).stderr
+        tune_and_run(cli, f"{url}?ssl_ca_certs={certificate}")
+
+
+def tune_and_run(cli, url, meanwhile=lambda: None):
+    env, app = {"AUTOTUNE_REDIS_URL": url}, program("layer.py")
+    cli.start("worker", env=env)
+    waiting = cli.start("submit", "--budget", "3s", "--wait", "--", *app, env=env)
+    waiting.stdout.readline()
+    meanwhile()
+    errors = waiting.communicate(timeout=120)[1]
+    assert waiting.returncode == 0, errors
+    assert cli.run(*app, env=env).stats["hits"] == 2
+
+
+def test_sentinel_carries_a_search_through_a_failover(tmp_path, cli):
+    guarded, config = (
+        ("--requirepass", SECRET, "--masterauth", SECRET, "--repl-diskless-sync-delay", 0),
+        tmp_path / "s.conf",
+    )
+    with contextlib.ExitStack() as stack:
+        master = stack.enter_context(RedisServer(tmp_path / "a", *guarded))
+        replica = stack.enter_context(RedisServer(tmp_path / "b", *guarded, "--replicaof", "127.0.0.1", master.port))
+        copy = redis.Redis("127.0.0.1", replica.port, password=SECRET)
+        eventually(lambda: copy.info()["master_link_status"] == "up")
+        lines = (
+            f"monitor farm 127.0.0.1 {master.port} 1",
+            f"auth-pass farm {SECRET}",
+            "down-after-milliseconds farm 1000",
+        )
+        config.write_text("".join(f"sentinel {line}\n" for line in lines) + "requirepass watch\n")
+        sentinel = stack.enter_context(RedisServer(tmp_path / "c", command=("redis-server", config, "--sentinel")))
+
+        def fail_over():
+            eventually(lambda: copy.keys(f"{keys.PREFIX}trials:*"))
+            master.stop()
+
+        hosts = f"127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}"
+        tune_and_run(cli, f"redis+sentinel://:{SECRET}@{hosts}/farm?sentinel_password=watch", fail_over)
+        assert copy.info()["role"] == "master"
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        f"redis://user:{SECRET}",
+        f"redis://:{SECRET}@host:port",
+        f"redis://:{SECRET}/more@host",
+        f"redis://:{SECRET}#more@host",
+        f"redis+sentinel://:{SECRET}@host",
+        f"redis+sentinel://host,/farm?sentinel_password={SECRET}",
+        f":{SECRET}@host",
+    ],
+)
+def test_a_malformed_url_does_not_show_its_password(url):
+    with pytest.raises(UsageError, match="malformed Redis URL") as caught:
+        settings.redis_url(url)
+    assert SECRET not in str(caught.value)

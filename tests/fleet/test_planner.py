@@ -1,0 +1,66 @@
+"""Turns and retention, on a real Redis, with the slices' time charged by hand."""
+
+from collections import Counter
+
+import pytest
+
+from autotune import keys, wire
+from autotune.fleet.jobs import Msgpack
+from autotune.fleet.lease import Lease
+from autotune.fleet.planner import Planner
+from autotune.fleet.schedule import Slice
+from autotune.fleet.submissions import Submissions
+from autotune.producer import enqueue
+from autotune.types import Anatomy, Entry, Outcome, Pair, Progress, Record, Search, Terms, Trial, Verdict, Workload
+from tests.support import HARDWARE
+
+
+def submit(store, name, priority=1):
+    workload = Workload(name, (Entry(name, 1, "", ""),), ())
+    return enqueue(store, workload, None, Terms(Search(), 1e6, priority=priority))
+
+
+def serve(store, slices):
+    """How many of the next slices each submission gets, when each takes a second."""
+    planner, served = Planner(store, Submissions(store), HARDWARE), Counter()
+    for _ in range(slices):
+        planner.plan()
+        job = planner.queue.fetch_job(planner.queue.pop_job_id())
+        submission = Submissions(store).get(wire.unpack(Slice, Msgpack.loads(job.data)[2][0]).submission)
+        default = Record(submission.name, HARDWARE, Verdict.UNSEARCHED, (), 1.0, 1.0)
+        lease = Lease(store, default.pair, HARDWARE, (submission.id,))
+        lease.acquire()
+        lease.save(Progress(store.now(), default), Trial((), Outcome.TIMED, 1.0), Anatomy((), ()))
+        lease.release()
+        store.redis.hincrbyfloat(keys.ledger(submission.id), f"{HARDWARE.key}:spent", 1)
+        served[submission.name] += 1
+    return served
+
+
+def test_submissions_share_the_fleet_in_proportion_to_their_priorities(store):
+    for name, priority in (("a", 1), ("b", 1), ("urgent", 4)):
+        submit(store, name, priority)
+    assert serve(store, 60) == pytest.approx({"a": 10, "b": 10, "urgent": 40}, abs=1)
+
+
+def test_a_newcomer_neither_waits_for_a_long_submission_nor_starves_it(store):
+    submit(store, "long")
+    serve(store, 30)
+    submit(store, "new")
+    assert serve(store, 10) == pytest.approx({"long": 5, "new": 5}, abs=1)
+
+
+def test_trials_and_ended_submissions_expire_and_records_do_not(store):
+    submissions, (first, second) = Submissions(store), (submit(store, name) for name in "ab")
+    serve(store, 2)
+    pair = Pair("a", HARDWARE.key)
+    store.replace_record(store.progress([pair])[0].default, b"")
+    assert store.redis.ttl(keys.submission(first)) == -1
+    submissions.finish(first, HARDWARE)
+    days = [store.redis.ttl(name) / 86400 for name in (keys.trials(pair), keys.submission(first), keys.ledger(first))]
+    assert days == pytest.approx([30, 7, 7], abs=0.01)
+    assert store.redis.ttl(keys.records("a")) == -1
+
+    store.redis.delete(keys.submission(first))
+    submissions.finish(second, HARDWARE)
+    assert store.redis.sunion(keys.SUBMISSIONS, keys.closed(HARDWARE.key)) == {second.encode()}

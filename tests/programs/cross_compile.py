@@ -1,0 +1,36 @@
+"""Compile guided's first picks for the card that DEV names, for a half and a float matmul. Nothing is run."""
+
+import itertools
+import json
+import pickle
+
+from tinygrad import Device, Tensor, dtypes
+
+from autotune.compiler import capture
+from autotune.compiler.lowering import Lowerer
+from autotune.compiler.program import Subject
+from autotune.learn.model import History, Landscape
+from autotune.search import guided
+from autotune.search.problem import Problem
+from autotune.types import Kernel, Outcome, Search, Trial
+
+lowerer, found = Lowerer(), []
+lowerer.use("NULL", pickle.dumps(Device["NULL"].renderer))
+for dtype in (dtypes.half, dtypes.float):
+    x = Tensor.empty(512, 1024, dtype=dtype) @ Tensor.empty(768, 1024, dtype=dtype).T
+    subject = Subject(Kernel(capture.of_tensors([x])[0].data))
+    problem = Problem(History(Landscape(lowerer.anatomy(subject)), [Trial((), Outcome.TIMED, 1.0)], 1e-2), Search())
+    programs = [
+        lowerer.lower(subject, problem.space.opts(p.plan)) for p in itertools.islice(guided.propose(problem), 2)
+    ]
+    found.append(
+        [
+            {
+                "ops": [opt.op for opt in p.opts],
+                "source": p.source,
+                "binary_bytes": len(pickle.loads(p.payload).src[3].arg),
+            }
+            for p in programs
+        ]
+    )
+print(json.dumps(found))
