@@ -7,6 +7,7 @@ import json
 import shutil
 
 import msgpack
+import pytest
 from tinygrad import Tensor
 
 from autotune import archive, wire
