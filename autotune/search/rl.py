@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,6 +13,7 @@ from autotune.learn.actions import Observer
 from autotune.learn.space import Plan
 from autotune.search.problem import Problem, Proposal
 from autotune.search.tiles import tile_of
+from autotune.types import Outcome
 
 _DRAWS = 8
 _TEMPERATURES = (1, 1, 1, 1.5, 1.5, 2, 2, 3, 3, 4, 6, 8, 16, 64)  # hotter, as its favourites are used up
@@ -32,5 +34,7 @@ def propose(problem: Problem, checkpoint: bytes = b"") -> Iterator[Proposal]:
 def _rollouts(problem: Problem, policy: policies.Policy) -> Iterator[Plan]:
     observer, rng = _observer(problem.space.anatomy), np.random.default_rng(problem.rng().getrandbits(64))
     yield from policy.roll_out([observer])[0]
-    for temperature in _TEMPERATURES:
+    # Where its favourites keep failing, as on a device that it was not trained for, it looks further afield.
+    failures = itertools.takewhile(lambda trial: trial.outcome is not Outcome.TIMED, reversed(problem.history.trials))
+    for temperature in _TEMPERATURES[min(len(list(failures)), len(_TEMPERATURES) - 2) :]:
         yield from policy.roll_out([observer] * _DRAWS, rng, temperature)[0]

@@ -23,8 +23,8 @@ def submission(store):
     record = Record("k", HARDWARE, Verdict.TUNED, (Opt(HOSTILE),), 4.0, 1.0)
     lease = Lease(store, record.pair, HARDWARE, [made.id])
     lease.acquire()
-    for outcome in (Outcome.WRONG, Outcome.WRONG, Outcome.TIMED_OUT):
-        lease.save(Progress(made.created), Trial((), outcome))
+    for axis, outcome in enumerate((Outcome.WRONG, Outcome.WRONG, Outcome.TIMED_OUT)):
+        lease.save(Progress(made.created), Trial((Opt("UPCAST", axis, 4),), outcome))
     store.replace_record(record, b"")
     for spent_s, saved in [(3, 0.5), (7, 0.25)]:
         submissions.announce(made.id, "record", HARDWARE, "k", spent_s=spent_s, saved=saved)

@@ -1,4 +1,4 @@
-"""Compile guided's first picks for the card that DEV names, for a half and a float matmul. Nothing is run."""
+"""Compile guided's first picks for the card that DEV names, for a half and an integer matmul. Nothing is run."""
 
 import itertools
 import json
@@ -16,7 +16,7 @@ from autotune.types import Kernel, Outcome, Search, Trial
 
 lowerer, found = Lowerer(), []
 lowerer.use("NULL", pickle.dumps(Device["NULL"].renderer))
-for dtype in (dtypes.half, dtypes.float):
+for dtype in (dtypes.half, dtypes.int):
     x = Tensor.empty(512, 1024, dtype=dtype) @ Tensor.empty(768, 1024, dtype=dtype).T
     subject = Subject(Kernel(capture.of_tensors([x])[0].data))
     problem = Problem(History(Landscape(lowerer.anatomy(subject)), [Trial((), Outcome.TIMED, 1.0)], 1e-2), Search())
