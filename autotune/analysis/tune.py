@@ -53,9 +53,10 @@ def capture_for(
         if runs_kernels and not info.on_host_cores:
             lab.sandbox.close()  # some drivers let only one process open the card, and the program wants it
     sighted: deque[Sighting] = deque(maxlen=_MOST_COMPILED_EARLY)
+    its_cores = lab.pool.size // 2  # everything waits for the program, so the pool leaves it half of the cores
 
     async def get() -> Workload:
-        return source if isinstance(source, Workload) else await capture(source, device, sighted.append)
+        return source if isinstance(source, Workload) else await capture(source, device, sighted.append, its_cores)
 
     async def work() -> Workload:
         capturing = asyncio.create_task(get())
@@ -65,7 +66,7 @@ def capture_for(
         if not lab.was_opened:
             lab.open()
         while not (await asyncio.wait([capturing], timeout=0.02))[0]:
-            while sighted:
+            while sighted and lab.pool.idle > its_cores:
                 seen = sighted.popleft()
                 lab.compile_default(Subject(Kernel(seen.data), seen.flags))
             lab.pool.poll()

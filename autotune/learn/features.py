@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from math import log2
 
 from autotune.learn.space import OUTPUT_KINDS, Loop, Nest
@@ -32,7 +33,48 @@ def work(anatomy: Anatomy) -> float:
     return max(anatomy.flops, float(math.prod(axis.size for axis in anatomy.axes if axis.kind != "REDUCE")))
 
 
+def side_by_side(anatomy: Anatomy) -> list[set[int]]:
+    """The reduced axes, in groups that share no load. Such sums run one after the other, as in a gated layer."""
+    groups: list[set[int]] = []
+    for access in anatomy.accesses:
+        if axes := {at for at, axis in enumerate(anatomy.axes) if axis.kind == "REDUCE" and access.strides[at]}:
+            groups = [*(each for each in groups if not each & axes), axes.union(*(g for g in groups if g & axes))]
+    return groups
+
+
+def _alone(anatomy: Anatomy, others: set[int], sums: int) -> Anatomy:
+    """The kernel with only one of its sums."""
+    return replace(
+        anatomy,
+        axes=tuple(replace(axis, size=1) if at in others else axis for at, axis in enumerate(anatomy.axes)),
+        accesses=tuple(each for each in anatomy.accesses if not any(each.strides[at] for at in others)),
+        inner_ops=anatomy.inner_ops // sums,
+        flops=anatomy.flops / sums,
+        extra_work=tuple(each for each in anatomy.extra_work if not any(each[0][at] for at in others)),
+    )
+
+
 class Features:
+    """A kernel of several sums in a row is described by the mean of what each would be alone."""
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        groups = side_by_side(anatomy)
+        others = [set().union(*groups) - group for group in groups] if len(groups) > 1 else []
+        self._parts = [(each, _Sum(_alone(anatomy, each, len(groups)))) for each in others] or [(set(), _Sum(anatomy))]
+        first = self._parts[0][1]
+        self.kernel, self.store, self.operands = first.kernel, first.store, first.operands
+
+    def of(self, nest: Nest) -> list[float]:
+        if len(self._parts) == 1:
+            return self._parts[0][1].of(nest)
+        rows = [
+            part.of(nest._replace(loops=tuple(loop for loop in nest.loops if loop.origin not in others)))
+            for others, part in self._parts
+        ]
+        return [sum(column) / len(rows) for column in zip(*rows)]
+
+
+class _Sum:
     def __init__(self, anatomy: Anatomy) -> None:
         self._anatomy = anatomy
         loads = [access for access in anatomy.accesses if not access.store]

@@ -59,6 +59,10 @@ class Pool:
             child.kill()
         self._idle, self._busy = [], {}
 
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
     def has_room(self) -> bool:
         """Whether a process would have nothing to do when it next finishes."""
         self.poll()

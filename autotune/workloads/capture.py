@@ -50,12 +50,17 @@ Source = ModelSpec | OnnxFile | Command
 
 
 async def capture(
-    source: Source | Sequence[Tensor], device: DeviceName | None, on_new: Callable[[Sighting], None] = lambda seen: None
+    source: Source | Sequence[Tensor],
+    device: DeviceName | None,
+    on_new: Callable[[Sighting], None] = lambda seen: None,
+    cores: int | None = None,
 ) -> Workload:
-    """`on_new` hears of each kernel as it is first seen, from another thread."""
+    """`on_new` hears of each kernel as it is first seen, from another thread. A program compiles on `cores`."""
     tally = Tally(on_new)
     await asyncio.to_thread(version.require_supported)
     on_device = {"DEV": device.dev, recorder.DEVICE_VARIABLE: device.kind} if device else {}
+    if cores is not None and "PARALLEL" not in os.environ:
+        on_device["PARALLEL"] = str(cores if cores > 1 else 0)  # a pool of one would only add its start-up
     if isinstance(source, ModelSpec):
         # The device's name can change a few kernels. CPU's limits are the strictest, so its kernels run anywhere.
         named = {"DEV": device.kind if device else os.environ.get("DEV") or "CPU"}
