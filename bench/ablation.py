@@ -78,9 +78,10 @@ def play(variant: Variant, kernel: Trials, seconds: float) -> None:
 def main(kernels: int, seconds: float) -> None:
     variants = [
         Variant("guided"),
-        Variant("without the shipped ranker", learned=False),
+        Variant("without the ranker or the policy", learned=False),
+        Variant("without the policy's pick", functools.partial(guided.propose, ask_policy=False)),
         Variant("without transfer", transfers=False),
-        Variant("by gain, not gain per second", functools.partial(guided.propose, per_second=False)),
+        Variant("by gain, not gain per second", functools.partial(guided.propose, overhead_s=1e6)),
         Variant("without local descent", functools.partial(guided.propose, descend=False)),
         Variant("with one lowering process", lowering_processes=1),
         *(Variant(name, search.load(name)) for name in ("mcts", "beam", "random")),

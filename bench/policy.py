@@ -7,7 +7,6 @@ Winners are verified, then timed again, interleaved with the default, which a me
 from __future__ import annotations
 
 import functools
-import itertools
 import json
 import math
 import statistics
@@ -27,7 +26,7 @@ from autotune.learn import policy
 from autotune.learn.model import History
 from autotune.learn.space import Plan
 from autotune.measure.lab import Lab
-from autotune.search import guided, rl, tiles
+from autotune.search import guided, tiles
 from autotune.search.problem import Problem, Proposal, Strategy, leader
 from autotune.types import Opts, Search, Trial
 from autotune.workloads.capture import Command
@@ -43,15 +42,11 @@ TILES = ((4, 4), (4, 8), (8, 4), (2, 16))  # along the largest other output axis
 def ranker_alone(problem: Problem) -> Iterator[Proposal]:
     """guided's candidates in the order of the shipped ranker's predictions, which no trial corrects."""
     fresh = Problem(replace(problem.history, trials=problem.history.trials[:1]), problem.search)
-    plans = [proposal.plan for proposal in guided.propose(fresh, per_second=False)]
+    plans = [proposal.plan for proposal in guided.propose(fresh, overhead_s=1e6)]
     guesses = problem.history.landscape.describe(plans)[0]
     tried = {tiles.tile_of(problem.space.plan(trial.opts) or ()) for trial in problem.history.trials}
     ranked = (plans[at] for at in np.argsort(guesses, kind="stable"))
     return (problem.in_turn(plan) for plan in ranked if problem.is_new(plan) and tiles.tile_of(plan) not in tried)
-
-
-def guided_with_policy(problem: Problem) -> Iterator[Proposal]:
-    return guided.propose(problem, starts=[proposal.plan for proposal in itertools.islice(rl.propose(problem), 8)])
 
 
 def fixed_tile(sizes: tuple[int, int], problem: Problem) -> Iterator[Proposal]:
@@ -70,7 +65,7 @@ METHODS: dict[str, Strategy] = {
     "random": search.load("random"),
     "ranker alone": ranker_alone,
     "guided": guided.propose,
-    "guided with rl's proposals": guided_with_policy,
+    "guided without the policy": functools.partial(guided.propose, ask_policy=False),
     **{f"tile {a}x{b}": functools.partial(fixed_tile, (a, b)) for a, b in TILES},
 }
 

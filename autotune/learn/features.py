@@ -33,6 +33,12 @@ def work(anatomy: Anatomy) -> float:
     return max(anatomy.flops, float(math.prod(axis.size for axis in anatomy.axes if axis.kind != "REDUCE")))
 
 
+def extra_work(anatomy: Anatomy, nest: Nest) -> int:
+    """The operations of one tile beyond its multiplies and adds, with an exponential and the like spelled out."""
+    tiled = [loop for loop in nest.loops if loop.kind in ("UPCAST", "UNROLL") and loop.origin >= 0]
+    return sum(cost * _size([loop for loop in tiled if varies[loop.origin]]) for varies, cost in anatomy.extra_work)
+
+
 def side_by_side(anatomy: Anatomy) -> list[set[int]]:
     """The reduced axes, in groups that share no load. Such sums run one after the other, as in a gated layer."""
     groups: list[set[int]] = []
@@ -55,7 +61,7 @@ def _alone(anatomy: Anatomy, others: set[int], sums: int) -> Anatomy:
 
 
 class Features:
-    """A kernel of several sums in a row is described by the mean of what each would be alone."""
+    """A kernel of several sums in a row is described by what each would be alone."""
 
     def __init__(self, anatomy: Anatomy) -> None:
         groups = side_by_side(anatomy)
@@ -63,15 +69,21 @@ class Features:
         self._parts = [(each, _Sum(_alone(anatomy, each, len(groups)))) for each in others] or [(set(), _Sum(anatomy))]
         first = self._parts[0][1]
         self.kernel, self.store, self.operands = first.kernel, first.store, first.operands
+        self.shares = [part.volume / sum(each.volume for _, each in self._parts) for _, part in self._parts]
+
+    def nests(self, nest: Nest) -> list[Nest]:
+        """The loops of each sum."""
+        return [
+            nest._replace(loops=tuple(loop for loop in nest.loops if loop.origin not in others)) if others else nest
+            for others, _ in self._parts
+        ]
+
+    def of_each(self, nest: Nest) -> list[list[float]]:
+        return [part.of(own) for (_, part), own in zip(self._parts, self.nests(nest))]
 
     def of(self, nest: Nest) -> list[float]:
-        if len(self._parts) == 1:
-            return self._parts[0][1].of(nest)
-        rows = [
-            part.of(nest._replace(loops=tuple(loop for loop in nest.loops if loop.origin not in others)))
-            for others, part in self._parts
-        ]
-        return [sum(column) / len(rows) for column in zip(*rows)]
+        rows = self.of_each(nest)
+        return rows[0] if len(rows) == 1 else [sum(column) / len(rows) for column in zip(*rows)]
 
 
 class _Sum:
@@ -86,7 +98,7 @@ class _Sum:
         contiguous = [axis for axis, stride in enumerate(self.store.strides) if stride == 1]
         self.operands = sorted(largest, key=lambda access: not any(access.strides[axis] for axis in contiguous))
         touched = sum(self._elements(access) * access.itemsize for access in anatomy.accesses)
-        self._volume = math.prod(axis.size for axis in anatomy.axes)
+        self.volume = math.prod(axis.size for axis in anatomy.axes)
         self.kernel = [
             log2(work(anatomy)),
             log2(work(anatomy) / max(touched, 1)),
@@ -110,9 +122,6 @@ class _Sum:
         upcast, unroll = _size(upcasts), _size(unrolls)
         store = self.store.strides
         store_run = _run(store, upcasts)
-        extra = sum(
-            cost * _size([lo for lo in tiled if varies[lo.origin]]) for varies, cost in self._anatomy.extra_work
-        )
         row = [
             *self.kernel,
             self._anatomy.clang or 19,
@@ -128,7 +137,7 @@ class _Sum:
             log2(_size(reduces)),
             len(reduces),
             log2(1e-3 + sum(_loads(access.strides, tiled) for access in self._loads) / (upcast * unroll)),
-            log2(1e-2 + extra / (upcast * unroll)),
+            log2(1e-2 + extra_work(self._anatomy, nest) / (upcast * unroll)),
             log2(1 + sum(_cache_ways(access, tiled) for access in self._loads)),
             log2(store_run),
             log2(store_run / _vectors(store_run)),
@@ -136,7 +145,7 @@ class _Sum:
             log2(upcast / store_run),
             log2(_size(threads)),
             sum(loop.origin < threads[0].origin for loop in outputs) if threads else -1,
-            log2(max(1, _size(nest.loops) / self._volume)) if nest.tensor_core < 0 else 0,
+            log2(max(1, _size(nest.loops) / self.volume)) if nest.tensor_core < 0 else 0,
             log2(nest.product("WARP", "LOCAL")),
             log2(nest.product("GROUP_REDUCE")),
             log2(nest.product("GLOBAL") * nest.workgroup),

@@ -51,9 +51,10 @@ class Landscape:
     def describe(self, plans: Sequence[Plan]) -> tuple[np.ndarray, np.ndarray]:
         """Each plan's prior, and its position in the space where distances are taken."""
         if new := [plan for plan in plans if plan not in self._known]:
-            rows = self.rows(new)
-            guess = prior.predict(rows, self.space.anatomy.has_local, self.learned)
-            self._known.update(zip(new, np.column_stack([guess, rows[:, _COLUMNS] * _SCALES])))
+            rows = np.array([self.features.of_each(nest) for nest in map(self.space.nest, new) if nest], np.float64)
+            each = prior.predict(rows.reshape(-1, len(features.NAMES)), self.space.anatomy.has_local, self.learned)
+            guess = np.log(np.exp(each).reshape(len(new), -1) @ self.features.shares)
+            self._known.update(zip(new, np.column_stack([guess, rows.mean(1)[:, _COLUMNS] * _SCALES])))
         known = np.array([self._known[plan] for plan in plans]).reshape(len(plans), 1 + len(_COLUMNS))
         return known[:, 0], known[:, 1:]
 
@@ -63,8 +64,11 @@ class Landscape:
         assert nest is not None
         inner = sum(access.in_reduce * (1 + 1.6 * any(access.masked)) for access in anatomy.accesses)
         outer = sum(not access.in_reduce for access in anatomy.accesses) + anatomy.outer_ops
-        copies = 0.0015 * inner * nest.product("UPCAST", "UNROLL") + 0.0006 * outer * nest.product("UPCAST")
-        return 0.11 + 0.01 * (anatomy.inner_ops + anatomy.outer_ops) + copies
+        tiles = [each.product("UPCAST", "UNROLL") for each in self.features.nests(nest)]
+        copies = 0.0015 * inner * sum(tiles) / len(tiles) + 0.0006 * outer * nest.product("UPCAST")
+        return (
+            0.11 + 0.01 * (anatomy.inner_ops + anatomy.outer_ops) + copies + 0.0009 * features.extra_work(anatomy, nest)
+        )
 
 
 @dataclass(frozen=True)

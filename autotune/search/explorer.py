@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -11,6 +12,8 @@ from autotune.measure.lab import Lab
 from autotune.measure.pool import Task
 from autotune.search.problem import Problem, Proposal, Strategy, leader
 from autotune.types import Opts, Search, Trial
+
+_PATIENCE_S = 0.6
 
 
 class Explorer:
@@ -57,9 +60,22 @@ class Explorer:
         if len(self._pending) < self._lab.pool.size and (proposal := self._next_proposal()):
             self._lab.pool.request_ahead(self._task(proposal))
 
-    def next_ready(self, give_up: Callable[[], bool], meanwhile: Callable[[], None] = lambda: None) -> Opts | None:
-        """Wait for a pending candidate to compile. None if there is none, or once `give_up` says so."""
+    def next_ready(
+        self, give_up: Callable[[], bool], meanwhile: Callable[[], None] = lambda: None, may_leave: bool = False
+    ) -> Opts | None:
+        """Wait for a pending candidate to compile. None if there is none, or once `give_up` says so.
+
+        With `may_leave`, also None when the last ones keep the rest of the pool waiting. They stay in the pool, for
+        this kernel's next slice.
+        """
+        patience = time.monotonic() + _PATIENCE_S
         while self._pending and not give_up():
+            if may_leave and time.monotonic() > patience:
+                may_leave = False
+                if len(self._pending) <= self._lab.pool.size // 2 and self._next_proposal():
+                    for task in self._pending:
+                        self._lab.pool.request_ahead(task)
+                    return None
             for task in self._pending:
                 self._lab.pool.request(task)  # its result may have been pushed out of the pool's cache
             meanwhile()

@@ -1,7 +1,7 @@
 """The default strategy: lowering is most of a trial's cost, so choose before compiling.
 
-Candidates come from seed tiles, from similar kernels' winners, and from local descent on the cost model's
-predictions. They are tried in order of expected gain per second.
+Candidates come from seed tiles, from similar kernels' winners, from the policy, and from local descent on the cost
+model's predictions. They are tried in order of expected gain per second.
 """
 
 from __future__ import annotations
@@ -13,19 +13,22 @@ import numpy as np
 
 from autotune.learn.model import CostModel
 from autotune.learn.space import Plan
-from autotune.search import tiles, transfer
+from autotune.search import rl, tiles, transfer
 from autotune.search.problem import Problem, Proposal, leader
 
 _DESCENT_ROUNDS, _DESCENT_WIDTH = 3, 4
 _BEST_TRIALS = 3  # of this kernel and of each relative, as starting points
 _THREAD_MATTERS, _ORDER_MATTERS = 0.3, 0.02  # the cost model overrates these: most give the same speed or code
+# A cheap candidate that is soon replaced still has to be timed and promoted, and the better one lowered after all.
+_OVERHEAD_S = 1.0
+_SECOND_OPINION = 0.04  # the policy errs on other kernels than the ranker does, so its pick promises this much more
 _SURPRISE = 3e-4  # compilers are erratic, so the winner's neighbours keep some promise whatever is predicted
 
 
 def propose(
-    problem: Problem, per_second: bool = True, descend: bool = True, starts: Sequence[Plan] = ()
+    problem: Problem, overhead_s: float = _OVERHEAD_S, descend: bool = True, ask_policy: bool = True
 ) -> Iterator[Proposal]:
-    """The switches, and further plans to start from, are for the comparisons in bench/."""
+    """The switches are for the comparisons in bench/."""
     history, space = problem.history, problem.space
     landscape = history.landscape
     pending = [plan for plan in map(space.plan, problem.pending) if plan is not None]
@@ -48,13 +51,15 @@ def propose(
     def rate(plan: Plan) -> float:
         return gains[plan] / costs[plan]
 
-    key = rate if per_second else gains.__getitem__
+    def key(plan: Plan) -> float:
+        return gains[plan] / (costs[plan] + overhead_s)
+
     carried = [
         (relative, transfer.refit(plan, relative.landscape, landscape))
         for relative in problem.relatives
         for _, plan in relative.timed()[: _BEST_TRIALS if relative.same_target else 1]
     ]
-    score([*tiles.seeds(space), *starts, *(plan for _, plan in carried)])
+    score([*tiles.seeds(space), *(plan for _, plan in carried)])
 
     frontier = [plan for _, plan in history.timed()[:_BEST_TRIALS]]
     expanded: set[Plan] = set()
@@ -63,6 +68,7 @@ def propose(
         score([near for plan in frontier for near in tiles.neighbours(space, plan)])
         expanded.update(frontier)
         frontier = []
+    tried = {tiles.tile_of(plan) for plan in (*pending, *(plan for _, plan in history.timed()))}
     if timed := history.timed():
         winner = timed[0][1]
         score(nearby := tiles.neighbours(space, winner) if descend else [])
@@ -71,8 +77,10 @@ def propose(
             score(variants := variations(space, winner))
             gains.update((plan, worth * gains[plan]) for plan in variants)
         # Any other spelling of a tile that was tried is worth as little as another order.
-        tried = {tiles.tile_of(plan) for plan in (*pending, *(plan for _, plan in timed))}
         gains.update((tile, _ORDER_MATTERS * gains[tile]) for tile in tried if tile in gains)
+    if ask_policy and landscape.learned and (pick := rl.first_tile(space)) not in tried and problem.is_new(pick):
+        score([pick])
+        gains[pick] += _SECOND_OPINION
     ranked = sorted(filter(problem.is_new, gains), key=key, reverse=True)
     if not any(map(_uses_tensor_cores, (*pending, *(space.plan(trial.opts) or () for trial in history.trials)))):
         # Against a poor default every candidate promises nearly all of its time, and the cheapest to lower would win.

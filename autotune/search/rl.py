@@ -10,7 +10,7 @@ import numpy as np
 
 from autotune.learn import policy as policies
 from autotune.learn.actions import Observer
-from autotune.learn.space import Plan
+from autotune.learn.space import Plan, Space
 from autotune.search.problem import Problem, Proposal
 from autotune.search.tiles import tile_of
 from autotune.types import Outcome
@@ -29,6 +29,12 @@ def propose(problem: Problem, checkpoint: bytes = b"") -> Iterator[Proposal]:
         if tile_of(plan) not in tiles and problem.is_new(plan):
             tiles.add(tile_of(plan))
             yield problem.in_turn(plan)
+
+
+@functools.lru_cache(maxsize=32)
+def first_tile(space: Space) -> Plan:
+    """The shipped policy's greedy pick."""
+    return tile_of(policies.load().roll_out([_observer(space.anatomy)])[0][0])
 
 
 def _rollouts(problem: Problem, policy: policies.Policy) -> Iterator[Plan]:

@@ -119,8 +119,10 @@ class SliceRun:
 
         explorer.feed(lambda promise: promise >= piece.floor)
         self._bench.lab.prepare_reference(self._subject)
-        while (opts := explorer.next_ready(self._interrupted, meanwhile=use_idle_processes)) is not None:
+        may_leave = False  # a slice makes one trial at least, so that a search always moves on
+        while (opts := explorer.next_ready(self._interrupted, use_idle_processes, may_leave)) is not None:
             self._try(explorer, opts)
+            may_leave = bool(piece.ahead)
             if time.monotonic() < end and not self._interrupted():
                 explorer.feed(lambda promise: promise >= piece.floor)
         use_idle_processes()

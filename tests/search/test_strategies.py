@@ -8,7 +8,7 @@ import pytest
 from autotune import search
 from autotune.learn.model import Landscape
 from autotune.learn.space import Move
-from autotune.search import guided, mcts, tiles, transfer
+from autotune.search import guided, mcts, rl, tiles, transfer
 from autotune.search.problem import Problem, leader
 from autotune.types import STRATEGIES, Access, Anatomy, Axis, Opt, Outcome, Search, Trial
 from tests.landscapes import bowl, matmul_anatomy, run
@@ -76,6 +76,12 @@ def test_mcts_gives_equal_kernels_one_node():
 def test_a_relative_s_winner_is_tried_first(same_target):
     relative = replace(run("beam", 200, matmul_anatomy(rows=32)), same_target=same_target)
     assert best(run("guided", 1, relatives=[relative])) == 1 < best(run("guided", 3))
+
+
+@pytest.mark.parametrize("shape", [(64, 96, 256), (49, 512, 128), (1, 1024, 512)])
+def test_guided_soon_tries_the_policy_s_pick(shape):
+    history = run("guided", 6, matmul_anatomy(*shape))
+    assert rl.first_tile(history.landscape.space) in [tiles.tile_of(plan) for _, plan in history.timed()]
 
 
 def test_a_winner_is_refitted_to_amounts_that_divide_the_new_shape():
