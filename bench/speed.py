@@ -7,6 +7,7 @@ processes, which are timed step by step in turn. Run nothing else meanwhile.
 from __future__ import annotations
 
 import json
+import math
 import random
 import shutil
 import statistics
@@ -113,7 +114,7 @@ def _step(process: Any) -> float:
     return float(process.stdout.readline())
 
 
-def measure(name: str, device: str, keep_stock: bool, long_share: float, quick: bool) -> list[Run]:
+def measure(name: str, device: str, keep_stock: bool, long_limit: float, quick: bool) -> list[Run]:
     bench = Bench(name, device)
     stock = bench.stock(keep_stock)
     runs = [Run("untuned", None, "untuned"), stock, bench.tune("cold", None)]
@@ -122,7 +123,8 @@ def measure(name: str, device: str, keep_stock: bool, long_share: float, quick: 
         bench.tune("other", None)
         runs += [bench.tune("warm", round(share * stock.wall_s, 1)) for share in WARM_SHARES]
         # Less the time that it takes outside its budget, so that the whole run fits.
-        runs.append(bench.tune("long", round(long_share * stock.wall_s - (runs[3].wall_s - (runs[3].budget_s or 0)))))
+        outside_s = max(run.wall_s - (run.budget_s or 0) for run in runs[4:6])
+        runs.append(bench.tune("long", round(min(stock.wall_s, long_limit) - outside_s)))
     bench.time_models(runs)
     return runs
 
@@ -144,13 +146,13 @@ def summarise(runs: list[Run]) -> dict[str, float | None]:
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
 @click.option("--device", default="CPU", show_default=True)
 @click.option("--keep-stock", is_flag=True, help="Reuse the last stock runs. Not for published figures.")
-@click.option("--long-share", default=1.0, show_default=True, help="The long run's time, as a share of BEAM=2's.")
+@click.option("--long-limit", default=math.inf, help="Seconds. Gives the long run less time than BEAM=2 took.")
 @click.option("--quick", is_flag=True, help="Only the default budget on an empty store.")
 @click.option("--output", type=Path, default=OUT / "speed.json", help="The plot goes beside it, as .png.")
-def main(names: tuple[str, ...], device: str, keep_stock: bool, long_share: float, quick: bool, output: Path) -> None:
+def main(names: tuple[str, ...], device: str, keep_stock: bool, long_limit: float, quick: bool, output: Path) -> None:
     results: dict[str, Any] = {}
     for name in names or WORKLOADS:
-        runs = measure(name, device, keep_stock, long_share, quick)
+        runs = measure(name, device, keep_stock, long_limit, quick)
         results[name] = {"title": WORKLOADS[name].title, **summarise(runs), "runs": [asdict(run) for run in runs]}
         for run in runs:
             click.echo(
