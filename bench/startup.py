@@ -1,6 +1,8 @@
 """What `autotune run` adds to a program's start with a warm store. Run bench/speed.py first: this uses its stores.
 
-The baseline compiles the same tuned kernels from a table that it is handed, with no lookup of any kind.
+The baseline compiles the same tuned kernels from a table that it is handed, with no lookup of any kind. Two whole
+starts differ by more than the cost, so its parts are also timed alone: what `run` adds to a program that only imports
+tinygrad, and the time inside the lookup.
 """
 
 from __future__ import annotations
@@ -9,6 +11,8 @@ import pickle
 import runpy
 import statistics
 import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,23 +34,33 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+def _pairs(plain: Sequence[str], ours: Sequence[str], env: Mapping[str, str], rounds: int) -> list[tuple[float, float]]:
+    pairs = []
+    for number in range(rounds):
+        times = {at: wall_time((plain, ours)[at], env)[0] for at in ((0, 1) if number % 2 else (1, 0))}
+        pairs.append((times[0], times[1]))
+    return pairs
+
+
 @click.group(help=__doc__, invoke_without_command=True)
 @click.option("--rounds", default=8, show_default=True)
 @click.pass_context
 def main(context: click.Context, rounds: int) -> None:
     for name, workload in () if context.invoked_subcommand else WORKLOADS.items():
         folder = OUT / f"{name}-CPU" / "cold-default"
-        env, table = environment("CPU", folder), str(folder / "opts.pickle")
-        wall_time([sys.executable, "-m", "bench.startup", "record", name, table], env)
-        commands = [[sys.executable, "-c", _PINNED, table, *workload.program[1:]], [AUTOTUNE, "run", *workload.program]]
-        pairs = []
-        for number in range(rounds):
-            times = {index: wall_time(commands[index], env)[0] for index in ((0, 1) if number % 2 else (1, 0))}
-            pairs.append((times[0], times[1]))
-        added = sorted(ours / pinned - 1 for pinned, ours in pairs)
+        env, table, run = environment("CPU", folder), str(folder / "opts.pickle"), (AUTOTUNE, "run", "--")
+        empty = (sys.executable, "-c", "import tinygrad")
+        fixed_s = statistics.median(ours - plain for plain, ours in _pairs(empty, (*run, *empty), env, 15))
+        lookup_s = float(
+            wall_time([*run, sys.executable, "-m", "bench.startup", "record", name, table], env)[1].split()[-1]
+        )
+        pinned = (sys.executable, "-c", _PINNED, table, *workload.program[1:])
+        pairs = _pairs(pinned, (*run, *workload.program), env, rounds)
+        start_s, added = statistics.median(plain for plain, _ in pairs), sorted(b / a - 1 for a, b in pairs)
         click.echo(
-            f"{name:9} {statistics.median(pinned for pinned, _ in pairs):.2f} s pinned; run adds "
-            f"{statistics.median(added):+.1%} (from {added[0]:+.1%} to {added[-1]:+.1%})"
+            f"{name:9} {start_s:.2f} s pinned; run adds {fixed_s:.3f} s and the lookup {lookup_s:.3f} s, or "
+            f"{(fixed_s + lookup_s) / start_s:.1%}; whole starts differ by {statistics.median(added):+.1%} "
+            f"(from {added[0]:+.1%} to {added[-1]:+.1%})"
         )
 
 
@@ -54,16 +68,25 @@ def main(context: click.Context, rounds: int) -> None:
 @click.argument("name")
 @click.argument("table", type=Path)
 def record(name: str, table: Path) -> None:
-    """Run the program once with the lookup on, and keep what it chose."""
+    """Under `autotune run`: run the program, keep what the lookup chose, and print the time that it took."""
     from tinygrad.engine import realize
 
-    import autotune
+    hook: Any = realize.lower_and_compile
+    seconds = []
 
-    autotune.enable()
+    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            start, result = time.perf_counter(), method(*args)
+            seconds.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    hook._look_up, hook._swap = timed(hook._look_up), timed(hook._swap)
     sys.argv = list(WORKLOADS[name].program[1:])
     runpy.run_path(sys.argv[0], run_name="__main__")
-    hook: Any = realize.lower_and_compile
     table.write_bytes(pickle.dumps({use[0].key: ast.arg.opts_to_apply for use, ast in hook._chosen.items()}))
+    click.echo(sum(seconds))
 
 
 if __name__ == "__main__":
