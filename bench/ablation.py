@@ -95,7 +95,7 @@ def main(kernels: int, seconds: float) -> None:
     for variant in variants:
         gaps = [ours / full for ours, full in zip(variant.speedups, variants[0].speedups)]
         record = f"better on {sum(gap > 1.03 for gap in gaps)}, worse on {sum(gap < 0.97 for gap in gaps)}"
-        click.echo(f"{variant.name:32}{statistics.geometric_mean(variant.speedups):.2f}x over the default; {record}")
+        click.echo(f"{variant.name:36}{statistics.geometric_mean(variant.speedups):.2f}x over the default; {record}")
 
 
 if __name__ == "__main__":
