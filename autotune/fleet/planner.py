@@ -16,8 +16,6 @@ from autotune.types import Flags, Pair, Submission, Target, Verdict
 
 _LOCK_MS = 5000
 _BASELINES_PER_WORKER = 16
-# Workers wait while an empty queue is planned, so a large fleet gets up to four rounds of slices at once.
-_WORKERS_PER_ROUND, _MOST_ROUNDS = 16, 4
 
 
 class Planner:
@@ -47,8 +45,7 @@ class Planner:
                     self._finish(submission, standings)
                     continue
                 unfinished = True
-                rounds = min(_MOST_ROUNDS, 1 + workers // _WORKERS_PER_ROUND)
-                room = workers * (_BASELINES_PER_WORKER if slices and slices[0].phase is Phase.BASELINE else rounds)
+                room = workers * (_BASELINES_PER_WORKER if slices and slices[0].phase is Phase.BASELINE else 1)
                 payers = _other_payers(submission, [other for other, _ in wanted])
                 for each in slices[: room - len(chosen)]:
                     entry = submission.entries[each.entry]
