@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
+import shlex
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +13,17 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import redis
 
 from autotune import settings
+from autotune.compiler import version
 from autotune.compiler.devices import DeviceName
 from autotune.db import clients
 from autotune.db.connection import Connection
 from autotune.errors import UsageError
-from autotune.fleet import status
+from autotune.fleet import presence, status
 from autotune.fleet.planner import Planner
 from autotune.fleet.status import Report
 from autotune.fleet.submissions import Submissions
 from autotune.store import Store
+from autotune.system.processes import TINYGRAD_VARIABLE
 from autotune.types import Search, Terms, Workload
 from autotune.workloads.capture import WorkloadSource, capture
 
@@ -45,6 +48,19 @@ def enqueue(store: Store, workload: Workload, device: str | None, terms: Terms, 
     for hardware in joined:
         Planner(store, submissions, hardware).plan(may_finish=False)
     return submission.id
+
+
+def _about_the_build(store: Store, workload: Workload, device: str | None) -> str:
+    """What to tell the user if no live worker has the tinygrad that the workload was captured with."""
+    folder, build = workload.tinygrad
+    theirs = {target.tinygrad for target in presence.live_targets(store) if device in (None, target.device)}
+    if any(version.same_generator(build, each) for each in theirs or [version.build()]):
+        return ""
+    others = f"; theirs is {', '.join(sorted(theirs))}, whose records serve it only where the code is the same"
+    return (
+        f"no live worker has this program's tinygrad build, {build}{others if theirs else ''}; "
+        f"start one with: {TINYGRAD_VARIABLE}={shlex.quote(folder)} autotune worker"
+    )
 
 
 def _read_checkpoint(path: Path) -> bytes:
@@ -106,7 +122,9 @@ class Producer:
         self._open()
         name = None if device is None else await asyncio.to_thread(DeviceName.parse, device)
         workload, kind = await capture(source, name), name.kind if name else None
-        return Ticket(self, await self._call(lambda: enqueue(self._store, workload, kind, terms)))
+        ticket = Ticket(self, await self._call(lambda: enqueue(self._store, workload, kind, terms)))
+        ticket.caution = await self._call(lambda: _about_the_build(self._store, workload, kind))
+        return ticket
 
     async def _call(self, function: Callable[[], T]) -> T:
         # RQ has no asyncio client, so whatever may plan runs in a thread.
@@ -124,6 +142,7 @@ class Ticket:
 
     def __init__(self, producer: Producer, submission_id: str) -> None:
         self._producer, self.id = producer, submission_id
+        self.caution = ""  # why its records may not serve the program that was submitted
 
     async def report(self) -> Report:
         producer = self._producer

@@ -75,12 +75,12 @@ def _is_valid(url: str) -> bool:
 
 
 def seconds(time: str | float, what: str = "budget") -> float:
-    """`90s`, `10 min`, `1h30m`, `2w` or `6mo`. A budget may also be a bare number of seconds.
+    """`90s`, `10 min`, `1h30m`, `2w` or `6mo`. All but an age may also be a bare number of seconds.
 
     An age decides what `prune` removes for good, so nothing in it is guessed: neither a missing unit nor `M`.
     """
     text = str(time).strip()
-    if re.fullmatch(_NUMBER, text) and what == "budget":
+    if re.fullmatch(_NUMBER, text) and what != "age":
         text += "s"
     parts = _TIME_PART.findall(text)
     if what == "age" and (amount := next((amount for amount, unit in parts if unit == "M"), None)):
@@ -89,3 +89,14 @@ def seconds(time: str | float, what: str = "budget") -> float:
     if _TIME_PART.sub("", text) or not 0 < total < math.inf:
         raise UsageError(f"malformed {what} {time!r}; write a positive time such as 90s, 10m, 1h30m, 30d, 2w or 6mo")
     return total
+
+
+def share(text: str) -> float:
+    """`90%`, `90` or `0.9`, as a number from 0 to 1."""
+    found = re.fullmatch(rf"{_NUMBER}\s*(%?)", text.strip())
+    if not found or float(found[1]) > 100:
+        raise UsageError(f"malformed share {text!r}; write a percentage from 0% to 100%, such as 90% or 99.5%")
+    amount = float(found[1])
+    if amount == 1 and not found[2]:
+        raise UsageError(f"ambiguous share {text!r}; write 1% or 100%")
+    return round(amount / 100, 9) if found[2] or amount > 1 else amount

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import msgpack
+
 from autotune.db import keys, wire
+from autotune.db.batches import OnProgress, batches, ignore
 from autotune.errors import FormatError
 from autotune.types import Kernel, KernelStructure, Pair, Progress, Record, Target, Trial, Withdrawal, digest
 
@@ -16,11 +19,26 @@ if TYPE_CHECKING:
     from redis import Redis
 
 T = TypeVar("T")
-_SWAP = """
-if (redis.call('HGET', KEYS[1], ARGV[1]) or '') ~= ARGV[2] then return 0 end
-if KEYS[3] and redis.call('GET', KEYS[3]) ~= ARGV[4] then return 0 end
-redis.call('HINCRBY', KEYS[2], 'records:' .. ARGV[5], redis.call('HSET', KEYS[1], ARGV[1], ARGV[3]))
+_PUT = """
+local function put(records, totals, layer, target, record, device, kernel, sizes)
+  redis.call('HINCRBY', totals, 'records:' .. device, redis.call('HSET', records, target, record))
+  if sizes ~= '' then redis.call('HSET', layer, kernel, sizes) end
+end
+"""
+_SWAP = f"""{_PUT}
+if (redis.call('HGET', KEYS[1], ARGV[1]) or '') ~= ARGV[6] then return 0 end
+if KEYS[4] and redis.call('GET', KEYS[4]) ~= ARGV[7] then return 0 end
+put(KEYS[1], KEYS[2], KEYS[3], unpack(ARGV, 1, 5))
 return 1
+"""
+_ADD = f"""{_PUT}
+local added = ''
+for at, each in ipairs(cmsgpack.unpack(ARGV[1])) do
+  local taken = redis.call('HEXISTS', KEYS[3 * at - 2], each[1])
+  if taken == 0 then put(KEYS[3 * at - 2], KEYS[3 * at - 1], KEYS[3 * at], unpack(each)) end
+  added = added .. (1 - taken)
+end
+return added
 """
 _DELETE = """
 if redis.call('HDEL', KEYS[1], ARGV[1]) == 1 then redis.call('HINCRBY', KEYS[2], 'records:' .. ARGV[2], -1) end
@@ -69,8 +87,8 @@ class Store:
         return seconds + microseconds / 1e6
 
     def put_kernels(self, kernels: Iterable[Kernel]) -> None:
-        if by_key := {keys.kernel(kernel.key): kernel.data for kernel in kernels}:
-            self.redis.mset(by_key)
+        for batch in batches(list(kernels)):
+            self.redis.mset({keys.kernel(kernel.key): kernel.data for kernel in batch})
 
     def name_workload(self, name: str, kernels: Iterable[str]) -> None:
         """Remember a workload's kernels, so that records can be chosen by name after its submission expires."""
@@ -88,8 +106,11 @@ class Store:
 
     def kernel_or_empty(self, key: str) -> Kernel:
         """The kernel, or an empty one if it is missing or damaged. An empty one raises FormatError when decoded."""
-        kernel = Kernel(self.redis.get(keys.kernel(key)) or b"")
-        return kernel if kernel.key == key else Kernel(b"")
+        return self.kernels_or_empty([key])[0]
+
+    def kernels_or_empty(self, wanted: Sequence[str]) -> list[Kernel]:
+        found = (Kernel(data or b"") for data in (self.redis.mget(map(keys.kernel, wanted)) if wanted else ()))
+        return [kernel if kernel.key == key else Kernel(b"") for key, kernel in zip(wanted, found)]
 
     def kernel(self, key: str) -> Kernel:
         kernel = self.kernel_or_empty(key)
@@ -133,7 +154,11 @@ class Store:
 
     def settled(self, pair: Pair) -> dict[str, float]:
         """The seconds of each search that a kernel has had. fleet/kernel_states.py explains the names."""
-        return {name.decode(): float(seconds) for name, seconds in self.redis.hgetall(keys.settled(pair)).items()}
+        return self.all_settled([pair])[0]
+
+    def all_settled(self, pairs: Sequence[Pair]) -> list[dict[str, float]]:
+        found = self._hashes([keys.settled(pair) for pair in pairs])
+        return [{name.decode(): float(seconds) for name, seconds in each.items()} for each in found]
 
     def settle(self, marks: Iterable[tuple[Pair, str, float]], overwrite: bool = True) -> None:
         pipeline = self.redis.pipeline()
@@ -197,17 +222,35 @@ class Store:
 
         With a token, it must also still hold the lease.
         """
-        pair = record.pair
         if wire.is_newer(Record, expected):
             return False  # a later release wrote it, and can read it
-        names = [keys.records(pair.kernel), keys.TOTALS, *([keys.lease(pair)] if lease_token else [])]
-        arguments = (pair.target, expected, wire.pack(record), lease_token or "", record.target.device)
+        names = [*_record_keys(record), *([keys.lease(record.pair)] if lease_token else [])]
+        arguments = *_record_arguments(record), expected, lease_token or ""
         return bool(self.redis.eval(_SWAP, len(names), *names, *arguments))
+
+    def add_records(self, records: Sequence[Record]) -> list[bool]:
+        """Store each record whose place is empty, in one step. Returns whether each was stored."""
+        names = [name for record in records for name in _record_keys(record)]
+        arguments = msgpack.packb([_record_arguments(record) for record in records], use_bin_type=False)
+        return [mark == ord("1") for mark in self.redis.eval(_ADD, len(names), *names, arguments)]
+
+    def sizes(self, target: Target, layers: Sequence[str]) -> list[dict[str, tuple[int, ...]]]:
+        """For each layer, the sizes of its kernels that have been searched on this target, by any tinygrad build."""
+        return [
+            {
+                kernel.decode(errors="replace"): tuple(map(int, re.findall(rb"\d{1,18}", text)))
+                for kernel, text in each.items()
+            }
+            for each in self._hashes([keys.sizes(layer, target.family) for layer in layers])
+        ]
 
     def delete_record(self, record: Record) -> bool:
         """Delete it, and return whether its kernel still has a record for another target."""
         names, target = (keys.records(record.kernel), keys.TOTALS), record.target
-        return bool(self.redis.eval(_DELETE, 2, *names, target.key, target.device))
+        has_others = bool(self.redis.eval(_DELETE, 2, *names, target.key, target.device))
+        if not has_others:
+            self.redis.hdel(keys.sizes(record.layer, target.family), record.kernel)
+        return has_others
 
     def withdraw_record(self, withdrawal: Withdrawal, expected: bytes) -> bool:
         """Delete the record if the stored bytes are still `expected`.
@@ -240,16 +283,31 @@ class Store:
                 if name in names:
                     yield name, device, value
 
-    def all_records(self) -> Iterator[Record | FormatError]:
-        names = iter(set(self.redis.scan_iter(keys.records("*"), count=1000, _type="hash")))
-        while batch := list(islice(names, 500)):
-            pipeline = self.redis.pipeline(transaction=False)
-            for name in batch:
-                pipeline.hgetall(name)
-            for name, by_target in zip(batch, pipeline.execute()):
+    def all_records(self, start: str = "", on_progress: OnProgress = ignore) -> Iterator[Record | FormatError]:
+        """Those whose kernel's key has this start."""
+        if not re.fullmatch("[0-9a-f]*", start):
+            return
+        names = list(set(self.redis.scan_iter(keys.records(f"{start}*"), count=20_000, _type="hash")))
+        for batch in batches(names, on_progress):
+            for name, by_target in zip(batch, self._hashes(batch)):
+                kernel = name.decode(errors="replace").rpartition(":")[2]
                 for target, data in by_target.items():
                     try:
-                        kernel = name.decode(errors="replace").rpartition(":")[2]
                         yield read_record(data, Pair(kernel, target.decode(errors="replace")))
                     except FormatError as error:
                         yield error
+
+    def _hashes(self, names: Sequence[str | bytes]) -> list[dict[bytes, bytes]]:
+        pipeline = self.redis.pipeline(transaction=False)
+        for name in names:
+            pipeline.hgetall(name)
+        return pipeline.execute()
+
+
+def _record_keys(record: Record) -> tuple[str, str, str]:
+    return keys.records(record.kernel), keys.TOTALS, keys.sizes(record.layer, record.target.family)
+
+
+def _record_arguments(record: Record) -> tuple[str | bytes, ...]:
+    sizes = " ".join(map(str, record.sizes)) if record.is_lent else ""
+    return record.target.key, wire.pack(record), record.target.device, record.kernel, sizes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -79,6 +79,7 @@ class Target:
     """The hardware and software that a timing holds for. It leaves out the device's index, the host and its cores."""
 
     FORMAT: ClassVar[int] = 1
+    REPEATS: ClassVar[bool] = True  # many records hold the same one, so it is decoded once
 
     device: str
     model: str
@@ -90,7 +91,12 @@ class Target:
 
     @cached_property
     def key(self) -> str:
-        return digest(*astuple(self))
+        return digest(self.device, self.model, self.renderer, self.arch, self.compiler, self.tinygrad, self.flags)
+
+    @cached_property
+    def family(self) -> str:
+        """A key that targets share if they differ in tinygrad's build alone."""
+        return replace(self, tinygrad="").key
 
     def with_flags(self, flags: Flags) -> Target:
         return self if flags == self.flags else replace(self, flags=flags)
@@ -135,6 +141,7 @@ class Workload:
     entries: tuple[Entry, ...]
     kernels: tuple[Kernel, ...]
     refused: tuple[str, ...] = ()  # why each kernel that the codec would not take was left out
+    tinygrad: tuple[str, ...] = ()  # the folder and the build of the copy that it was captured with
 
 
 class Outcome(StrEnum):
@@ -196,6 +203,11 @@ class Record:
     driver: str = ""
     created: float = 0.0
     check: int = 1  # the version of the output check that it passed. Records that name none passed the first
+    code: str = ""  # a hash of the source and launch sizes that were verified
+    layer: str = ""  # these two are from compiler/layers.py
+    sizes: tuple[int, ...] = ()
+    calls: int = 1  # these two are as in the workload that it was tuned for
+    bindings: Bindings = ()
 
     @property
     def pair(self) -> Pair:
@@ -209,6 +221,11 @@ class Record:
     def served(self) -> Candidate:
         """What a program compiles when it finds this record."""
         return self.candidate if self.verdict is Verdict.TUNED else DEFAULT
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether other sizes of its layer may go by it."""
+        return bool(self.layer) and self.verdict is not Verdict.UNSEARCHED
 
     @property
     def is_outdated(self) -> bool:
@@ -295,6 +312,7 @@ class Terms:
     force: bool = False
     priority: int = 1
     checkpoint: bytes = field(default=b"", repr=False)
+    retune: bool = False
 
     def __post_init__(self) -> None:
         if self.search.strategy not in STRATEGIES:
@@ -326,6 +344,7 @@ class Submission:
     refused: tuple[str, ...] = ()
     target: str | None = None  # the key of the only target that may join
     priority: int = 1  # its weight in the fleet's time
+    retune: bool = False  # only kernels that lack a record are wanted, and each starts from another target's winner
 
     @cached_property
     def workload_key(self) -> str:
@@ -353,6 +372,7 @@ class Progress:
     races_lost: int = 0  # by its finalists, in a row
     holder_checked: float = 0.0  # when a worker last checked its record, or tried to
     floor_s: float = 0.0  # the least time that any kernel takes on the device
+    carried: bool = False  # another target's record held here too, so a retune searches no further
 
     @property
     def has_finalist(self) -> bool:

@@ -14,6 +14,7 @@ from autotune.system import tools
 _COMMANDS = {
     "tune": "tuning",
     "submit": "tuning",
+    "retune": "tuning",
     "worker": "worker",
     "run": "run",
     "status": "submissions",

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from autotune import settings
 from autotune.errors import UsageError
 from autotune.system.processes import one_math_thread
 
@@ -52,10 +53,17 @@ def workload(command: Callable[..., Any], required: bool = True) -> Callable[...
 
     @functools.wraps(command)
     def with_source(
-        model: str | None, onnx: str | None, shape: tuple[str, ...], program: tuple[str, ...], **given: Any
+        model: str | None,
+        onnx: str | None,
+        shape: tuple[str, ...],
+        program: tuple[str, ...],
+        capture_for: str | None,
+        **given: Any,
     ) -> Any:
+        from autotune.cli.capturing import CaptureAudience
         from autotune.workloads.capture import Command
         from autotune.workloads.onnx import OnnxFile
+        from autotune.workloads.watching import audience
 
         names = ("batch_size", "seq_len", "dtype", "train", "optimizer")
         chosen = {name: value for name in names if (value := given.pop(name)) not in (None, False)}
@@ -65,11 +73,15 @@ def workload(command: Callable[..., Any], required: bool = True) -> Callable[...
             raise UsageError(f"--{next(iter(chosen)).replace('_', '-')} goes with --model")
         if onnx is None and shape:
             raise UsageError("--shape goes with --onnx")
+        if capture_for is not None and not program:
+            raise UsageError("--capture-for goes with a program, as in `--capture-for 30s -- python app.py`")
+        audience.set(CaptureAudience(may_go_on=bool(program)))
         if model is not None:
             return command(source=ModelSpec(model, **chosen), **given)
         if onnx is not None:
             return command(source=OnnxFile.parse(onnx, shape), **given)
-        return command(source=Command(program) if program else None, **given)
+        limit_s = None if capture_for is None else settings.seconds(capture_for, "--capture-for")
+        return command(source=Command(program, limit_s) if program else None, **given)
 
     return _stacked(
         with_source,
@@ -81,6 +93,7 @@ def workload(command: Callable[..., Any], required: bool = True) -> Callable[...
         click.option("--optimizer", metavar="NAME", help="With --train."),
         click.option("--onnx", metavar="FILE", help="An ONNX model."),
         click.option("--shape", multiple=True, metavar="NAME=1x128", help="The size of one of its dynamic inputs."),
+        click.option("--capture-for", metavar="TIME", help="Stop the program then, as in 30s, and take what it ran."),
         click.argument("program", nargs=-1, metavar="[-- PROGRAM ...]"),
     )
 
@@ -99,7 +112,6 @@ def search_settings(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def terms(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add the options that say how to tune. The command gets them as one `terms`."""
-    from autotune import settings
     from autotune.types import STRATEGIES, Search, Terms
 
     @functools.wraps(command)

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _LINE_EVERY_S = 10.0
 _WORTH_A_HINT = 0.05
+_MOST_LAID_OUT = 1000  # rows or JSON elements. Wrapping and indenting more would take long, so each gets one line
+_QUIET_S = 1.0
 
 
 def console(stderr: bool = False) -> Console:
@@ -39,18 +41,33 @@ def console(stderr: bool = False) -> Console:
 
 
 def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2, default=dataclasses.asdict))
+    if isinstance(value, list) and len(value) > _MOST_LAID_OUT:
+        lines = ",\n".join(map(json.JSONEncoder(default=dataclasses.asdict).encode, value))
+        click.echo(f"[\n{lines}\n]")
+    else:
+        click.echo(json.dumps(value, indent=2, default=dataclasses.asdict))
 
 
 def print_table(columns: str, rows: Iterable[Iterable[object]]) -> None:
     """`columns` are separated by commas; those that start with `>` are aligned right."""
+    cells = [[terminal.printable(str(cell)) for cell in row] for row in rows]
+    if len(cells) > _MOST_LAID_OUT:
+        _print_plain_table(columns.split(","), cells)
+        return
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in columns.split(","):
         right = name.startswith(">")
         table.add_column(name.lstrip(">"), justify="right" if right else "left", no_wrap=right, overflow="fold")
-    for row in rows:
-        table.add_row(*(terminal.printable(str(cell)) for cell in row))
+    for row in cells:
+        table.add_row(*row)
     console().print(table)
+
+
+def _print_plain_table(columns: list[str], cells: list[list[str]]) -> None:
+    cells = [[name.lstrip(">") for name in columns], *cells]
+    widths = (max(map(len, column)) for column in zip(*cells))
+    line = "  ".join(f"{{:{'>' if name.startswith('>') else '<'}{width}}}" for name, width in zip(columns, widths))
+    click.echo("\n".join(line.format(*row).rstrip() for row in cells))
 
 
 def headline(report: Report) -> str:
@@ -119,6 +136,19 @@ def live_line() -> Iterator[Callable[..., None]]:
     finally:
         if errors.is_terminal:
             bar.stop()
+
+
+@contextlib.contextmanager
+def counting(verb: str) -> Iterator[Callable[[int, int], None]]:
+    """Show how far a pass over the records has come, if it turns out to take a while."""
+    start = time.monotonic()
+
+    def count(done: int, total: int) -> None:
+        if time.monotonic() - start > _QUIET_S:
+            show(f"{verb}: {done} of {total}", done / total, f"{4 * done // total}")
+
+    with live_line() as show:
+        yield count
 
 
 @contextlib.contextmanager

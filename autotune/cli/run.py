@@ -10,23 +10,36 @@ from typing import TextIO
 
 import click
 
+from autotune import settings
 from autotune.cli import options, terminal
+from autotune.lookup import Options
 from autotune.lookup import run as job
 from autotune.lookup.program import end_like
 
+NOT_COVERED = 3
+
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option(
-    "--stats", type=click.File("w", lazy=False), metavar="FILE", help="Write hits, misses and errors here, as JSON."
-)
+@click.option("--stats", type=click.File("w", lazy=False), metavar="FILE", help="Write what hit and missed, as JSON.")
 @click.option("--store", metavar="FILE", help="Read records from an exported file, with no Redis.")
 @click.option("--submit-misses", is_flag=True, help="Send the kernels that have no record to the fleet.")
+@click.option("--live", is_flag=True, help="Take up new records while it runs.")
+@click.option("--nearby", is_flag=True, help="On a miss, refit the record of the same layer at another size.")
+@click.option("--require", metavar="90%", help="Exit with 3 if less of its time ran on searched records.")
 @options.redis
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND ...")
-def run(stats: TextIO | None, store: str | None, submit_misses: bool, url: str | None, command: tuple[str, ...]) -> int:
+def run(
+    stats: TextIO | None,
+    store: str | None,
+    require: str | None,
+    url: str | None,
+    command: tuple[str, ...],
+    **switches: bool,
+) -> int:
     """Run any program with its tuned kernels. It gets this command's signals, and this command ends as it does."""
+    required = 0.0 if require is None else settings.share(require)
     try:
-        ending = job.run(command, url, store, submit_misses, _say)
+        ending = job.run(command, url, store, Options(**switches), _say)
     except OSError as error:
         _say(f"cannot run {command[0]}: {error.strerror}")
         return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does
@@ -37,6 +50,11 @@ def run(stats: TextIO | None, store: str | None, submit_misses: bool, url: str |
             _say(f"cannot write {stats.name}: {error.strerror}")
     if ending.summary:
         _say(ending.summary)
+    if ending.code == 0 and (covered := ending.stats["covered"]) < required:
+        from autotune.lookup.usage import percent
+
+        _say(f"only {percent(covered)} of the time ran on searched records, and {required * 100:g}% is required")
+        return NOT_COVERED
     end_like(ending.code)
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
+import gc
 import time
 from collections import Counter
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import click
 from autotune import settings
 from autotune.cli import options, output
 from autotune.compiler.devices import DeviceName
-from autotune.db import exports
+from autotune.db import exports, wire
 from autotune.db.connection import Connection
 from autotune.errors import AutotuneError, UsageError
 from autotune.maintenance import catalog, copies
@@ -28,6 +29,7 @@ _workload = click.option("--workload", metavar="NAME", help="A model's name, par
 @click.group()
 def store() -> None:
     """Look at the stored records, check them, move them, or remove them."""
+    gc.disable()  # it would go over a large store's records again and again, and they hold no cycles
 
 
 @store.command()
@@ -101,7 +103,9 @@ def export(
     name = DeviceName.chosen(device) if tinygrad_cache else None
     with Connection(url) as connection:
         records = Store(connection.redis)
-        exported = catalog.export(records, _select(records, Filter(target, workload)), trials)
+        found = _select(records, Filter(target, workload))
+        with output.counting("exporting") as count:
+            exported = catalog.export(records, found, trials, count)
         if not exported.items:
             raise AutotuneError("no record matches, so nothing was written; `autotune store ls` lists them")
         written = {}
@@ -128,8 +132,8 @@ def import_(file: Path, url: str | None, as_json: bool) -> None:
     from autotune.maintenance import merge
 
     exported = exports.read(file)
-    with Connection(url) as connection:
-        merged = merge.merge(Store(connection.redis), exported)
+    with Connection(url) as connection, output.counting("importing") as count:
+        merged = merge.merge(Store(connection.redis), exported, count)
     _say_refused(merged.refused, "refused")
     if merged.failed_trials:
         click.echo(f"autotune: marked {merged.failed_trials} trials as wrong: their opts miscompile", err=True)
@@ -211,7 +215,8 @@ def prune(
 
 
 def _select(records: Store, wanted: Filter) -> list[Record]:
-    found, unreadable = catalog.select(records, wanted)
+    with output.counting("reading") as count:
+        found, unreadable = catalog.select(records, wanted, count)
     if unreadable:
         click.echo(f"autotune: left out {len(unreadable)} records; {unreadable[0]}", err=True)
     return found
@@ -241,14 +246,13 @@ def _print_records(records: list[Record], as_json: bool) -> None:
         return
     if not records:
         click.echo("no records")
-    for target in dict.fromkeys(record.target for record in records):
+    for target, its in groupby(records, lambda record: record.target):
         click.echo(target)
-        rows = (_as_row(record) for record in records if record.target == target)
-        output.print_table(">kernel,label,shape,>default,>tuned,verdict,opts", rows)
+        output.print_table(">kernel,label,shape,>default,>tuned,verdict,opts", map(_as_row, its))
 
 
 def _as_json(record: Record) -> dict[str, Any]:
-    return dataclasses.asdict(record) | {"target": str(record.target), "opts": list(map(str, record.opts))}
+    return wire.fields(record) | {"target": str(record.target), "opts": list(map(str, record.opts))}
 
 
 def _trial_json(trial: Trial) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`autotune tune` and `autotune submit`."""
+"""`autotune tune`, `submit` and `retune`."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from autotune.cli import INTERRUPTED, options
 from autotune.compiler.devices import DeviceName
 from autotune.errors import AutotuneError
 from autotune.system.processes import one_math_thread
+from autotune.types import Search, Terms
 
 if TYPE_CHECKING:
     from autotune.fleet.status import Report
     from autotune.producer import Ticket
-    from autotune.types import Terms
     from autotune.workloads.capture import WorkloadSource
 
 
@@ -73,6 +73,8 @@ def submit(
             ticket = await producer._submit(source, device, terms)
             if not as_json:
                 click.echo(ticket.id)
+            if ticket.caution:
+                click.echo(f"autotune: {ticket.caution}", err=True)
             return await (_follow(ticket) if wait else ticket.report())
 
     report = asyncio.run(work())
@@ -84,6 +86,56 @@ def submit(
                 click.echo(f"autotune: {note}", err=True)
     if wait and report.state == "cancelled":
         raise AutotuneError(f"submission {report.id} was cancelled")
+
+
+@click.command()
+@click.option("--workload", metavar="NAME", help="A model's name, part of a command, or a submission's id.")
+@click.option("--target", metavar="TEXT", help="Only kernels that have a record on such a target.")
+@click.option("--device", metavar="D", help="The kind of device to tune for. Default: every target with a worker.")
+@click.option("--budget", metavar="TIME", help="For each workload's kernels whose old winner fails. Default: 2m.")
+@click.option("--wait", is_flag=True, help="Show progress until it ends, then print the reports.")
+@options.redis
+@options.as_json
+def retune(
+    workload: str | None,
+    target: str | None,
+    device: str | None,
+    budget: str | None,
+    wait: bool,
+    url: str | None,
+    as_json: bool,
+) -> None:
+    """Queue the stored kernels for the targets that lack them, each starting from its old winner."""
+    kind = None if device is None else DeviceName.parse(device).kind
+    terms = Terms(Search(), None if budget is None else settings.seconds(budget), retune=True)
+    from autotune.cli import output
+    from autotune.maintenance import catalog
+    from autotune.maintenance.retune import queue
+    from autotune.producer import Producer
+
+    async def work() -> list[Report]:
+        async with Producer(url) as producer:
+            records, _ = await producer._call(lambda: catalog.select(producer._store, catalog.Filter(target, workload)))
+            if not records:
+                raise AutotuneError("no record matches, so there is nothing to retune; `autotune store ls` lists them")
+            ids = await producer._call(lambda: queue(producer._store, records, kind, terms))
+            if ids and not as_json:
+                click.echo("\n".join(ids))
+            tickets = [await producer.follow(each) for each in ids]
+            return [await (_follow(ticket) if wait else ticket.report()) for ticket in tickets]
+
+    reports = asyncio.run(work())
+    if as_json:
+        output.print_json(reports)
+    elif wait:
+        for report in reports:
+            output.print_report(report)
+    if not reports:
+        click.echo("autotune: every target that has a worker already has these kernels", err=True)
+    elif reports[0].state == "waiting":
+        click.echo(f"autotune: {reports[0].detail}", err=True)
+    if failed := next((report for report in reports if wait and report.state != "done"), None):
+        raise AutotuneError(failed.detail or f"submission {failed.id} was cancelled")
 
 
 async def _follow(ticket: Ticket) -> Report:

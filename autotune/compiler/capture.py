@@ -41,7 +41,7 @@ def dry_run() -> Iterator[list[Sighting]]:
         seen.extend(_sightings(_count(linear), flags.current(), var_vals))
 
     with Context(NO_MEMORY_PLANNER=1, SPEC=0), contextlib.ExitStack() as undo:
-        _replace(undo, tensor, "run_linear", note)
+        patch(undo, tensor, "run_linear", note)
         yield seen
 
 
@@ -72,9 +72,9 @@ def watch(report: Callable[[list[Sighting]], None]) -> Callable[[], None]:
 
     undo = contextlib.ExitStack()
     for module in (realize, tensor, jit):
-        _replace(undo, module, "run_linear", run)
-    _replace(undo, jit, "jit_lower", lower)
-    _replace(undo, jit.CapturedJit, "__call__", call)
+        patch(undo, module, "run_linear", run)
+    patch(undo, jit, "jit_lower", lower)
+    patch(undo, jit.CapturedJit, "__call__", call)
     return undo.close
 
 
@@ -82,7 +82,7 @@ def keep_beam_from_searching() -> None:
     realize.pm_beam = PatternMatcher([])
 
 
-def _replace(undo: contextlib.ExitStack, owner: object, name: str, replacement: object) -> None:
+def patch(undo: contextlib.ExitStack, owner: object, name: str, replacement: object) -> None:
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, replacement)
 

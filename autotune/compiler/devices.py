@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from autotune.compiler.version import device_kinds, require_supported
+from autotune.compiler.version import device_kinds
 from autotune.errors import UsageError
 
 # NULL computes nothing and its timings are made up; the rest only hold data.
@@ -23,7 +23,6 @@ class DeviceName:
 
     @classmethod
     def parse(cls, text: str) -> DeviceName:
-        require_supported()
         kinds = sorted(device_kinds() - _NOT_FOR_TUNING)
         match = _NAME.fullmatch(text.strip())
         if match is None or (kind := match["kind"].upper()) not in kinds:
@@ -40,7 +39,6 @@ class DeviceName:
         """The device that the user names here or else in DEV, or None if tinygrad is left to find one."""
         if text is not None:
             return cls.parse(text)
-        require_supported()
         kind = _kind_of(os.environ.get("DEV", "").partition(";")[0])
         return cls.parse(kind) if kind else None
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator, Mapping
 
 from tinygrad import Device
 from tinygrad.codegen import to_program_cache, to_program_key
@@ -13,106 +13,106 @@ from tinygrad.helpers import to_tuple
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler import codec, flags, target
-from autotune.compiler.build import build, build_and_compile
-from autotune.compiler.known_bad import known_failure
+from autotune.compiler import codec, flags, layers, target
+from autotune.compiler.build import build_and_compile
+from autotune.compiler.choices import Chooser, KnownKernel
+from autotune.compiler.offers import Answer, Question, RecordSource
 from autotune.errors import FormatError, one_line
-from autotune.types import DEFAULT, Candidate, Flags, Kernel, Target
+from autotune.types import Flags, Target
 
 _stock = realize.lower_and_compile
-_Use = tuple[UOp, str, Flags]  # a kernel, the device that it runs on, and the flags that it compiles under
 
 
-class RecordSource(Protocol):
-    def find(self, target: Target, kernels: Sequence[str], former: Target | None = None) -> Mapping[str, Candidate]:
-        """What to compile for each kernel that has a record, under the target or else its former name."""
+class Hook:
+    def __init__(self, source: RecordSource, nearby: bool) -> None:
+        self.source, self._nearby = source, nearby
+        self.known: dict[tuple[UOp, str, Flags], KnownKernel | None] = {}  # None for one that cannot be tuned
+        self.misses_expire = True  # off where a background thread looks them up again
 
-    def failed(self, target: Target | None, kernel: str | None, reason: str) -> None:
-        """A record could not be used, or the lookup itself went wrong."""
-
-
-def install(source: RecordSource) -> None:
-    patched: Any = realize
-    patched.lower_and_compile = _Hook(source)
-
-
-def uninstall() -> None:
-    realize.lower_and_compile = _stock
-
-
-class _Hook:
-    def __init__(self, source: RecordSource) -> None:
-        self._source = source
-        self._chosen: dict[_Use, UOp] = {}  # hits and misses alike, so each is looked up once
-        self._unproven: dict[_Use, tuple[Target, str, Candidate]] = {}  # hits that have not compiled yet
-
-    def __call__(self, linear: UOp) -> UOp:
+    def compile(self, linear: UOp) -> tuple[UOp, list[KnownKernel], list[KnownKernel]]:
+        """Returns the compiled calls, the kernel of each that can be tuned, and the kernels with a new answer."""
         try:
-            uses = self._look_up(linear)
+            kernels = self._kernels(linear)
+            choosers = {
+                known: Chooser(known.ast, known.kernel, known.target, Device[known.device].renderer, answer)
+                for known, answer in self.news(filter(self._is_wanted, dict.fromkeys(kernels.values())))
+            }
         except Exception as error:  # whatever goes wrong in here, the user's program must go on
-            self._source.failed(None, None, f"the lookup failed ({one_line(error)})")
-            return _stock(linear)
-        try:
-            return _stock(self._swap(linear, uses))
-        except Exception:
-            if not self._unproven:
-                raise
-            self._compile_one_by_one()
-        finally:
-            self._unproven.clear()
-        return _stock(self._swap(linear, uses))
+            self.source.failed(f"the lookup failed ({one_line(error)})")
+            return _stock(linear), [], []
+        compiled = self._compile(linear, kernels, choosers)
+        for known, chooser in choosers.items():
+            for problem in chooser.problems:
+                self.source.failed(problem, known.kernel.key)
+        return compiled, [kernels[call] for call in linear.src if call in kernels], list(choosers)
 
-    def _look_up(self, linear: UOp) -> dict[UOp, _Use]:
+    def news(self, kernels: Iterable[KnownKernel]) -> Iterator[tuple[KnownKernel, Answer]]:
+        """Look kernels up, and yield those whose answer has changed. This touches nothing of tinygrad's."""
+        groups: defaultdict[tuple[Target, Target | None], list[KnownKernel]] = defaultdict(list)
+        for known in kernels:
+            groups[known.target, known.former].append(known)
+        for (where, former), group in groups.items():
+            sizes = tuple(layers.layer_of(known.kernel) for known in group) if self._nearby else ()
+            question = Question(where, tuple(known.kernel.key for known in group), former, sizes)
+            for known, answer in zip(group, self.source.offers(question)):
+                known.was_looked_up()
+                if answer != known.answer:
+                    known.answer = answer
+                    yield known, answer
+
+    def _is_wanted(self, known: KnownKernel) -> bool:
+        return known.answer is None or (self.misses_expire and not known.choice.is_hit and known.is_due())
+
+    def _kernels(self, linear: UOp) -> dict[UOp, KnownKernel]:
         calls = [call for call in linear.src if call.op is Ops.CALL and call.src[0].op is Ops.SINK]
-        active = flags.current() if calls else ()
-        uses = {call: (call.src[0], to_tuple(call.device)[0], active) for call in calls}
-        wanted: defaultdict[tuple[Target, Target | None], list[tuple[_Use, Kernel]]] = defaultdict(list)
-        for use in dict.fromkeys(uses.values()):
-            ast, device, _ = use
-            if use in self._chosen:
-                continue
-            self._chosen[use] = ast
-            if codec.is_tunable(ast):
-                try:
-                    kernel = codec.encode(ast)
-                except FormatError:
-                    continue  # no record can exist for a kernel that the codec refuses
-                where, former = target.of_device(device), target.former(device)
-                wanted[where.with_flags(active), former and former.with_flags(active)].append((use, kernel))
-        for (where, former), kernels in wanted.items():
-            found = self._source.find(where, [kernel.key for _, kernel in kernels], former)
-            for use, kernel in kernels:
-                if kernel.key in found:
-                    self._choose(use, where, kernel, found[kernel.key])
-        return uses
+        active, found = flags.current() if calls else (), {}
+        for call in calls:
+            if (use := (call.src[0], to_tuple(call.device)[0], active)) not in self.known:
+                self.known[use] = None
+                if codec.is_tunable(use[0]):
+                    where, former = target.of_device(use[1]).with_flags(active), target.former(use[1])
+                    with contextlib.suppress(FormatError):  # no record can exist for a kernel that the codec refuses
+                        self.known[use] = KnownKernel(*use[:2], where, former and former.with_flags(active))
+            if known := self.known[use]:
+                found[call] = known
+        return found
 
-    def _choose(self, use: _Use, where: Target, kernel: Kernel, candidate: Candidate) -> None:
-        """Decide what a kernel with a record compiles to. A record that cannot be used leaves it its default."""
+    def _compile(self, linear: UOp, kernels: Mapping[UOp, KnownKernel], choosers: Mapping[KnownKernel, Chooser]) -> UOp:
+        """A choice becomes its kernel's only once it has compiled to code that its record vouches for."""
+        open_ = dict(choosers)
         try:
-            built = build(use[0], candidate)
-        except KeyError as error:
-            self._source.failed(where, kernel.key, f"a record names the unknown opt {error}")
-            return
-        if failure := known_failure(kernel, candidate, where):
-            reason = f"a record has {failure.detail} (`autotune store verify` withdraws it)"
-            self._source.failed(where, kernel.key, reason)
-            return
-        self._chosen[use] = built
-        if candidate != DEFAULT:
-            self._unproven[use] = where, kernel.key, candidate
+            while True:
+                chosen = {call: open_.get(known, known).choice.ast for call, known in kernels.items()}
+                calls = (c.replace(src=(chosen[c], *c.src[1:])) if c in chosen else c for c in linear.src)
+                swapped = linear.replace(src=tuple(calls))
+                try:
+                    compiled = _stock(swapped)
+                except Exception:
+                    if not _compile_one_by_one(open_):
+                        raise
+                    continue
+                for known, chooser in list(open_.items()):
+                    program = to_program_cache[to_program_key(chooser.choice.ast, chooser.renderer)]
+                    if chooser.accepts(program):
+                        known.choice, known.cause = chooser.choice, chooser.cause
+                        known.note_work(program)
+                        del open_[known]
+                if not open_:
+                    return compiled
+        finally:
+            for known in open_:  # the compile was interrupted, or the program's own kernel does not compile
+                known.answer = None
 
-    def _swap(self, linear: UOp, uses: Mapping[UOp, _Use]) -> UOp:
-        calls = (c.replace(src=(self._chosen[uses[c]], *c.src[1:])) if c in uses else c for c in linear.src)
-        return linear.replace(src=tuple(calls))
 
-    def _compile_one_by_one(self) -> None:
-        """One illegal opt aborts tinygrad's whole batch. Find the hits at fault and give them their default back."""
-        for use, (where, key, candidate) in self._unproven.items():
-            ast, renderer = self._chosen[use], Device[use[1]].renderer
-            if (cache_key := to_program_key(ast, renderer)) in to_program_cache:
-                continue
+def _compile_one_by_one(choosers: Mapping[KnownKernel, Chooser]) -> bool:
+    """One illegal opt aborts tinygrad's whole batch. Find the offers at fault, and return whether any was tried."""
+    tried = False
+    for known, chooser in choosers.items():
+        choice, renderer = chooser.choice, chooser.renderer
+        if choice.offer and (key := to_program_key(choice.ast, renderer)) not in to_program_cache:
+            tried = True
             try:
-                to_program_cache[cache_key] = build_and_compile(use[0], candidate, renderer)
+                to_program_cache[key] = build_and_compile(known.ast, choice.candidate, renderer)
             except Exception as error:
-                self._chosen[use] = use[0]
-                self._source.failed(where, key, f"a record's opts do not compile ({one_line(error)})")
+                chooser.did_not_compile(error)
+    return tried

@@ -17,7 +17,7 @@ from tinygrad.engine.realize import optimize_local_size
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler import clock, codec, target
+from autotune.compiler import clock, codec, target, version
 from autotune.compiler.operands import Operands
 from autotune.compiler.program import DeviceInfo, KernelInstance, Program
 
@@ -44,6 +44,7 @@ class Slot:
 
 
 def open_device(name: str | None) -> DeviceInfo:
+    version.require_supported()
     name = Device.canonicalize(name)
     renderer, on_host_cores = pickle.dumps(Device[name].renderer), target.runs_on_host_cores(name)
     cards, card = Device[name].count(), target.card(name)

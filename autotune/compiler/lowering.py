@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import hashlib
 import os
 import pickle
 
 from tinygrad import Tensor
 from tinygrad.helpers import ansistrip
 from tinygrad.runtime.support.compiler_cuda import NVRTCCompiler
-from tinygrad.uop import Ops
-from tinygrad.uop.ops import UOp
 
 from autotune.compiler import capture, codec, flags, inspection, miscompiles
-from autotune.compiler.build import build_and_compile
+from autotune.compiler.build import build_and_compile, code_hash, launchable
 from autotune.compiler.opts import from_native
 from autotune.compiler.program import KernelInstance, Program
 from autotune.types import DEFAULT, Candidate, Kernel, KernelStructure
@@ -61,18 +58,12 @@ class Lowerer:
         with flags.applied(instance.flags):
             miscompile = miscompiles.of_ast(ast, candidate.opts or (), self._renderer)
             program = build_and_compile(ast, candidate, self._renderer)
-        sink, linear, source, binary = program.src
-        info = program.arg
-        # The name spells out the axes, so equal code under two names must hash the same.
-        code = source.arg.replace(info.function_name, "")
-        params = tuple(node for node in linear.src if node.op is Ops.PARAM)
-        launchable = program.replace(src=(UOp.sink(*params), linear.replace(src=params), source, binary))
         return Program(
-            opts=from_native(sink.arg.applied_opts),
-            binary=hashlib.sha256(f"{code}{info.global_size}{info.local_size}".encode()).hexdigest()[:16],
-            name=ansistrip(info.name),
-            source=source.arg,
-            payload=pickle.dumps(launchable),
+            opts=from_native(program.src[0].arg.applied_opts),
+            binary=code_hash(program),
+            name=ansistrip(program.arg.name),
+            source=program.src[2].arg,
+            payload=pickle.dumps(launchable(program)),
             miscompile=miscompile,
             compile_s=_cpu_seconds() - start,
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from autotune.compiler import version
 from autotune.types import Kernel, Opts, Target
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ def find(kernel: Kernel, opts: Opts, target: Target) -> str:
     """Why these opts are known to miscompile this kernel, or "". It opens no device. Raises FormatError."""
     if not suspect(opts):
         return ""
+    version.require_supported()
     from autotune.compiler import codec, flags
 
     with flags.applied(target.flags):

@@ -1,20 +1,59 @@
-"""Which tinygrad is installed, and whether we know its internals."""
+"""Which tinygrad is installed, and whether it has the internals that we use."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
+import importlib
 import importlib.util
+import os
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.errors import AutotuneError
+from autotune.system.processes import TINYGRAD_VARIABLE
 
-SUPPORTED = "0.14"
-_INSTALL = f"pip install 'tinygrad=={SUPPORTED}.*'"
+_INSTALL = "pip install 'tinygrad==0.14.*'"
+_VERSION_VARIABLE = "AUTOTUNE_TINYGRAD_VERSION"
 # Whatever turns a kernel and its opts into code. A git checkout differs from the wheel under one version number.
 _CODEGEN_SOURCES = ("codegen/**/*.py", "renderer/*.py", "uop/*.py", "dtype.py")
-_NEEDED_FILES = ("engine/worker.py", "codegen/opt/postrange.py", "uop/weak.py")
+# What we use of tinygrad's internals, but for its devices' drivers. A test compares this with our imports.
+NEEDED = {
+    "codegen": "do_to_program to_program_cache to_program_key multi_pm pm_flatten_range pm_load_collapse pm_mops "
+    "pm_simplify_ranges pm_split_ranges sym",
+    "codegen.opt": "KernelOptError Opt OptOps tc",
+    "codegen.opt.postrange": "Scheduler.apply_opt Scheduler.convert_loop_to_global Scheduler.real_axis",
+    "device": "Buffer MultiBuffer",
+    "dtype": "AddrSpace ConstFloat DTYPES_DICT DType Invalid InvalidType dtypes.weaks fp8_to_float to_dtype",
+    "engine.jit": "CapturedJit compile_linear graph_split_rewrite jit_lower run_linear",
+    "engine.realize": "ExecContext compile_linear get_call_arg_uops get_graph_runtime get_runtime lower_and_compile "
+    "optimize_local_size pm_beam pm_exec pm_optimize_local_size resolve_params run_linear",
+    "helpers": "CACHEDB Context ContextVar JIT JIT_BATCH_SIZE NOLOCALS NUM_CPU_THREADS Target USE_TC VERSION ansistrip "
+    "db_connection diskcache_put getenv to_tuple",
+    "renderer": "Renderer",
+    "schedule": "create_linear_with_vars",
+    "tensor": "run_linear transform_to_call",
+    "uop": "GroupOp Ops.BINARY Ops.CALL Ops.FLOORDIV Ops.LINEAR Ops.PARAM Ops.PROGRAM Ops.SOURCE Ops.STACK",
+    "uop.ops": "AxisType KernelInfo.opts_to_apply ParamArg PatternMatcher UOp exec_alu graph_rewrite",
+}
+
+
+@dataclass(frozen=True)
+class Installation:
+    """One copy of tinygrad on this machine."""
+
+    folder: str  # the one that holds the package
+    build: str
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What makes one of our child processes use this copy."""
+        return {TINYGRAD_VARIABLE: self.folder, _VERSION_VARIABLE: self.build.rpartition("+")[0]}
+
+
+def installation() -> Installation:
+    return Installation(str(package_dir().absolute().parent), build())
 
 
 @functools.cache
@@ -30,31 +69,64 @@ def device_kinds() -> set[str]:
 
 
 def installed() -> str:
-    # The first dist-info on the path is what importlib.metadata would find, without its 30 ms of imports.
-    for folder in sys.path:
-        for info in Path(folder).glob("tinygrad-*.dist-info"):
-            return info.name.removeprefix("tinygrad-").removesuffix(".dist-info")
-    project = package_dir().parent / "pyproject.toml"
-    if not project.is_file():
-        return "of unknown version"
+    """The version that this copy's own metadata names. A bare copy goes by the first one that is installed."""
+    home = package_dir().parent
+    if told := os.environ.get(_VERSION_VARIABLE):
+        return told
+    return _from_dist_info([str(home)]) or _from_checkout(home) or _from_dist_info(sys.path) or "unknown"
+
+
+def _from_dist_info(folders: list[str]) -> str:
+    # importlib.metadata would find the same, after 30 ms of imports.
+    names = (info.name for folder in folders for info in Path(folder).glob("tinygrad-*.dist-info"))
+    return next(names, "").removeprefix("tinygrad-").removesuffix(".dist-info")
+
+
+def _from_checkout(folder: Path) -> str:
     import tomllib
 
-    return str(tomllib.loads(project.read_text()).get("project", {}).get("version", "of unknown version"))
+    try:
+        project = tomllib.loads((folder / "pyproject.toml").read_text()).get("project", {})
+    except (OSError, ValueError):
+        return ""
+    return str(project.get("version", "")) if project.get("name") == "tinygrad" else ""
 
 
 @functools.cache
-def require_supported() -> str:
-    root, version = package_dir(), installed()
-    if version.split(".")[:2] != SUPPORTED.split(".") or not all((root / name).is_file() for name in _NEEDED_FILES):
-        raise AutotuneError(f"tinygrad {version} is not supported: autotune needs release {SUPPORTED}; run: {_INSTALL}")
-    return version
+def require_supported() -> None:
+    """Import tinygrad, and raise an error that names whatever it lacks."""
+    package_dir()
+    if missing := [name for module, names in NEEDED.items() for name in _missing(f"tinygrad.{module}", names)]:
+        listed = ", ".join(missing[:4]) + (f" and {len(missing) - 4} more" if len(missing) > 4 else "")
+        raise AutotuneError(
+            f"tinygrad {installed()} in {package_dir().parent} is not supported: it lacks {listed}; run: {_INSTALL}"
+        )
+
+
+def _missing(module_name: str, names: str) -> list[str]:
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError:
+        return [module_name]
+    missing = []
+    for name in names.split():
+        try:
+            functools.reduce(getattr, name.split("."), module)
+        except AttributeError:
+            missing.append(f"{module_name}.{name}")
+    return missing
 
 
 @functools.cache
 def build() -> str:
     """The version and a hash of the code generator, as in `0.14.0+1a2b3c4d`."""
-    version, sources = require_supported(), hashlib.sha256()
+    sources = hashlib.sha256()
     for pattern in _CODEGEN_SOURCES:
         for path in sorted(package_dir().glob(pattern)):
             sources.update(path.read_bytes().replace(b"\r\n", b"\n"))
-    return f"{version}+{sources.hexdigest()[:8]}"
+    return f"{installed()}+{sources.hexdigest()[:8]}"
+
+
+def same_generator(build: str, other: str) -> bool:
+    """Whether two builds differ in their version numbers at most."""
+    return build.rpartition("+")[2] == other.rpartition("+")[2]

@@ -43,6 +43,13 @@ def has_data() -> bool:
     return any(folder().glob("appendonly*"))
 
 
+def is_busy() -> bool:
+    """Whether the server is being started or stopped. Whoever starts it holds the gate until it answers."""
+    with contextlib.suppress(OSError):
+        return keeper.is_held(str(folder()), "gate")
+    return False
+
+
 class Embedded:
     """One user's hold on the server. Any user starts it when it is not running, and the last one's `close` stops it."""
 

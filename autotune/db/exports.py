@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, ClassVar
+from typing import BinaryIO, ClassVar, TypeVar
 
 from autotune.db import wire
 from autotune.errors import AutotuneError, FormatError
 from autotune.system import files
 from autotune.types import Kernel, KernelStructure, Progress, Record, Trial
 
+T = TypeVar("T")
 _MAGIC = b"autotune store\n"
 LARGEST_BYTES = 1 << 30  # a file is decoded whole, in memory
 _TOO_LARGE = "an export may hold at most 1 GiB; export it in parts, with --target or --workload"
@@ -44,10 +46,19 @@ def write(path: Path, export: Export) -> None:
 
 def read(path: Path) -> Export:
     """Read a whole export. Raises FormatError if any part of it is damaged."""
+    return _read(path, lambda data: wire.unpack(Export, data))
+
+
+def read_body(path: Path) -> bytes:
+    """An export's document, checked but not decoded."""
+    return _read(path, lambda data: wire.checked_body(Export, data))
+
+
+def _read(path: Path, unpack: Callable[[bytes], T]) -> T:
     try:
         with path.open("rb") as file:
             if file.read(len(_MAGIC)) == _MAGIC:
-                return wire.unpack(Export, _read_within_limit(file))
+                return unpack(_read_within_limit(file))
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}") from None
     except MemoryError:

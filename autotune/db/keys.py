@@ -25,6 +25,10 @@ def records(kernel_key: str) -> str:
     return f"{PREFIX}records:{kernel_key}"
 
 
+def sizes(layer: str, family: str) -> str:
+    return f"{PREFIX}sizes:{layer}:{family}"
+
+
 def trials(pair: Pair) -> str:
     return f"{PREFIX}trials:{pair}"
 

@@ -20,6 +20,7 @@ import msgpack
 from autotune.errors import FormatError, one_line
 
 T = TypeVar("T")
+_DAMAGE = ValueError, TypeError, msgpack.UnpackException
 
 
 def version_of(kind: type) -> int:
@@ -29,21 +30,33 @@ def version_of(kind: type) -> int:
 
 def pack(value: object) -> bytes:
     """`[version, CRC-32, body]`. The checksum keeps a damaged record from passing as other legal opts."""
-    body = msgpack.packb(value, default=_fields)
+    body = msgpack.packb(value, default=fields)
     return msgpack.packb([version_of(type(value)), zlib.crc32(body), body])
 
 
 def unpack(kind: type[T], data: bytes) -> T:
-    name = re.sub("(?<=.)(?=[A-Z])", " ", kind.__name__).lower()
+    return decode(kind, checked_body(kind, data))
+
+
+def checked_body(kind: type, data: bytes) -> bytes:
+    """What `pack` wrapped, once its checksum and version have been tested."""
     try:
         version, checksum, body = msgpack.unpackb(data)
         if zlib.crc32(body) != checksum:
             raise ValueError("its checksum does not match")
-        if version != (ours := version_of(kind)):
-            raise FormatError(f"a stored {name} has format {version!r} and this autotune reads {ours}; upgrade it")
+    except _DAMAGE as error:
+        raise _damaged(kind, error) from None
+    if version != (ours := version_of(kind)):
+        raise FormatError(f"a stored {_name(kind)} has format {version!r} and this autotune reads {ours}; upgrade it")
+    return body
+
+
+def decode(kind: type[T], body: bytes) -> T:
+    """Read a body, or a part of one."""
+    try:
         return _reader(typing.cast(Any, kind))(msgpack.unpackb(body))
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise FormatError(f"a stored {name} is damaged: {one_line(error)}") from None
+    except _DAMAGE as error:
+        raise _damaged(kind, error) from None
 
 
 def is_newer(kind: type, data: bytes) -> bool:
@@ -51,12 +64,25 @@ def is_newer(kind: type, data: bytes) -> bool:
     try:
         version, checksum, body = msgpack.unpackb(data)
         return zlib.crc32(body) == checksum and version > version_of(kind)
-    except (ValueError, TypeError, msgpack.UnpackException):
+    except _DAMAGE:
         return False
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+def fields(value: Any) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in _field_names(value.__class__)}
+
+
+@functools.cache
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def _name(kind: type) -> str:
+    return re.sub("(?<=.)(?=[A-Z])", " ", kind.__name__).lower()
+
+
+def _damaged(kind: type, error: Exception) -> FormatError:
+    return FormatError(f"a stored {_name(kind)} is damaged: {one_line(error)}")
 
 
 def _expect(value: Any, *kinds: type) -> Any:
@@ -80,11 +106,7 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
         item = _reader(args[1])
         return lambda value: {key: item(part) for key, part in _expect(value, dict).items()}
     if dataclasses.is_dataclass(kind):
-        # Unknown fields are dropped and missing ones take their default, so a release can add one.
-        hints = typing.get_type_hints(kind)
-        fields = {field.name: _reader(hints[field.name]) for field in dataclasses.fields(kind)}
-        build: Any = kind
-        return lambda value: build(**{k: fields[k](v) for k, v in _expect(value, dict).items() if k in fields})
+        return _dataclass_reader(kind)
     if issubclass(kind, tuple):
         parts = _reader(types.GenericAlias(tuple, tuple(typing.get_type_hints(kind).values())))
         return lambda value: kind(*parts(value))
@@ -93,6 +115,24 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     if kind is float:
         return lambda value: float(_expect(value, float, int))
     return lambda value: _expect(value, kind)
+
+
+def _dataclass_reader(kind: Any) -> Callable[[Any], Any]:
+    """Unknown fields are dropped and missing ones take their default, so a release can add one."""
+    hints = typing.get_type_hints(kind)
+    known = {name: (hints[name], _reader(hints[name])) for name in _field_names(kind)}
+
+    def read(value: Any) -> Any:
+        given = {}
+        for name, part in _expect(value, dict).items():
+            if field := known.get(name):
+                given[name] = part if type(part) is field[0] else field[1](part)
+        return kind(**given)
+
+    if not getattr(kind, "REPEATS", False):
+        return read
+    read_once = functools.lru_cache(maxsize=256)(lambda packed: read(msgpack.unpackb(packed)))
+    return lambda value: read_once(msgpack.packb(value))
 
 
 def _first_that_fits(readers: list[Callable[[Any], Any]], value: Any) -> Any:

@@ -90,5 +90,7 @@ def read(store: Store, submission: Submission, hardware: Target) -> list[KernelS
         if record and record.verdict is Verdict.UNSEARCHED:
             own_s = 0.0  # earlier releases also marked kernels that got no trial
         settled, progress = max(own_s, shared_s) >= submission.budget_s, current(progress, submission)
+        if submission.retune and record:
+            settled = record.created < submission.created or bool(progress and progress.carried)
         states.append(KernelState(index, entry, pair, progress, record, record_bytes, settled, lease or b"", own_s))
     return states

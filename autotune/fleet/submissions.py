@@ -74,9 +74,11 @@ class Submissions:
             refused=workload.refused,
             target=target,
             priority=terms.priority,
+            retune=terms.retune,
         )
         self._store.put_kernels(workload.kernels)
-        self._store.name_workload(workload.name, (entry.kernel for entry in workload.entries))
+        if not terms.retune:
+            self._store.name_workload(workload.name, (entry.kernel for entry in workload.entries))
         # Joining every live target in the same step keeps a quick one from making the whole look done.
         joined = list(filter(submission.selects, presence.live_targets(self._store)))
         pipeline = self._redis.pipeline()

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from autotune.fleet.lease import Lease
 from autotune.search.trials import leader, with_failure
-from autotune.store import Store
-from autotune.types import Kernel, Progress, Record, Trial, Withdrawal
+from autotune.store import Store, readable
+from autotune.types import Kernel, Progress, Record, Trial, Verdict, Withdrawal
 
 
 def withdraw(store: Store, lease: Lease, record: Record, expected: bytes, kernel: Kernel, failure: Trial) -> bool:
@@ -19,7 +19,17 @@ def withdraw(store: Store, lease: Lease, record: Record, expected: bytes, kernel
     if progress and trials:
         trials = with_failure(trials, failure)
         lease.rewrite(reopened(progress, trials), trials)
+    for data in store.records_of([record.kernel])[0].records.values():
+        if (other := readable(Record, data)) and _has_the_same_code(other, record):
+            store.withdraw_record(Withdrawal(other, kernel, failure.detail), data)
     return store.withdraw_record(Withdrawal(record, kernel, failure.detail), expected)
+
+
+def _has_the_same_code(other: Record, record: Record) -> bool:
+    """Whether it is another tinygrad build's record of the same code, which the lookup would take next."""
+    is_relative = other.target != record.target and other.target.family == record.target.family
+    same = other.code == record.code if other.code and record.code else other.candidate == record.candidate
+    return is_relative and other.verdict is Verdict.TUNED and same
 
 
 def reopened(progress: Progress, trials: list[Trial]) -> Progress:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.compiler import version
 from autotune.compiler.devices import DeviceName
 from autotune.compiler.known_bad import known_failure
 from autotune.db.connection import Connection
@@ -116,6 +117,7 @@ def _replayer(request: Request) -> Iterator[Callable[..., Any]]:
         try:
             return child.call(method, *args, timeout=_LIMIT_S)
         except ChildError as error:
+            version.require_supported()
             ours = isinstance(error, Raised) and error.kind == "AutotuneError"
             raise AutotuneError(str(error) if ours else f"replaying {request.path} failed: {error}") from None
 

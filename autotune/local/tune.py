@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from autotune.compiler.devices import DeviceName
 from autotune.compiler.program import KernelInstance
+from autotune.compiler.version import Installation
 from autotune.errors import AutotuneError
 from autotune.measure.measurer import Measurer
 from autotune.system.processes import usable_cores
@@ -85,6 +86,8 @@ def capture_for(
         return capturing.result()
 
     workload = asyncio.run(work())
+    if workload.tinygrad and (its := Installation(*workload.tinygrad)).build != measurer.device.target.tinygrad:
+        measurer.use_tinygrad(its)
     measurer.open()
     return workload
 

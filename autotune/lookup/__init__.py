@@ -5,23 +5,50 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autotune.compiler import version
 from autotune.errors import AutotuneError
 
 if TYPE_CHECKING:
-    from autotune.lookup.misses import Submitter
+    from autotune.lookup.client import Client
+    from autotune.lookup.resolver import Resolver
 
-RELAY_VARIABLE, MISSES_VARIABLE = "AUTOTUNE_RUN_RELAY", "AUTOTUNE_RUN_SUBMITS_MISSES"
+RELAY_VARIABLE = "AUTOTUNE_RUN_RELAY"
+_OPTION_VARIABLES = ("AUTOTUNE_RUN_SUBMITS_MISSES", "AUTOTUNE_RUN_LIVE", "AUTOTUNE_RUN_NEARBY")
 _undo = contextlib.ExitStack()
+_latest_stats: Callable[[], dict[str, Any] | None] | None = None
 
 
-def enable(url: str | None = None, *, store: str | os.PathLike[str] | None = None, submit_misses: bool = False) -> None:
+class Options(NamedTuple):
+    submit_misses: bool = False
+    live: bool = False
+    nearby: bool = False
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """How `autotune run` passes them to its program."""
+        return {name: "1" for name, is_on in zip(_OPTION_VARIABLES, self) if is_on}
+
+    def with_those_of(self, environment: Mapping[str, str]) -> Options:
+        return Options(*(is_on or name in environment for name, is_on in zip(_OPTION_VARIABLES, self)))
+
+
+def enable(
+    url: str | None = None,
+    *,
+    store: str | os.PathLike[str] | None = None,
+    submit_misses: bool = False,
+    live: bool = False,
+    nearby: bool = False,
+) -> None:
     """Make tinygrad compile with the stored opts from now on. A TinyJit that has already captured keeps its own.
 
     Records come from the Redis at `url` (by default AUTOTUNE_REDIS_URL, or the embedded one), or from `store`, a
     file of `autotune store export`. With `submit_misses`, kernels that have no record are sent to the fleet.
+    With `live`, new records are compiled in the background and taken up between two steps.
+    With `nearby`, a kernel that has no record borrows the opts of the same layer at another size.
     If anything is wrong, it logs one warning to the "autotune" logger and tinygrad goes on with its defaults.
     """
     import logging
@@ -35,12 +62,13 @@ def enable(url: str | None = None, *, store: str | os.PathLike[str] | None = Non
         from autotune.lookup.client import Client
         from autotune.lookup.resolver import Resolver
 
+        options = Options(submit_misses, live, nearby)
         if url is None and store is None and RELAY_VARIABLE in os.environ:
-            attach(Client(os.environ[RELAY_VARIABLE]), submit_misses or MISSES_VARIABLE in os.environ)
+            attach(Client(os.environ[RELAY_VARIABLE]), options.with_those_of(os.environ))
         else:
             resolver = Resolver(url, store, submit_misses, warn)
             _undo.callback(resolver.close)
-            attach(resolver, submit_misses)
+            attach(resolver, options)
     except AutotuneError as error:
         warn(error)
 
@@ -52,18 +80,36 @@ def disable() -> None:
     _undo.close()
 
 
-def attach(source: Submitter, submit_misses: bool) -> None:
-    from autotune.compiler import hook, origins
+def stats() -> dict[str, Any]:
+    """How well tuned the program has been since `enable`, in the fields of `autotune run --stats`.
 
-    _undo.callback(hook.uninstall)
+    Under `autotune run` it covers all of the command's processes.
+    """
+    from autotune.lookup.usage import Usage
+
+    return (_latest_stats and _latest_stats()) or Usage().stats(errors=0)
+
+
+def attach(source: Client | Resolver, options: Options) -> None:
+    global _latest_stats
+    from autotune.compiler import origins
+    from autotune.compiler.offers import RecordSource
+    from autotune.compiler.steps import Steps
+
     _undo.callback(origins.stop_recording)
     origins.start_recording()
-    if submit_misses:
+    asked: RecordSource = source
+    if options.submit_misses:
         from autotune.lookup.misses import Misses
 
-        hook.install(_undo.enter_context(contextlib.closing(Misses(source))))
-    else:
-        hook.install(source)
+        asked = _undo.enter_context(contextlib.closing(Misses(source)))
+    steps = _undo.enter_context(contextlib.closing(Steps(asked, options.nearby, options.live)))
+
+    def report_and_ask() -> dict[str, Any] | None:
+        steps.report(wait=True)
+        return source.stats()
+
+    _latest_stats = report_and_ask
 
 
 atexit.register(_undo.close)

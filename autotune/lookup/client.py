@@ -3,50 +3,61 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Sequence
 from typing import Any
 
 from autotune.compiler import version
+from autotune.compiler.offers import Answer, Question, Reply, Runs
 from autotune.db import wire
 from autotune.errors import AutotuneError
-from autotune.lookup import MISSES_VARIABLE, attach
+from autotune.lookup import Options, attach
 from autotune.system import relay
-from autotune.types import Candidate, Opt, Target, Workload
+from autotune.types import Target, Workload
 
-_REPLY_S = 5.0  # the parent keeps its own, shorter limit; this one is for a parent that is frozen
+# The parent keeps its own limits, the longest for an embedded Redis that is loading. This is for a frozen parent.
+_FIRST_REPLY_S, _REPLY_S = 70.0, 5.0
+_LONGEST_PAUSE_S = 600.0
 
 
 class Client:
     def __init__(self, address: str) -> None:
-        self._address: str | None = address
+        self._address, self._limit_s = address, _FIRST_REPLY_S
+        self._silent_until, self._pause_s = 0.0, _REPLY_S
 
-    def find(self, target: Target, kernels: Sequence[str], former: Target | None = None) -> Mapping[str, Candidate]:
-        found = self._ask("find", wire.pack(target), kernels, *([wire.pack(former)] if former else [])) or {}
-        return {key: Candidate(None if opts is None else tuple(map(_opt, opts))) for key, opts in found.items()}
+    def offers(self, question: Question) -> Sequence[Answer]:
+        """There are none if the parent does not answer, so the kernels keep what they have."""
+        reply = self._ask("offers", wire.pack(question))
+        self._limit_s = _REPLY_S
+        return wire.unpack(Reply, reply).answers if reply else ()
 
-    def failed(self, target: Target | None, kernel: str | None, reason: str) -> None:
-        self._ask("failed", target and wire.pack(target), kernel, reason)
+    def report(self, runs: Sequence[Runs], wait: bool) -> None:
+        self._ask("report", runs, wait=wait)
 
-    def submit(self, target: Target, workload: Workload) -> None:
-        self._ask("submit", wire.pack(target), wire.pack(workload))
+    def failed(self, problem: str, kernel: str = "") -> None:
+        self._ask("problem", problem, kernel, wait=False)
 
-    def _ask(self, *request: object) -> Any:
-        try:
-            return self._address and relay.ask(self._address, request, _REPLY_S)
-        except (OSError, ValueError):
-            self._address = None  # `autotune run` has ended, and this process outlives it
+    def submit(self, target: Target, workload: Workload) -> bool:
+        return bool(self._ask("submit", wire.pack(target), wire.pack(workload)))
+
+    def stats(self) -> dict[str, Any] | None:
+        return self._ask("stats")
+
+    def _ask(self, *request: object, wait: bool = True) -> Any:
+        if time.monotonic() < self._silent_until:
             return None
-
-
-def _opt(fields: list[Any]) -> Opt:
-    op, axis, arg = fields
-    return Opt(op, axis, tuple(arg) if isinstance(arg, list) else arg)
+        try:
+            return relay.ask(self._address, request, self._limit_s, wait)
+        except (OSError, ValueError):  # `autotune run` is frozen, or has ended and this process outlives it
+            self._pause_s = min(4 * self._pause_s, _LONGEST_PAUSE_S)
+            self._silent_until = time.monotonic() + self._pause_s
+            return None
 
 
 def start(address: str) -> None:
     try:
         version.require_supported()
     except AutotuneError as error:
-        Client(address).failed(None, None, str(error))
+        Client(address).failed(str(error))
         return
-    attach(Client(address), MISSES_VARIABLE in os.environ)
+    attach(Client(address), Options().with_those_of(os.environ))

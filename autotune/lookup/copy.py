@@ -3,36 +3,47 @@
 from __future__ import annotations
 
 import contextlib
+import os
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from autotune import settings
 from autotune.store import readable
 from autotune.system import files
-from autotune.types import Pair, Record
+from autotune.types import Record
 
 
-def read(pair: Pair) -> bytes | None:
-    try:
-        return _path(pair).read_bytes()
-    except OSError:
-        return None
-
-
-def update(pair: Pair, data: bytes | None) -> None:
-    """Keep a copy of a record, or with None delete the copy. If the home cannot be written, no copy is kept."""
-    path = _path(pair)
+def read(kernel: str) -> dict[str, bytes]:
+    """The kernel's records, by target key."""
+    found = {}
     with contextlib.suppress(OSError):
-        if data is None:
-            path.unlink()
-        elif data != read(pair):
-            files.write_atomically(path, data, make_folder=True)
+        for target in os.listdir(_folder()):
+            with contextlib.suppress(OSError):
+                found[target] = (_folder() / target / kernel).read_bytes()
+    return found
+
+
+def update(kernel: str, stored: Mapping[str, bytes], used: Collection[str]) -> None:
+    """Copy the records of the `used` targets, and delete each other copy that is no longer what the store holds.
+
+    If the home cannot be written, no copy is kept.
+    """
+    copies = read(kernel)
+    for target in {*copies, *used}:
+        with contextlib.suppress(OSError):
+            if copies.get(target) == stored.get(target):
+                continue
+            if target in used and target in stored:
+                files.write_atomically(_folder() / target / kernel, stored[target], make_folder=True)
+            else:
+                (_folder() / target / kernel).unlink()
 
 
 def forget(record: Record) -> None:
     """Delete the copy of this record's kernel and target, if it holds the same opts."""
-    if (copied := readable(Record, read(record.pair))) and copied.opts == record.opts:
-        _path(record.pair).unlink(missing_ok=True)
+    if (copied := readable(Record, read(record.kernel).get(record.target.key))) and copied.opts == record.opts:
+        (_folder() / record.target.key / record.kernel).unlink(missing_ok=True)
 
 
-def _path(pair: Pair) -> Path:
-    return settings.home() / "records" / pair.target / pair.kernel
+def _folder() -> Path:
+    return settings.home() / "records"

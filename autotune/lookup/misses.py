@@ -5,20 +5,24 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from autotune.compiler import capture, hook
-from autotune.types import Candidate, Flags, Sighting, Target, Workload
+from autotune.compiler import capture
+from autotune.compiler.offers import Answer, Question, RecordSource, Runs
+from autotune.lookup.usage import is_miss
+from autotune.types import Flags, Sighting, Target, Workload
 from autotune.workloads.tally import Tally
 
 MOST_KERNELS = 512  # in one process's life: a program that makes new shapes forever must not flood the fleet
-EVERY_S = 60.0
+QUIET_S, EVERY_S = 5.0, 60.0  # they are sent once no new one has turned up for a while, and at least this often
 
 
-class Submitter(hook.RecordSource, Protocol):
-    def submit(self, target: Target, workload: Workload) -> None: ...
+class Submitter(RecordSource, Protocol):
+    def submit(self, target: Target, workload: Workload) -> bool:
+        """Returns False if it should be tried again later."""
 
 
 class Misses:
@@ -27,20 +31,29 @@ class Misses:
     def __init__(self, source: Submitter) -> None:
         self._source, self._tally, self._pid = source, Tally(), os.getpid()
         self._unsent: dict[tuple[str, Flags], Target] = {}
-        self._room = MOST_KERNELS
+        self._noted: set[tuple[str, Flags]] = set()
+        self._targets: dict[str, Target] = {}
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._stop_watching = capture.watch(self._count)
         threading.Thread(target=self._send_now_and_then, daemon=True).start()
 
-    def find(self, target: Target, kernels: Sequence[str], former: Target | None = None) -> Mapping[str, Candidate]:
-        found = self._source.find(target, kernels, former)
-        self._note(target, [kernel for kernel in kernels if kernel not in found])
-        return found
+    def offers(self, question: Question) -> Sequence[Answer]:
+        self._targets[question.target.key] = question.target
+        return self._source.offers(question)
 
-    def failed(self, target: Target | None, kernel: str | None, reason: str) -> None:
-        self._source.failed(target, kernel, reason)
-        if target and kernel:
-            self._note(target, [kernel])  # a worker withdraws a wrong record, and searches its kernel again
+    def report(self, runs: Sequence[Runs], wait: bool) -> None:
+        """A kernel whose record is unusable is sent too: a worker withdraws a wrong record, and searches again."""
+        self._source.report(runs, wait)
+        for each in (each for each in runs if each.target in self._targets):
+            target = self._targets[each.target]
+            if not is_miss(each):
+                self._unsent.pop((each.kernel, target.flags), None)
+            elif (each.kernel, target.flags) not in self._noted and len(self._noted) < MOST_KERNELS:
+                self._noted.add((each.kernel, target.flags))
+                self._unsent[each.kernel, target.flags] = target.with_flags(())
+
+    def failed(self, problem: str, kernel: str = "") -> None:
+        self._source.failed(problem, kernel)
 
     def close(self) -> None:
         if not self._stopped.is_set():
@@ -48,19 +61,18 @@ class Misses:
             self._stop_watching()
             self._send()
 
-    def _note(self, target: Target, kernels: list[str]) -> None:
-        missed = kernels[: self._room]
-        self._room -= len(missed)
-        self._unsent.update({(kernel, target.flags): target.with_flags(()) for kernel in missed})
-
     def _count(self, sightings: list[Sighting]) -> None:
         if os.getpid() == self._pid:  # in a fork, the lock may have been copied while held
             with self._lock:
                 self._tally.add(sightings)
 
     def _send_now_and_then(self) -> None:
-        while not self._stopped.wait(EVERY_S):
-            self._send()
+        noted, last_sent = 0, time.monotonic()
+        while not self._stopped.wait(QUIET_S):
+            if noted == len(self._noted) or time.monotonic() > last_sent + EVERY_S:
+                self._send()
+                last_sent = time.monotonic()
+            noted = len(self._noted)
 
     def _send(self) -> None:
         if not self._unsent or os.getpid() != self._pid:
@@ -72,4 +84,5 @@ class Misses:
             entries = tuple(entry for entry in seen.entries if targets[entry] == target)
             wanted = {entry.kernel for entry in entries}
             kernels = tuple(kernel for kernel in seen.kernels if kernel.key in wanted)
-            self._source.submit(target, replace(seen, entries=entries, kernels=kernels, refused=()))
+            if not self._source.submit(target, replace(seen, entries=entries, kernels=kernels, refused=())):
+                self._unsent.update({(entry.kernel, entry.flags): target for entry in entries})

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotune import settings
 from autotune.errors import UsageError, one_line
-from autotune.lookup import MISSES_VARIABLE, RELAY_VARIABLE
+from autotune.lookup import RELAY_VARIABLE, Options
 from autotune.lookup.program import UserProgram
 from autotune.system import tools
 from autotune.system.relay import Relay
@@ -27,13 +27,13 @@ class Ending:
 
 
 def run(
-    command: Sequence[str], url: str | None, file: str | None, submit_misses: bool, warn: Callable[[str], None]
+    command: Sequence[str], url: str | None, file: str | None, options: Options, warn: Callable[[str], None]
 ) -> Ending:
     """Raises OSError if the command cannot be started.
 
     A bad `url` or `file` was asked for by name, so it stops the command from starting. No other problem does.
     """
-    resolver = _resolver(url, file, submit_misses) if file is not None else None
+    resolver = _resolver(url, file, options.submit_misses) if file is not None else None
     url = url and settings.redis_url(url)
     ready = threading.Event()
 
@@ -49,23 +49,23 @@ def run(
         try:
             url = None if resolver else settings.redis_url(url)
             relay = stack.enter_context(Relay(RELAY_VARIABLE, answer))
-            environment |= relay.environment() | ({MISSES_VARIABLE: "1"} if submit_misses else {})
+            environment |= relay.environment() | options.environment
         except (UsageError, OSError) as error:
             give_up(error)
         program = UserProgram(tools.locate(command, environment), environment)
         try:
             # The rest loads while the command starts, so that it costs the command no time.
-            resolver = (resolver or _resolver(url, None, submit_misses)) if relay else None
+            resolver = (resolver or _resolver(url, None, options.submit_misses)) if relay else None
         except Exception as error:  # the command is running now, and would die with this process
             give_up(error)
         ready.set()
         code = program.wait()
     if resolver is None:
-        return Ending(code, None, {"hits": 0, "misses": 0, "errors": 1, "causes": {}})
+        from autotune.lookup.usage import Usage
+
+        return Ending(code, None, Usage().stats(errors=1))
     resolver.close()
-    misses = resolver.misses
-    stats = {"hits": resolver.hits, "misses": misses.total(), "errors": len(resolver.problems), "causes": dict(misses)}
-    return Ending(code, resolver.summary(), stats)
+    return Ending(code, resolver.summary(), resolver.stats())
 
 
 def _resolver(url: str | None, file: str | None, submit_misses: bool) -> Resolver:
@@ -74,15 +74,37 @@ def _resolver(url: str | None, file: str | None, submit_misses: bool) -> Resolve
     return Resolver(url, file, submit_misses)
 
 
-def _answer(resolver: Resolver, method: str, packed: bytes | None, *args: Any) -> Any:
+def _answer(resolver: Resolver, method: str, *args: Any) -> Any:
+    from autotune.compiler.offers import Question, Reply, Runs
     from autotune.db import wire
     from autotune.types import Target, Workload
 
+    match method:
+        case "offers":
+            return wire.pack(Reply(tuple(resolver.offers(wire.unpack(Question, *args)))))
+        case "report":
+            return resolver.report([Runs(*each) for each in args[0]])
+        case "problem":
+            return resolver.failed(*args)
+        case "stats":
+            return resolver.stats()
+        case "submit":
+            return resolver.submit(wire.unpack(Target, args[0]), wire.unpack(Workload, args[1]))
+    return _answer_the_first_release(resolver, method, *args)
+
+
+def _answer_the_first_release(resolver: Resolver, method: str, packed: bytes | None, *args: Any) -> Any:
+    """A program whose own environment has release 0.1.0 of autotune runs that release's hook."""
+    from autotune.compiler.offers import MISSED, UNUSABLE, Runs
+    from autotune.db import wire
+    from autotune.types import Target
+
     target = wire.unpack(Target, packed) if packed else None
-    if method == "submit" and target:
-        return resolver.submit(target, wire.unpack(Workload, *args))
     if method == "find" and target:
-        kernels, *former = args  # a program may have an earlier release of autotune, which sends no former name
+        kernels, *former = args
         found = resolver.find(target, kernels, *(wire.unpack(Target, each) for each in former))
         return {kernel: candidate.opts for kernel, candidate in found.items()}
-    return resolver.failed(target, *args)
+    kernel, reason = args
+    if target and kernel:
+        resolver.report([Runs(kernel, target.key, target.device, MISSED, UNUSABLE)])
+    return resolver.failed(reason, kernel or "")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from autotune.compiler import version
 from autotune.compiler.devices import DeviceName
 from autotune.compiler.known_bad import known_failure
+from autotune.db.batches import OnProgress, batches, ignore
 from autotune.db.exports import Export, Item
 from autotune.errors import AutotuneError, FormatError, one_line
 from autotune.fleet.submissions import Submissions
@@ -28,10 +29,10 @@ class Filter:
     tinygrad: str | None = None  # a version, a whole build, or "other" for all but the installed build
 
 
-def select(store: Store, wanted: Filter) -> tuple[list[Record], list[FormatError]]:
+def select(store: Store, wanted: Filter, on_progress: OnProgress = ignore) -> tuple[list[Record], list[FormatError]]:
     """The matching records, heaviest first within each target, and the errors of any unreadable ones."""
-    found = list(store.all_records())
-    records = [each for each in found if isinstance(each, Record) and each.kernel.startswith(wanted.kernel or "")]
+    found = list(store.all_records(wanted.kernel or "", on_progress))
+    records = [each for each in found if isinstance(each, Record)]
     if wanted.target is not None:
         # A kind goes first, so that AMD does not also mean an AMD CPU.
         kind, part = wanted.target.upper(), wanted.target.lower()
@@ -44,18 +45,19 @@ def select(store: Store, wanted: Filter) -> tuple[list[Record], list[FormatError
         records = [record for record in records if record.created < wanted.made_before]
     if wanted.tinygrad is not None:
         records = [record for record in records if _is_build(record.target.tinygrad, wanted.tinygrad)]
-    records.sort(key=lambda record: (str(record.target), -record.default_s))
+    records.sort(key=lambda record: (str(record.target), record.target.key, -record.default_s))
     return records, [each for each in found if isinstance(each, FormatError)]
 
 
-def export(store: Store, records: Sequence[Record], with_trials: bool) -> Export:
+def export(store: Store, records: Sequence[Record], with_trials: bool, on_progress: OnProgress = ignore) -> Export:
     items, kernels = [], {}
-    for record in records:
-        pair = record.pair
-        history = (tuple(store.trials(pair)), store.structure(pair), *store.progress([pair])) if with_trials else ()
-        items.append(Item(record, store.settled(pair), *history))  # type: ignore[arg-type]
-        if (kernel := store.kernel_or_empty(record.kernel)).data:
-            kernels[record.kernel] = kernel
+    for batch in batches(records, on_progress):
+        pairs = [record.pair for record in batch]
+        for record, pair, settled in zip(batch, pairs, store.all_settled(pairs)):
+            history = (tuple(store.trials(pair)), store.structure(pair), *store.progress([pair])) if with_trials else ()
+            items.append(Item(record, settled, *history))  # type: ignore[arg-type]
+        new = list({record.kernel: None for record in batch if record.kernel not in kernels})
+        kernels |= {kernel.key: kernel for kernel in store.kernels_or_empty(new) if kernel.data}
     workloads = {name: tuple(sorted(used & kernels.keys())) for name, used in store.workloads().items()}
     return Export(tuple(items), tuple(kernels.values()), {name: used for name, used in workloads.items() if used})
 
@@ -67,6 +69,7 @@ def fill_tinygrad_cache(export: Export, device: DeviceName | None, beam: int) ->
     """
     if device is not None:
         os.environ["DEV"] = device.dev
+    version.require_supported()
     from autotune.compiler import launch, native_cache, target
 
     try:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from autotune.compiler.known_bad import known_failure
 from autotune.db import wire
+from autotune.db.batches import OnProgress, batches, ignore
 from autotune.db.exports import Export, Item
 from autotune.fleet.withdrawal import reopened
 from autotune.search.trials import leader, with_failure
@@ -23,43 +25,59 @@ class Merged:
     failed_trials: int = 0  # taken as wrong, where the file has a time for them
 
 
-def merge(store: Store, export: Export) -> Merged:
+def merge(store: Store, export: Export, on_progress: OnProgress = ignore) -> Merged:
     """Merge an export into the store. It is safe to repeat after a failure half-way."""
-    merged, withdrawn = Merged(), {(each.record.pair, each.record.candidate): each for each in store.withdrawals()}
+    merged, withdrawn = Merged(), _Withdrawn(store.withdrawals())
     store.put_kernels(export.kernels)
-    for name, kernels in export.workloads.items():
-        store.name_workload(name, kernels)
-    for item in export.items:
-        record, kernel = item.record, store.kernel_or_empty(item.record.kernel)
-        failure = known_failure(kernel, record.candidate, record.target)
-        earlier = withdrawn.get((record.pair, record.candidate))
-        if earlier and record.verdict is Verdict.TUNED and (record.is_outdated or record == earlier.record):
-            failure = Trial.of(
-                record.candidate, Outcome.WRONG, detail=f"it was withdrawn from this store: {earlier.reason}"
-            )
-        if failure:
-            merged.counts["refused"] += 1
-            merged.refused.append(Withdrawal(record, kernel, failure.detail))
-        else:
-            merged.counts[_merge_record(store, record, kernel)] += 1
-            store.settle(((record.pair, *mark) for mark in item.settled.items()), overwrite=False)
-        merged.failed_trials += _merge_trials(store, item, kernel, failure)
+    for name, used in export.workloads.items():
+        store.name_workload(name, used)
+    kernels = {kernel.key: kernel for kernel in export.kernels}
+    for batch in batches(export.items, on_progress):
+        lacking = [item.record.kernel for item in batch if item.record.kernel not in kernels]
+        kernels |= dict(zip(lacking, store.kernels_or_empty(lacking)))
+        taken = []
+        for item in batch:
+            record, kernel = item.record, kernels[item.record.kernel]
+            if failure := withdrawn.failure(record) or known_failure(kernel, record.candidate, record.target):
+                merged.counts["refused"] += 1
+                merged.refused.append(Withdrawal(record, kernel, failure.detail))
+            else:
+                taken.append(item)
+            merged.failed_trials += _merge_trials(store, item, kernel, failure)
+        added = store.add_records([item.record for item in taken])
+        merged.counts["added"] += sum(added)
+        rivals = [item.record for item, is_added in zip(taken, added) if not is_added]
+        for record, stored in zip(rivals, store.records([record.pair for record in rivals])):
+            merged.counts[_merge_record(store, record, kernels[record.kernel], *stored)] += 1
+        store.settle(((item.record.pair, *mark) for item in taken for mark in item.settled.items()), overwrite=False)
     return merged
 
 
-def _merge_record(store: Store, record: Record, kernel: Kernel) -> str:
+class _Withdrawn:
+    def __init__(self, withdrawals: Iterable[Withdrawal]) -> None:
+        self._all = {(each.record.pair, each.record.candidate): each for each in withdrawals}
+
+    def failure(self, record: Record) -> Trial | None:
+        earlier = self._all.get((record.pair, record.candidate)) if self._all else None
+        if earlier and record.verdict is Verdict.TUNED and (record.is_outdated or record == earlier.record):
+            detail = f"it was withdrawn from this store: {earlier.reason}"
+            return Trial.of(record.candidate, Outcome.WRONG, detail=detail)
+        return None
+
+
+def _merge_record(store: Store, record: Record, kernel: Kernel, held: Record | None, seen: bytes) -> str:
     while True:
-        [(held, seen)] = store.records([record.pair])
         failure = known_failure(kernel, held.candidate, held.target) if held else None
         if held and failure:
             # Its trials are left to the next worker, which holds the lease and drops a leader that miscompiles.
             if store.withdraw_record(Withdrawal(held, kernel, failure.detail), seen):
-                _merge_record(store, record, kernel)
+                _merge_record(store, record, kernel, None, b"")
                 return "replaced"
         elif wire.is_newer(Record, seen) or (held and _merit(held) >= _merit(record)):
             return "kept"
         elif store.replace_record(record, seen):
             return "replaced" if held else "added"
+        [(held, seen)] = store.records([record.pair])
 
 
 def _merit(record: Record) -> tuple[int, int, float]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 
 from autotune.compiler.devices import DeviceName
@@ -12,13 +12,13 @@ from autotune.compiler.known_bad import known_failure
 from autotune.compiler.program import KernelInstance
 from autotune.errors import FormatError
 from autotune.fleet.lease import LEASE_S, Lease, LeaseLost
-from autotune.fleet.slices.recheck import Inconclusive, failure_of
+from autotune.fleet.slices.recheck import Inconclusive, as_passed, failure_of
 from autotune.fleet.withdrawal import withdraw
 from autotune.measure.device_lock import DeviceLock
 from autotune.measure.former_target import former_target
 from autotune.measure.measurer import Measurer, Untunable
 from autotune.store import Store
-from autotune.types import CHECK_VERSION, Kernel, Record, Target, Trial, Verdict
+from autotune.types import Kernel, Record, Target, Trial, Verdict
 
 _CHANGED = "the record changed meanwhile; run this again"
 _BUSY = "it is wrong, but a worker is searching its kernel; run this again"
@@ -76,15 +76,18 @@ def check_on(
         except (FormatError, Untunable, Inconclusive) as error:
             yield Finding(record, State.UNCHECKED, str(error))
         else:
-            yield _withdraw(store, record, instance.kernel, failure) if failure else _mark_passed(store, record)
+            if failure:
+                yield _withdraw(store, record, instance.kernel, failure)
+            else:
+                yield _mark_passed(store, record, as_passed(record, measurer, instance))
 
 
 def _for_another_target(record: Record) -> Finding:
     return Finding(record, State.UNCHECKED, f"it needs a machine with {record.target.with_flags(())}")
 
 
-def _mark_passed(store: Store, record: Record) -> Finding:
-    [(stored, expected)], passed = store.records([record.pair]), replace(record, check=CHECK_VERSION)
+def _mark_passed(store: Store, record: Record, passed: Record) -> Finding:
+    [(stored, expected)] = store.records([record.pair])
     if stored == passed or (stored == record and store.replace_record(passed, expected)):
         return Finding(passed, State.PASSED)
     return Finding(record, State.UNCHECKED, _CHANGED)

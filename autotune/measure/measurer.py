@@ -7,12 +7,13 @@ import math
 import re
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Self, TypeVar
 
 from autotune.compiler.devices import DeviceName
 from autotune.compiler.program import DeviceInfo, KernelInstance, Program
+from autotune.compiler.version import Installation
 from autotune.errors import AutotuneError
 from autotune.measure.cases import MOST_ALLOWANCE, USUAL, Case
 from autotune.measure.check import Check, Uncheckable
@@ -42,8 +43,16 @@ class Measurer:
 
     def __init__(self, device: DeviceName | None, pool_size: int = 0) -> None:
         """Returns at once, with the processes starting in the background. `open` waits for them."""
-        self.sandbox = Sandbox(device)
-        self.pool = Pool(pool_size or min(usable_cores(), MOST_PROCESSES))
+        self._name = device
+        self._start(pool_size or min(usable_cores(), MOST_PROCESSES), {})
+
+    def use_tinygrad(self, installation: Installation) -> None:
+        """Start afresh with another copy of tinygrad. It must be opened again."""
+        self.__exit__()
+        self._start(self.pool.size, installation.environment)
+
+    def _start(self, pool_size: int, environment: Mapping[str, str]) -> None:
+        self.sandbox, self.pool = Sandbox(self._name, environment), Pool(pool_size, environment)
         self.was_opened = False
         self._floor_s: float | None = None
         self._recent: tuple[KernelInstance, str, float, float] | None = None

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -44,8 +44,8 @@ class Pool:
     Results are kept after a slice ends, so that nothing is compiled twice when its kernel comes round again.
     """
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, environment: Mapping[str, str] | None = None) -> None:
+        self.size, self._environment = size, environment or {}
         self.busy_s = 0.0  # summed over the processes, for the tasks that have ended
         self._changed = threading.Condition()  # guards everything below
         self._waiting: deque[Task] = deque()
@@ -160,7 +160,7 @@ class Pool:
         environment = {"ALLOW_DEVICE_USAGE": "0", "SPEC": "0", "OPENBLAS_NUM_THREADS": "1"}
         while not self._closed:
             try:
-                child = Child("autotune.compiler.lowering:Lowerer", environment)
+                child = Child("autotune.compiler.lowering:Lowerer", {**environment, **self._environment})
             except OSError as error:
                 with self._changing():
                     self._failure = error

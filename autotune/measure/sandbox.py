@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from autotune.compiler import version
 from autotune.compiler.devices import DeviceName
 from autotune.compiler.program import DeviceInfo, KernelInstance, Program
 from autotune.errors import AutotuneError
@@ -39,9 +40,10 @@ def is_refusal(error: ChildError) -> bool:
 class Sandbox:
     SERVICE = "autotune.measure.runner:Runner"
 
-    def __init__(self, device: DeviceName | None) -> None:
+    def __init__(self, device: DeviceName | None, environment: Mapping[str, str] | None = None) -> None:
         """`device` None is tinygrad's default device. Returns at once; `open` waits for the device."""
         self._device, self._name = device, str(device) if device else None
+        self._environment = environment or {}
         self._child: Child | None = self._spawn()
         self._info: DeviceInfo | None = None
         self._instance: KernelInstance | None = None
@@ -57,6 +59,7 @@ class Sandbox:
                 self._info = self._child.receive(OPEN_LIMIT_S)
             except ChildError as error:
                 self.close()
+                version.require_supported()
                 raise DeviceSick(explain_device_error(self._name, str(error))) from None
         return self._info
 
@@ -127,7 +130,7 @@ class Sandbox:
 
     def _spawn(self) -> Child:
         environment = {"OPENBLAS_NUM_THREADS": "1", **({"DEV": self._device.dev} if self._device else {})}
-        child = Child(self.SERVICE, environment)
+        child = Child(self.SERVICE, {**environment, **self._environment})
         child.send("open", self._name)
         return child
 

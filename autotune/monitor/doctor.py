@@ -60,6 +60,7 @@ def run(url: str | None, device: DeviceName | None) -> list[Diagnosis]:
 
 def _versions() -> str:
     libraries = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("redis", "rq", "msgpack"))
+    version.require_supported()
     return f"tinygrad {version.build()}, Python {platform.python_version()}, {libraries}"
 
 

@@ -11,14 +11,17 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
+from importlib.machinery import PathFinder
 from multiprocessing.connection import Connection
 from typing import Any
 
 from autotune.errors import one_line
-from autotune.system.processes import describe_exit, die_with_parent, python_command
+from autotune.system.processes import TINYGRAD_VARIABLE, describe_exit, die_with_parent
 
 # The compile cache would serve another compiler's binaries, and its lock could be held by a paused process.
 _ENVIRONMENT = {"CCACHE": "0", "BEAM": "0", "DEBUG": "0", "VIZ": "0", "PROFILE": "0", "HCQ2": "0", "PARALLEL": "0"}
+# Inside a user's program this module may have a private name, under which `python -m` could not run it.
+_START = f"import sys, {__name__} as child; child._serve(*sys.argv[1:])"
 
 
 class ChildError(Exception):
@@ -48,14 +51,15 @@ class Child:
         """`service` is `module:Class`. Returns at once; the process starts in the background."""
         ours, theirs = socket.socketpair()
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by kill()
+        inherited = {name: value for name, value in os.environ.items() if name != "AUTOTUNE_RUN_RELAY"}  # no hook here
         with theirs:
             self._process = subprocess.Popen(
-                python_command(__name__, service, str(theirs.fileno()), str(os.getpid())),
+                [sys.executable, "-P", "-c", _START, service, str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **_ENVIRONMENT, **environment},
+                env={**inherited, **_ENVIRONMENT, **environment},
                 process_group=0,  # Ctrl-C is the parent's business, and a signal to the group reaches the compiler
             )
         self.connection = Connection(ours.detach())
@@ -114,11 +118,20 @@ class Child:
         return f"{cause}: {last_words}" if last_words else cause
 
 
+class _TinygradFinder:
+    """Takes tinygrad from another folder. Putting that on the path would bring its other packages along."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        return PathFinder.find_spec(name, [os.environ[TINYGRAD_VARIABLE]]) if name == "tinygrad" else None
+
+
 def _serve(service: str, descriptor: str, parent: str) -> None:
     import resource
 
     die_with_parent(int(parent), signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if TINYGRAD_VARIABLE in os.environ:
+        sys.meta_path.insert(0, _TinygradFinder())
     module, _, name = service.partition(":")
     connection, served = Connection(int(descriptor)), getattr(importlib.import_module(module), name)()
     while True:
@@ -135,7 +148,3 @@ def _serve(service: str, descriptor: str, parent: str) -> None:
             reply = type(error).__name__, one_line(error)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         connection.send((*reply, peak))
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])

@@ -6,6 +6,8 @@ import os
 import signal
 import sys
 
+TINYGRAD_VARIABLE = "AUTOTUNE_TINYGRAD"  # tells one of our child processes which folder to import tinygrad from
+
 
 def python_command(module: str, *args: str) -> list[str]:
     """Run one of our modules. -P keeps a user's `random.py` in the working directory from shadowing a library."""

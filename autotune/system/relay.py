@@ -15,6 +15,7 @@ from typing import Any, Self
 import msgpack
 
 _BOOT = Path(__file__).parents[1] / "boot"
+_LAST_REQUEST_S = 0.2
 
 
 class Relay:
@@ -27,6 +28,7 @@ class Relay:
         self._listener.bind(self._address)
         self._listener.listen(128)
         self._answering = threading.Lock()
+        self._serving: list[threading.Thread] = []
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self) -> Self:
@@ -37,6 +39,8 @@ class Relay:
         with contextlib.suppress(OSError):  # Linux needs this to wake accept(); macOS refuses it
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
+        for thread in self._serving:  # the program did not wait for its last requests
+            thread.join(_LAST_REQUEST_S)
 
     def environment(self) -> dict[str, str]:
         """What to add to the program's environment."""
@@ -50,7 +54,9 @@ class Relay:
                 connection = self._listener.accept()[0]
             except OSError:
                 return
-            threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+            thread = threading.Thread(target=self._serve, args=(connection,), daemon=True)
+            thread.start()
+            self._serving = [*(each for each in self._serving if each.is_alive()), thread]
 
     def _serve(self, connection: socket.socket) -> None:
         with connection:
@@ -58,13 +64,13 @@ class Relay:
                 request = _receive(connection)
                 with self._answering:
                     reply = self._answer(request)
-                connection.sendall(msgpack.packb(reply))
+                connection.sendall(msgpack.packb(reply), getattr(socket, "MSG_NOSIGNAL", 0))
             except (OSError, ValueError):
                 return  # the asking process died mid-message
 
 
-def ask(address: str, request: Any, timeout: float) -> Any:
-    """Send one request to a relay.
+def ask(address: str, request: Any, timeout: float, wait: bool = True) -> Any:
+    """Send one request to a relay, and unless told not to `wait`, return its reply.
 
     Each has its own connection, so that threads and forks cannot mix their replies up.
     """
@@ -73,7 +79,7 @@ def ask(address: str, request: Any, timeout: float) -> Any:
         connection.connect(address)
         connection.sendall(msgpack.packb(request), getattr(socket, "MSG_NOSIGNAL", 0))
         connection.shutdown(socket.SHUT_WR)
-        return _receive(connection)
+        return _receive(connection) if wait else None
 
 
 def private_socket_folder() -> str:

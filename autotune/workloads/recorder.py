@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 
 from autotune.compiler import version
@@ -23,6 +24,8 @@ def start(address: str) -> None:
         return
     from autotune.compiler import capture, origins
 
+    with contextlib.suppress(OSError, ValueError):
+        relay.ask(address, {"tinygrad": dataclasses.astuple(version.installation())}, _REPLY_S)
     if (kind := os.environ.get(DEVICE_VARIABLE, "CPU")) != "CPU":
         capture.stand_in(kind)
     capture.keep_beam_from_searching()

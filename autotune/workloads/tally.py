@@ -15,6 +15,11 @@ class Tally:
         self._calls: Counter[tuple[bytes, Flags]] = Counter()
         self._values: defaultdict[tuple[bytes, Flags], dict[str, Counter[int]]] = defaultdict(dict)
         self._refused: dict[str, None] = {}
+        self.tinygrad: tuple[str, ...] = ()  # as in Workload
+
+    @property
+    def kernels(self) -> int:
+        return len(self._first)
 
     def add(self, sightings: Iterable[Sighting]) -> None:
         for seen in sightings:
@@ -35,7 +40,7 @@ class Tally:
             kernel = kernels[seen.data] = Kernel(seen.data)
             bindings = tuple(sorted((variable, _median(counts)) for variable, counts in self._values[key].items()))
             entries.append(Entry(kernel.key, self._calls[key], seen.label, seen.shape, seen.flags, bindings))
-        return Workload(name, tuple(entries), tuple(kernels.values()), tuple(self._refused))
+        return Workload(name, tuple(entries), tuple(kernels.values()), tuple(self._refused), self.tinygrad)
 
 
 def _median(counts: Counter[int]) -> int:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import socket
 from collections.abc import Sequence
+from dataclasses import replace
 
+from autotune.compiler.layers import with_layer
 from autotune.compiler.program import KernelInstance
 from autotune.errors import FormatError
 from autotune.fleet import kernel_states
 from autotune.fleet.schedule import Phase, Slice
+from autotune.fleet.slices.carrying import carry_over
 from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
 from autotune.fleet.slices.recheck import check_holder, drop_miscompiled_leaders
@@ -36,6 +39,9 @@ def first_progress(
         driver=device.driver,
         created=now,
         check=CHECK_VERSION,
+        code=trial.binary,
+        calls=entry.calls,
+        bindings=entry.bindings,
     )
     return Progress(now, default, floor_s=measurer.floor_s())
 
@@ -50,6 +56,8 @@ def make_ready(context: WorkerContext, kernel: LeasedKernel, submission: Submiss
         kernel.progress = known or kernel.progress
         if untimed := context.histories.history(kernel.pair, known) is None:
             _time_default(kernel, [submission.entries[index] for index in slice_.ahead])
+            if submission.retune:
+                carry_over(context, kernel, submission)
         if untimed or slice_.phase is Phase.BASELINE:
             check_holder(kernel, submission)
             return False
@@ -70,4 +78,6 @@ def _time_default(kernel: LeasedKernel, coming: Sequence[Entry]) -> None:
         raise Untunable(f"its default failed: {KILLS_WORKERS}")
     structure, trial, seconds = measurer.baseline(kernel.instance)
     kernel.progress = first_progress(measurer, kernel.entry, structure, trial, seconds, store.now())
+    default = with_layer(kernel.default, kernel.instance.kernel)
+    kernel.progress = replace(kernel.progress, default=default)
     kernel.lease.save(kernel.progress, trial, structure)

@@ -6,6 +6,7 @@ import logging
 import socket
 from dataclasses import replace
 
+from autotune.compiler.layers import with_layer
 from autotune.db import wire
 from autotune.fleet.lease import LeaseLost
 from autotune.fleet.schedule import Phase, Slice
@@ -99,7 +100,8 @@ def _note_loss(kernel: LeasedKernel, trials: list[Trial], to_beat: float) -> Non
 
 def _new_record(kernel: LeasedKernel, submission: Submission, finalist: Trial, result: RaceResult) -> Record:
     return replace(
-        kernel.default,
+        with_layer(kernel.default, kernel.instance.kernel),
+        code=kernel.measurer.program(kernel.instance, finalist.candidate).binary,
         verdict=Verdict.TUNED,
         opts=finalist.opts,
         default_s=result.seconds[0],

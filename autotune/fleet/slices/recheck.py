@@ -6,6 +6,7 @@ import logging
 from dataclasses import replace
 
 from autotune.compiler.known_bad import known_failure
+from autotune.compiler.layers import with_layer
 from autotune.compiler.program import KernelInstance
 from autotune.fleet import kernel_states
 from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
@@ -37,6 +38,12 @@ def failure_of(
     return failure
 
 
+def as_passed(record: Record, measurer: Measurer, instance: KernelInstance) -> Record:
+    """A record that has just passed the check, with the fields that an earlier release left out."""
+    code = measurer.program(instance, record.served).binary
+    return replace(with_layer(record, instance.kernel), check=max(record.check, CHECK_VERSION), code=code)
+
+
 def check_holder(kernel: LeasedKernel, submission: Submission) -> Record | None:
     """Check the kernel's record if that is due, and withdraw it if it fails. Returns it if it may defend its place."""
     store = kernel.store
@@ -56,7 +63,7 @@ def check_holder(kernel: LeasedKernel, submission: Submission) -> Record | None:
                 )
             kernel.progress = kernel_states.current(store.progress([kernel.pair])[0], submission) or kernel.progress
         else:
-            passed = replace(holder, check=max(holder.check, CHECK_VERSION))
+            passed = as_passed(holder, kernel.measurer, kernel.instance)
             if passed != holder:
                 store.replace_record(passed, expected, kernel.lease.token)
     except Inconclusive as error:

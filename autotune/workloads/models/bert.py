@@ -45,7 +45,7 @@ def _build(values: Values, spec: ModelSpec, width: int, heads: int, depth: int) 
     batch, tokens = spec.batch, spec.tokens
     words, places, segments = (embedding(values, n, width) for n in (VOCABULARY, POSITIONS, SEGMENTS))
     norm = layer_norm(values, width, EPS)
-    blocks = [_block(values, width, heads) for _ in range(depth)]
+    blocks = [_block(values, width, heads) for _ in values.blocks(depth)]
 
     def encode(ids: Tensor, visible: Tensor, segment_ids: Tensor) -> Tensor:
         mask = (1.0 - visible.reshape(batch, 1, 1, tokens)) * -10000.0

@@ -22,8 +22,15 @@ class Model:
 class Values:
     """Supplies weights and inputs that are never allocated. They give the same kernels as loaded weights do."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_blocks: int | None = None) -> None:
         self.parameters: list[Tensor] = []
+        self._most_blocks, self.blocks_left_out = most_blocks, 0
+
+    def blocks(self, depth: int) -> range:
+        """For a model's one stack of equal blocks. Capture builds only a few of them."""
+        built = min(depth, self._most_blocks or depth)
+        self.blocks_left_out = depth - built
+        return range(built)
 
     def floats(self, *shape: int, mean: float = 0.0, spread: float = 1.0) -> Tensor:
         return Tensor.empty(*shape)

@@ -1,0 +1,127 @@
+"""Decide what a running program's kernel compiles to, by trying the lookup's offers in turn."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tinygrad.renderer import Renderer
+from tinygrad.uop.ops import UOp
+
+from autotune.compiler import codec, label, refit
+from autotune.compiler.build import build, code_hash
+from autotune.compiler.known_bad import known_failure
+from autotune.compiler.offers import MISSED, UNUSABLE, Answer, Offer, Runs
+from autotune.errors import FormatError, one_line
+from autotune.types import DEFAULT, Candidate, Kernel, Target
+
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 2.0, 20.0  # between two lookups of one kernel
+_OTHER_CODE = " whose code differs"
+
+
+@dataclass(eq=False)
+class Choice:
+    """What a kernel compiles to, and how often that has run since the last report."""
+
+    ast: UOp  # or its finished program
+    offer: Offer | None = None
+    candidate: Candidate = DEFAULT
+    calls: int = 0
+
+    @property
+    def is_hit(self) -> bool:
+        return self.offer is not None and not self.offer.other_size
+
+
+class Chooser:
+    """Goes through one answer's offers. `choice` is the one in hand, and after the last offer the kernel as it came."""
+
+    def __init__(self, ast: UOp, kernel: Kernel, target: Target, renderer: Renderer, answer: Answer) -> None:
+        self._ast, self._kernel, self._target, self.renderer = ast, kernel, target, renderer
+        self.cause = answer.cause
+        self.problems: list[str] = []
+        self._choices = self._usable(answer)
+        self.choice = next(self._choices)
+
+    def accepts(self, program: UOp) -> bool:
+        """Whether the choice's record vouches for this code. If it does not, the next offer is taken."""
+        offer = self.choice.offer
+        if not (offer and offer.code) or offer.code == code_hash(program):
+            return True
+        self._reject(offer)
+        self.choice = next(self._choices)
+        return False
+
+    def did_not_compile(self, error: Exception) -> None:
+        assert self.choice.offer is not None
+        self._reject(self.choice.offer, f"a record's opts do not compile ({one_line(error)})")
+        self.choice = next(self._choices)
+
+    def _usable(self, answer: Answer) -> Iterator[Choice]:
+        for offer in answer.offers:
+            try:
+                if (candidate := self._refitted(offer) if offer.other_size else offer.candidate) is None:
+                    continue
+                built = build(self._ast, candidate)
+            except KeyError as error:
+                self._reject(offer, f"a record names the unknown opt {error}")
+                continue
+            if failure := known_failure(self._kernel, candidate, self._target):
+                self._reject(offer, f"a record has {failure.detail} (`autotune store verify` withdraws it)")
+                continue
+            yield Choice(built, offer, candidate)
+        yield Choice(self._ast)
+
+    def _refitted(self, offer: Offer) -> Candidate | None:
+        try:
+            theirs = codec.decode(Kernel(offer.other_size), self._target.device)
+        except FormatError:
+            return None
+        opts = refit.refit(offer.candidate.opts or (), theirs, self._ast, self.renderer)
+        return None if opts is None else Candidate(opts)
+
+    def _reject(self, offer: Offer, problem: str = "") -> None:
+        """Only a record of this very kernel and target is expected to work, so only its failure is a problem."""
+        if offer.code:
+            self.cause = f"{self.cause.removesuffix(_OTHER_CODE)}{_OTHER_CODE}"
+        elif not offer.other_size:
+            self.cause = UNUSABLE
+            self.problems.append(f"{problem}; used tinygrad's default")
+
+
+class KnownKernel:
+    """A kernel that the program has run, on one device and under one set of flags."""
+
+    def __init__(self, ast: UOp, device: str, target: Target, former: Target | None) -> None:
+        """Raises FormatError for a kernel that the codec refuses."""
+        self.ast, self.device, self.target, self.former = ast, device, target, former
+        self.kernel = codec.encode(ast)
+        self.choice, self.cause = Choice(ast), ""
+        self.answer: Answer | None = None  # the last one that was acted on
+        self.work = 0.0, 0.0  # operations and bytes, once it is compiled
+        self._names = label.label(ast), label.shape(ast)
+        self._due, self._pause_s = 0.0, FIRST_PAUSE_S
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def was_looked_up(self) -> None:
+        self._due, self._pause_s = time.monotonic() + self._pause_s, min(2 * self._pause_s, LONGEST_PAUSE_S)
+
+    def note_work(self, program: UOp) -> None:
+        if estimates := program.src[0].arg.estimates:
+            self.work = _typical(estimates.ops), _typical(estimates.mem)
+
+    def take_runs(self, choice: Choice) -> Runs:
+        """The executions of one of its choices since the last call."""
+        calls, choice.calls = choice.calls, 0
+        offer = choice.offer
+        times = (offer.default_s, offer.tuned_s) if offer and choice.is_hit else (0.0, 0.0)
+        state, cause = offer.state if offer else MISSED, "" if choice.is_hit else self.cause
+        where = self.kernel.key, self.target.key, self.target.device
+        return Runs(*where, state, cause, *self._names, calls, *times, *self.work)
+
+
+def _typical(amount: UOp | int) -> float:
+    return float(amount.vmin + amount.vmax) / 2 if isinstance(amount, UOp) else float(amount)

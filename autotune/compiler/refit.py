@@ -1,0 +1,70 @@
+"""Carry a kernel's opts over to the same layer at another size, with no search."""
+
+from __future__ import annotations
+
+import math
+
+from tinygrad.codegen.opt import KernelOptError
+from tinygrad.codegen.opt.postrange import Scheduler
+from tinygrad.helpers import Context
+from tinygrad.renderer import Renderer
+from tinygrad.uop.ops import AxisType, UOp
+
+from autotune.compiler import inspection, miscompiles
+from autotune.compiler.opts import to_native
+from autotune.types import Opt, Opts
+
+# Fuzzing has found these right at every size. It has found faults only with padding: see docs/checks.md.
+_SPLITS = {"UPCAST": 16, "UNROLL": 32, "LOCAL": 1024, "GROUP": 1024, "GROUPTOP": 1024, "THREAD": 1024}  # and their most
+_AS_THEY_ARE = ("TC", "NOLOCALS")
+_MOST_SHRINK, _MOST_GROWTH = 2, 1.75
+_LEAST_TILE_LEFT = 8
+
+
+def refit(opts: Opts, theirs: UOp, ours: UOp, renderer: Renderer) -> Opts | None:
+    """`opts` are for the kernel `theirs`. Returns None where the same tile does not fit ours."""
+    if miscompiles.suspect(opts) or any(opt.op not in (*_SPLITS, *_AS_THEY_ARE, "SWAP") for opt in opts):
+        return None
+    source, fitted = inspection.scheduler(theirs, renderer), inspection.scheduler(ours, renderer)
+    if _names(source) != _names(fitted):
+        return None
+    made: list[Opt] = []
+    is_whole = True
+    try:
+        with Context(NUM_CPU_THREADS=_SPLITS["THREAD"]):  # a THREAD is only an outer loop
+            for opt in opts:
+                if (ours_opt := _fit(opt, source, fitted)) is not None:
+                    fitted.apply_opt(to_native((ours_opt,))[0])
+                    made.append(ours_opt)
+                elif opt.op != "THREAD":
+                    is_whole = False
+                source.apply_opt(to_native((opt,))[0])
+    except (KernelOptError, ValueError):
+        return None
+    # On a CPU, a tile that has lost an axis to a prime size still pays if a vector's worth of it is left.
+    return tuple(made) if is_whole or (not renderer.has_local and fitted.upcast_size() >= _LEAST_TILE_LEFT) else None
+
+
+def _fit(opt: Opt, source: Scheduler, fitted: Scheduler) -> Opt | None:
+    """The opt that does to `fitted` what this one does to `source`. Positions shift as axes are used up."""
+    if opt.op in _AS_THEY_ARE:
+        return opt
+    axis = source.rngs[source.real_axis(to_native((opt,))[0].op, opt.axis)]
+    if axis.arg not in (names := _names(fitted)) or not isinstance(opt.arg, int):
+        return None
+    position = names.index(axis.arg)
+    if opt.op == "SWAP":
+        return Opt("SWAP", position, names.index(source.rngs[opt.arg].arg))
+    wanted, factor = opt.arg or int(axis.vmax) + 1, fitted.rngs[position].src[0].const_factor()
+    # A card may refuse to launch a larger tile or workgroup than the one that was tried.
+    most = min(_SPLITS[opt.op], wanted if fitted.ren.has_local else int(wanted * _MOST_GROWTH))
+    amounts = [each for each in range(max(2, wanted // _MOST_SHRINK), most + 1) if factor % each == 0]
+    if opt.op == "UNROLL":
+        position = fitted.unrollable_dims.index(position)
+    elif opt.op in ("GROUP", "GROUPTOP"):
+        position = fitted.axes_of(AxisType.REDUCE).index(position)
+    return Opt(opt.op, position, min(amounts, key=lambda each: abs(math.log(each / wanted)))) if amounts else None
+
+
+def _names(state: Scheduler) -> list[tuple]:
+    return [axis.arg for axis in state.rngs]

@@ -1,0 +1,57 @@
+"""For `autotune retune`: start a kernel from the record that it has on another target."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from autotune.fleet.slices import promotion
+from autotune.fleet.slices.context import WorkerContext
+from autotune.fleet.slices.leased import LeasedKernel
+from autotune.store import readable
+from autotune.system.child import ChildError
+from autotune.types import Outcome, Record, Submission, Trial, Verdict
+
+
+def carry_over(context: WorkerContext, kernel: LeasedKernel, submission: Submission) -> None:
+    """Call it once the default is timed. If the old record holds on the same hardware, no search follows."""
+    if (old := _closest_record(kernel)) is None:
+        return
+    if old.verdict is Verdict.TUNED:
+        holds = _race_the_old_winner(context, kernel, submission, old)
+    else:
+        holds = old.verdict is Verdict.UNSEARCHED or old.code == kernel.default.code
+    if holds and old.target.model == kernel.default.target.model:
+        if old.verdict is not Verdict.TUNED:
+            same = replace(kernel.default, verdict=old.verdict, strategy=old.strategy)
+            kernel.store.replace_record(same, b"", kernel.lease.token)
+        kernel.save(replace(kernel.progress, carried=True, judged=min(kernel.progress.judged, kernel.progress.leader)))
+
+
+def _closest_record(kernel: LeasedKernel) -> Record | None:
+    ours = kernel.default.target
+    held = (readable(Record, data) for data in kernel.store.records_of([kernel.pair.kernel])[0].records.values())
+    return max(
+        (each for each in held if each and each.target != ours and each.target.device == ours.device),
+        key=lambda each: (
+            each.target.model == ours.model,
+            each.verdict is not Verdict.UNSEARCHED,
+            each.target.family == ours.family,
+            each.created,
+        ),
+        default=None,
+    )
+
+
+def _race_the_old_winner(context: WorkerContext, kernel: LeasedKernel, submission: Submission, old: Record) -> bool:
+    """It enters the trials with its old ratio, which the race then corrects."""
+    try:
+        program = kernel.measurer.program(kernel.instance, old.candidate)
+    except ChildError:
+        return False
+    if program.miscompile or program.binary == kernel.default.code or not 0 < old.tuned_s < old.default_s:
+        return False
+    seed = Trial.of(old.candidate, Outcome.TIMED, old.tuned_s / old.default_s, program.binary, program.compile_s)
+    kernel.rewrite(replace(kernel.progress, trials=1), [*kernel.store.trials(kernel.pair), seed])
+    promotion.promote(context, kernel, submission)
+    [(record, _)] = kernel.store.records([kernel.pair])
+    return record is not None and record.verdict is Verdict.TUNED

@@ -1,0 +1,148 @@
+"""Run a program under the capture hook, until it ends, its time is up or the user stops it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Protocol
+
+from autotune.db import wire
+from autotune.errors import AutotuneError, UsageError, one_line
+from autotune.system import tools
+from autotune.system.processes import describe_exit
+from autotune.system.relay import Relay
+from autotune.types import Sighting
+from autotune.workloads import recorder
+from autotune.workloads.tally import Tally
+
+_FIRST_PROGRESS_S, _PROGRESS_EVERY_S = 3.0, 5.0
+_GRACE_S = 3.0  # after each signal, before a harder one
+
+
+class Audience(Protocol):
+    """Whoever started the capture from a command line."""
+
+    def progress(self, name: str, seconds: float, kernels: int) -> None: ...
+
+    def interrupted(self, name: str, kernels: int) -> None:
+        """Ctrl-C has stopped the program. Return to go on with what it ran, or raise."""
+
+
+audience: ContextVar[Audience | None] = ContextVar("audience", default=None)
+
+
+async def watch(
+    tally: Tally, words: Sequence[str], name: str, settings: Mapping[str, str], limit_s: float | None = None
+) -> None:
+    """The program's output goes to our stderr. Its errors are kept in a file if it fails."""
+    problems: list[AutotuneError] = []
+
+    def answer(request: dict[str, Any]) -> None:
+        tally.add(wire.unpack(Sighting, packed) for packed in request.get("sightings", ()))
+        if "tinygrad" in request and not tally.kernels:
+            tally.tinygrad = tuple(request["tinygrad"])
+        if "error" in request:
+            problems.append((UsageError if request["usage"] else AutotuneError)(request["error"]))
+
+    descriptor, log = tempfile.mkstemp(prefix="autotune-capture-", suffix=".log")
+    code, user = 0, audience.get()
+    try:
+        with Relay(recorder.RELAY_VARIABLE, answer) as relay, _ctrl_c(is_ours=user is not None) as interrupted:
+            environment = tools.program_environment() | relay.environment() | dict(settings)
+            try:
+                process = await asyncio.create_subprocess_exec(
+                    *tools.locate(words, environment), stdout=2, stderr=descriptor, env=environment
+                )
+            except OSError as error:
+                raise AutotuneError(f"cannot run {words[0]}: {error.strerror or one_line(error)}") from None
+            try:
+                await _wait(process, interrupted, limit_s, name, tally)
+                if process.returncode is None:
+                    await _stop(process.pid)
+                elif not interrupted.is_set():
+                    code = process.returncode
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    process.kill()
+                await process.wait()
+    finally:
+        os.close(descriptor)
+        if not code:
+            os.unlink(log)
+    if problems:
+        raise problems[0]
+    if user and interrupted.is_set():
+        user.interrupted(name, tally.kernels)
+    if code:
+        raise AutotuneError(await asyncio.to_thread(_explain_failure, name, code, Path(log)))
+
+
+async def _wait(
+    process: asyncio.subprocess.Process, interrupted: asyncio.Event, limit_s: float | None, name: str, tally: Tally
+) -> None:
+    async def show_progress(user: Audience) -> None:
+        start = time.monotonic()
+        await asyncio.sleep(_FIRST_PROGRESS_S)
+        while True:
+            user.progress(name, time.monotonic() - start, tally.kernels)
+            await asyncio.sleep(_PROGRESS_EVERY_S)
+
+    endings = [asyncio.create_task(process.wait()), asyncio.create_task(interrupted.wait())]
+    others = [asyncio.create_task(show_progress(user))] if (user := audience.get()) else []
+    try:
+        await asyncio.wait(endings, timeout=limit_s, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in (*endings, *others):
+            task.cancel()
+
+
+@contextlib.contextmanager
+def _ctrl_c(is_ours: bool) -> Iterator[asyncio.Event]:
+    pressed, loop = asyncio.Event(), asyncio.get_running_loop()
+    with contextlib.ExitStack() as undo:
+        if is_ours and signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+            before = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(pressed.set))
+            undo.callback(signal.signal, signal.SIGINT, before)
+        yield pressed
+
+
+async def _stop(pid: int) -> None:
+    """End a program and every process that it started."""
+    import psutil
+
+    def living(processes: set[psutil.Process]) -> set[psutil.Process]:
+        found = set()
+        for each in processes:
+            with contextlib.suppress(psutil.Error):
+                if each.is_running() and each.status() != psutil.STATUS_ZOMBIE:
+                    found |= {each, *each.children(recursive=True)}
+        return found
+
+    try:
+        family = {psutil.Process(pid)}
+    except psutil.NoSuchProcess:
+        return
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
+        for each in (family := living(family)):
+            with contextlib.suppress(psutil.Error):
+                each.send_signal(number)
+        end = time.monotonic() + _GRACE_S
+        while (family := living(family)) and time.monotonic() < end:  # noqa: ASYNC110 - they are not our children
+            await asyncio.sleep(0.05)
+
+
+def _explain_failure(name: str, code: int, log: Path) -> str:
+    errors = log.read_text(errors="replace").strip()
+    if not errors:
+        log.unlink()
+        return f"{name} failed with {describe_exit(code)}"
+    if "No such file or directory: 'clang'" in errors or "no usable devices" in errors:
+        tools.require("clang")
+    return f"{name} failed with {describe_exit(code)}: {errors.splitlines()[-1].strip()[:200]} (more in {log})"
