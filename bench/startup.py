@@ -76,7 +76,8 @@ def record(name: str, table: Path) -> None:
     """Under `autotune run`: run the program, keep what the lookup chose, and print the time that it took."""
     from tinygrad.engine import realize
 
-    hook: Any = realize.lower_and_compile
+    wrapper: Any = realize.lower_and_compile
+    hook, source = wrapper.__self__._hook, wrapper.__self__._source
     seconds = []
 
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,10 +88,11 @@ def record(name: str, table: Path) -> None:
 
         return call
 
-    hook._look_up, hook._swap = timed(hook._look_up), timed(hook._swap)
+    hook._kernels, source.offers, source.report = map(timed, (hook._kernels, source.offers, source.report))
     sys.argv = list(WORKLOADS[name].module)
     runpy.run_module(sys.argv[0], run_name="__main__")
-    table.write_bytes(pickle.dumps({use[0].key: ast.arg.opts_to_apply for use, ast in hook._chosen.items()}))
+    chosen = {each.ast.key: each.choice.ast.arg.opts_to_apply for each in hook.known.values() if each}
+    table.write_bytes(pickle.dumps(chosen))
     click.echo(sum(seconds))
 
 

@@ -20,6 +20,8 @@ from tests.support import workload_of
 
 MISCOMPILED = Opt("PADTO", 1, 8), Opt("UNROLL", 0, 8)  # on the sum below, it drops the last five elements
 RIGHT, ALSO_RIGHT, ILLEGAL = (Opt("UPCAST", 0, 2),), (Opt("UPCAST", 0, 8),), (Opt("UPCAST", 0, 3),)
+OPTS = (Opt("UPCAST", 0, 2), Opt("UPCAST", 1, 8))  # for layer.py's matmul: neither the heuristic's choice nor BEAM's
+LISTED = [list(opt) for opt in OPTS]
 
 
 def in_process(*args):

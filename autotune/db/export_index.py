@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import io
+import itertools
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -50,7 +51,7 @@ class ExportIndex:
     @functools.cached_property
     def _kernels(self) -> dict[str, tuple[int, int]]:
         bounds = self._bounds("kernels")
-        return {self._decode(Kernel, *span).key: span for span in zip(bounds, bounds[1:])}
+        return {self._decode(Kernel, *span).key: span for span in itertools.pairwise(bounds)}
 
     @functools.cached_property
     def _items(self) -> list[int]:

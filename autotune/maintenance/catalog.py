@@ -15,7 +15,7 @@ from autotune.errors import AutotuneError, FormatError, one_line
 from autotune.fleet.submissions import Submissions
 from autotune.store import Store
 from autotune.system import tools
-from autotune.types import Record, Withdrawal
+from autotune.types import Kernel, Record, Withdrawal
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def select(store: Store, wanted: Filter, on_progress: OnProgress = ignore) -> tu
 
 
 def export(store: Store, records: Sequence[Record], with_trials: bool, on_progress: OnProgress = ignore) -> Export:
-    items, kernels = [], {}
+    items, kernels = [], dict[str, Kernel]()
     for batch in batches(records, on_progress):
         pairs = [record.pair for record in batch]
         for record, pair, settled in zip(batch, pairs, store.all_settled(pairs)):

@@ -66,7 +66,8 @@ def test_a_former_name_is_one_hit_from_redis_an_export_and_the_local_copy(kernel
 
 def test_a_miss_counts_once_and_is_submitted_for_today_s_target(store, measurer, cli):
     result = cli.run(*program("odd_sum.py"), flags=["--submit-misses"], env=SPELLED_OUT)
-    assert result.stderr == "autotune: 0 of 1 kernels hit; missed 1 never submitted; submitted 1 for tuning\n"
+    assert result.stderr.startswith("autotune: 0 of 1 kernels hit, 0% of the time covered; missed 1 never submitted;")
+    assert result.stderr.endswith("; submitted 1 for tuning\n")
     [submission] = Submissions(store).all()
     assert submission.selects(measurer.device.target)
 

@@ -47,6 +47,8 @@ def test_a_signal_to_the_process_group_arrives_once_and_a_later_one_to_run_still
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGWINCH):
         os.killpg(listener.run.pid, number)
         assert listener.next() == number.name
+    listener.run.send_signal(signal.SIGRTMIN)  # the kernel would merge a second SIGTERM with one that is still pending
+    assert listener.next() == "SIGRTMIN"
     listener.run.terminate()
     assert listener.rest() == ["SIGTERM"]
 

@@ -1,6 +1,5 @@
 """Programs under `autotune run` and `enable()`, with records that the tests put in the store."""
 
-import asyncio
 import json
 import os
 import shutil
@@ -11,7 +10,6 @@ import sys
 import threading
 import time
 import venv
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,31 +18,11 @@ from autotune.compiler import version
 from autotune.db import keys
 from autotune.lookup import reader
 from autotune.lookup.resolver import Resolver
-from autotune.types import Opt, Record, Verdict
-from autotune.workloads.capture import Command, capture
-from tests.records import MISCOMPILED, StoredSum
+from autotune.types import Opt, Verdict
+from tests.records import LISTED, MISCOMPILED, StoredSum
 from tests.support import HARDWARE, ROOT, free_port, program
 
 OUR_BIN = Path(sys.executable).parent
-OPTS = (Opt("UPCAST", 0, 2), Opt("UPCAST", 1, 8))  # legal, and neither the heuristic's choice nor stock BEAM's
-LISTED = [list(opt) for opt in OPTS]
-
-
-@pytest.fixture(scope="module")
-def workload():
-    return asyncio.run(capture(Command(tuple(program("layer.py"))), None))
-
-
-@pytest.fixture
-def put(store, measurer, workload):
-    def write(opts=OPTS, index=0, verdict=Verdict.TUNED, **target):
-        record = Record(
-            workload.entries[index].kernel, replace(measurer.device.target, **target), verdict, opts, 2.0, 1.0
-        )
-        assert store.replace_record(record, b"")
-        return record
-
-    return write
 
 
 def compiled(result):
@@ -68,8 +46,10 @@ def test_hits_compile_with_the_stored_opts(put, cli, mode, env):
     result = cli.run(*program("layer.py", mode), env=env | {"BEAM_DEBUG": "1"})
     assert "BEAM_SEARCH" not in result.stdout
     assert LISTED in compiled(result)
-    assert result.stats == {"hits": 2, "misses": 0, "errors": 0, "causes": {}}
-    assert result.stderr == "autotune: 2 of 2 kernels hit\n"
+    counts = {"hits": 2, "misses": 0, "errors": 0, "causes": {}, "tuned": 1, "unsearched": 0, "nearby": 0, "covered": 1}
+    assert [(each["state"], each["calls"]) for each in result.stats.pop("kernels")] == [("tuned", 5), ("default", 5)]
+    assert result.stats == counts
+    assert result.stderr == "autotune: 2 of 2 kernels hit, 100% of the time covered\n"
 
 
 def test_enable_needs_no_wrapper_and_loads_neither_rq_nor_the_search(put):
@@ -156,12 +136,17 @@ def test_a_slow_redis_is_given_up_on_after_one_allowance_for_all_reads(server):
         for index in range(50):
             resolver.find(HARDWARE, [str(index)])
         resolver.close()
-    assert resolver.misses["not in the local copy"] >= 45
+    assert resolver.stats()["causes"]["not in the local copy"] >= 45
 
 
 @pytest.fixture
 def newer_tinygrad(tmp_path):
+    """One that has lost something that we use."""
     (tmp_path / "site" / "tinygrad-0.99.0.dist-info").mkdir(parents=True)
+    copy = tmp_path / "site" / "tinygrad"
+    shutil.copytree(version.package_dir(), copy, ignore=shutil.ignore_patterns("viz", "nv*", "am"))
+    source = copy / "codegen" / "opt" / "postrange.py"
+    source.write_text(source.read_text().replace("real_axis", "true_axis"))
     return {"PYTHONPATH": str(tmp_path / "site")}
 
 
@@ -171,7 +156,8 @@ def test_an_unsupported_tinygrad_gets_one_message_and_the_program_runs(cli, newe
     )
     refused = cli("tune", "--model", "dummy", env=newer_tinygrad, code=1)
     for result in (cli.run(*program("layer.py"), env=newer_tinygrad), enabled, refused):
-        assert result.stderr.count("\n") == result.stderr.count("tinygrad 0.99.0 is not supported") == 1
+        assert result.stderr.count("\n") == result.stderr.count("tinygrad 0.99.0 in ") == 1
+        assert "lacks tinygrad.codegen.opt.postrange.Scheduler.real_axis" in result.stderr
 
 
 def test_the_program_keeps_its_own_sitecustomize_and_its_settings_before_the_import(cli, tmp_path):

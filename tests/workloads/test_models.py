@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from tinygrad import Context, Variable
+from tinygrad import Context, Variable, nn
 
 from autotune.compiler import capture
+from autotune.workloads import builtin
 from autotune.workloads.models import DTYPES, MODELS, ModelSpec, bert, flux, llama, resnet
-from autotune.workloads.models.layers import SeededValues, Values
+from autotune.workloads.models.layers import Model, SeededValues, Values, linear, training
 
 pytestmark = pytest.mark.usefixtures("no_opts")
 
@@ -83,3 +84,20 @@ def test_llama_s_decode_step_agrees_with_its_prefill(monkeypatch):
 def test_models_lists_them_all(cli):
     assert [each["name"] for each in cli.json("models")] == list(MODELS)
     assert "sgd or lars" in cli("models").stdout
+
+
+def test_a_training_step_s_calls_are_those_of_the_whole_stack_though_only_a_few_blocks_are_built():
+    built = []
+
+    class Stack:
+        dtype, train = "float32", True
+
+        def build(self, values):
+            layers = [linear(values, 8, 8) for _ in values.blocks(6)]
+            built.append(len(layers))
+            optimizer = nn.optim.SGD(values.parameters)
+            return Model(training(optimizer, lambda x: x.sequential(layers).square().sum()), (values.floats(4, 8),))
+
+    counted = builtin._calls(builtin.sightings(Stack()))
+    assert built == [2, 3]
+    assert counted == builtin._calls(builtin.schedule(Stack(), None)[0])
