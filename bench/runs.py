@@ -102,7 +102,7 @@ class Comparison:
         end = time.monotonic() + seconds
         while len(times[runs[0].name]) < _LEAST_ROUNDS or time.monotonic() < end:
             for name in random.sample(list(processes), len(processes)):
-                times[name].append(_step(processes[name]))
+                times[name].append(step_seconds(processes[name]))
         for process in processes.values():
             process.communicate()
         return times
@@ -121,7 +121,7 @@ class Comparison:
         return environment(self._device, self._root / folder, **settings)
 
 
-def _step(process: subprocess.Popen[str]) -> float:
+def step_seconds(process: subprocess.Popen[str]) -> float:
     assert process.stdout
     print(file=process.stdin, flush=True)
     return float(process.stdout.readline())

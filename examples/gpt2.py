@@ -1,5 +1,6 @@
-"""GPT-2 with its published weights, which the first run downloads. It needs `pip install huggingface_hub tokenizers`.
+"""GPT-2 with its published weights, which the first run downloads.
 
+pip install huggingface_hub 'tokenizers>=1'
 autotune tune -- python examples/gpt2.py
 autotune run --require 90% -- python examples/gpt2.py
 autotune run --nearby -- python examples/gpt2.py "A prompt of another length"
@@ -68,7 +69,7 @@ def main() -> None:
     parser.add_argument("--model", default="openai-community/gpt2")
     args = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(hf_hub_download(args.model, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(args.model, "tokenizer.json")).compile()
     ids = tokenizer.encode(args.prompt).ids
     if not ids or not 1 <= args.tokens <= CONTEXT - len(ids):
         parser.error(f"a prompt of {len(ids)} tokens and {args.tokens} more: each must be 1 or more, {CONTEXT} in all")

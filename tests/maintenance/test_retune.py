@@ -18,7 +18,7 @@ WINNER = (Opt("UPCAST", 0, 2),)
 @pytest.fixture
 def retuned(store, measurer, cli, monkeypatch):
     """Stores a record of an older build, retunes it with races that it wins, and returns what the store then holds."""
-    workload = workload_of(Tensor.empty(8, 32768).sum(1))
+    workload = workload_of(Tensor.empty(64, 4096).sum(1))
     [entry], [kernel] = workload.entries, workload.kernels
     store.put_kernels([kernel])
     monkeypatch.setattr(measuring, "race", lambda ours, theirs: RaceResult(True, (0.5,), (1e-4,), 0.0))

@@ -95,6 +95,7 @@ def test_a_training_step_s_calls_are_those_of_the_whole_stack_though_only_a_few_
         def build(self, values):
             layers = [linear(values, 8, 8) for _ in values.blocks(6)]
             built.append(len(layers))
+            layers = [linear(values, 8, 8), *layers, linear(values, 8, 8)]
             optimizer = nn.optim.SGD(values.parameters)
             return Model(training(optimizer, lambda x: x.sequential(layers).square().sum()), (values.floats(4, 8),))
 
