@@ -11,11 +11,12 @@ from pathlib import Path
 import click
 
 from autotune.db import exports
+from autotune.db.connection import Connection
 from autotune.types import Kernel, Opt, Record, Verdict, digest
 from bench.simulated import TARGET
 from bench.workloads import AUTOTUNE, environment, wall_time
 
-_KERNEL_BYTES, _ROUNDS = 800, 5
+_KERNEL_BYTES = 800
 _PROGRAM = sys.executable, "-m", "bench.tiny_step"
 
 
@@ -33,7 +34,8 @@ def _made_up(count: int) -> exports.Export:
 
 @click.command(help=__doc__)
 @click.option("--records", default=100_000, show_default=True)
-def main(records: int) -> None:
+@click.option("--rounds", default=5, show_default=True)
+def main(records: int, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as name:
         env, file = environment("CPU", Path(name)), f"{name}/store"
 
@@ -45,11 +47,13 @@ def main(records: int) -> None:
         click.echo(f"import: {seconds('store', 'import', file):.1f} s")
         click.echo(f"ls: {seconds('store', 'ls'):.1f} s")
         click.echo(f"export: {seconds('store', 'export', file):.1f} s")
-        added = (seconds("run", "--store", file, "--", *_PROGRAM) - wall_time(_PROGRAM, env)[0] for _ in range(_ROUNDS))
+        added = (seconds("run", "--store", file, "--", *_PROGRAM) - wall_time(_PROGRAM, env)[0] for _ in range(rounds))
         click.echo(f"run --store adds {statistics.median(added):.2f} s")
         show = "store", "show", export.kernels[0].key[:12]
         click.echo(f"show, with the embedded Redis to start: {seconds(*show):.2f} s")
-        click.echo(f"show, with it running: {statistics.median(seconds(*show) for _ in range(_ROUNDS)):.2f} s")
+        os.environ["AUTOTUNE_HOME"] = env["AUTOTUNE_HOME"]
+        with Connection():
+            click.echo(f"show, with it running: {statistics.median(seconds(*show) for _ in range(rounds)):.2f} s")
 
 
 if __name__ == "__main__":

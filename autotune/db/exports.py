@@ -69,11 +69,11 @@ def _read(path: Path, unpack: Callable[[bytes], T]) -> T:
 
 
 def _read_within_limit(file: BinaryIO) -> bytes:
-    """Read the rest of the file. It goes by chunks, since a pipe does not tell its size."""
+    """Read the rest of the file. A pipe, which does not tell its size, goes by chunks."""
     stated_size, size, chunks = os.fstat(file.fileno()).st_size, len(_MAGIC), []
-    while chunk := file.read(1 << 20):
+    while max(stated_size, size) <= LARGEST_BYTES and (chunk := file.read(max(stated_size - size, 1 << 20))):
         size += len(chunk)
-        if max(stated_size, size) > LARGEST_BYTES:
-            raise FormatError(_TOO_LARGE)
         chunks.append(chunk)
+    if max(stated_size, size) > LARGEST_BYTES:
+        raise FormatError(_TOO_LARGE)
     return b"".join(chunks)
