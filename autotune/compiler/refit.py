@@ -22,8 +22,9 @@ _LEAST_TILE_LEFT = 8
 
 
 def refit(opts: Opts, theirs: UOp, ours: UOp, renderer: Renderer) -> Opts | None:
-    """`opts` are for the kernel `theirs`. Returns None where the same tile does not fit ours."""
-    if miscompiles.suspect(opts) or any(opt.op not in (*_SPLITS, *_AS_THEY_ARE, "SWAP") for opt in opts):
+    """`opts` are for the kernel `theirs`. Returns None where the same tile does not fit ours with no padding."""
+    unpadded = tuple(opt for opt in opts if opt.op != "PADTO")
+    if miscompiles.suspect(unpadded) or any(opt.op not in (*_SPLITS, *_AS_THEY_ARE, "SWAP") for opt in unpadded):
         return None
     source, fitted = inspection.scheduler(theirs, renderer), inspection.scheduler(ours, renderer)
     if _names(source) != _names(fitted):
@@ -33,10 +34,10 @@ def refit(opts: Opts, theirs: UOp, ours: UOp, renderer: Renderer) -> Opts | None
     try:
         with Context(NUM_CPU_THREADS=_SPLITS["THREAD"]):  # a THREAD is only an outer loop
             for opt in opts:
-                if (ours_opt := _fit(opt, source, fitted)) is not None:
+                if opt.op != "PADTO" and (ours_opt := _fit(opt, source, fitted)) is not None:
                     fitted.apply_opt(to_native((ours_opt,))[0])
                     made.append(ours_opt)
-                elif opt.op != "THREAD":
+                elif opt.op not in ("THREAD", "PADTO"):
                     is_whole = False
                 source.apply_opt(to_native((opt,))[0])
     except (KernelOptError, ValueError):

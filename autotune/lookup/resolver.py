@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autotune.compiler import layers, miscompiles, version
+from autotune.compiler import layers, version
 from autotune.compiler.offers import MISSED, UNUSABLE, Answer, Offer, Question, Runs
 from autotune.errors import AutotuneError, FormatError, UsageError
 from autotune.lookup import copy, usage
@@ -135,7 +135,7 @@ class Resolver:
         offers: dict[str, Offer | None] = {}
         for key, held, kernel in zip(keys, self._reader.read(keys), self._reader.kernels(keys)):
             records = [each for each in _of_family(key, target, held.records) if not each.is_outdated]
-            if records and kernel.data and not miscompiles.suspect(records[0].opts):
+            if records and kernel.data:
                 best = replace(_offer(records[0], target), code="", other_size=kernel.data)
                 offers[key] = best if best.verdict is Verdict.TUNED else None
         listed = ([offers[key] for key in kernels if key in offers] for kernels in closest)

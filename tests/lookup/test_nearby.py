@@ -37,7 +37,8 @@ def test_a_layer_keeps_its_key_at_other_sizes_and_other_layers_have_other_keys()
         (TILE, 33, (Opt("UPCAST", 0, 3), TILE[1])),
         (TILE, 31, TILE[1:]),
         ((Opt("UPCAST", 0, 4), Opt("UPCAST", 1, 2)), 31, None),
-        ((Opt("PADTO", 0, 64), *TILE), 48, None),
+        ((Opt("PADTO", 0, 64), *TILE), 48, TILE),
+        ((Opt("PADTO", 0, 64), *TILE), 31, TILE[1:]),
     ],
 )
 def test_a_tile_is_refitted_only_where_it_fits(opts, rows, expected):
