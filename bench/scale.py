@@ -24,7 +24,8 @@ from autotune.lookup.resolver import Resolver
 from autotune.producer import enqueue
 from autotune.store import Store
 from autotune.system.processes import one_math_thread
-from autotune.types import Entry, Kernel, Opt, Record, Search, Terms, Verdict, Workload
+from autotune.types import Entry, Opt, Record, Search, Terms, Verdict, Workload
+from bench import simulated
 
 _KERNEL_BYTES, _LOOKUP_KERNELS, _LOOKUP_ROUNDS = 800, 30, 300
 
@@ -39,7 +40,6 @@ def _fresh_redis() -> Iterator[tuple[str, Store]]:
 
 def _serve(url: str, index: int, busy: Any) -> None:
     from autotune.worker import Worker
-    from bench import simulated
 
     measurer: Any = simulated.Measurer(index, busy)
     Worker(Store(Connection(url, 30).redis), measurer).serve()
@@ -75,7 +75,7 @@ def _busy_share(busy: Any, seconds: float) -> float:
 
 
 def throughput(workers: int, kernels: int, seconds: float) -> None:
-    made = tuple(Kernel(os.urandom(_KERNEL_BYTES)) for _ in range(kernels))
+    made = tuple(simulated.kernel(_KERNEL_BYTES) for _ in range(kernels))
     workload = Workload("simulated", tuple(Entry(kernel.key, 1, "matmul", "") for kernel in made), made)
     with _fresh_redis() as (url, store):
         with _fleet(url, store, workers) as busy:

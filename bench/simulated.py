@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import os
 import random
 import time
 from collections.abc import Collection
 from typing import Any
 from unittest.mock import Mock
 
-from autotune.compiler.program import DeviceInfo, KernelInstance
+import msgpack
+
+from autotune.compiler.program import DeviceInfo, KernelInstance, Program
 from autotune.measure.pool import Task
 from autotune.measure.race import RaceResult
-from autotune.types import Access, Axis, Candidate, KernelStructure, Outcome, Target, Trial, digest
+from autotune.types import Access, Axis, Candidate, Kernel, KernelStructure, Outcome, Target, Trial, digest
 
 TARGET = Target("SIMULATED", "no hardware", "none", "none", "none", "none")
 TRIAL_S = 0.5  # about what a real one takes on two cores, with its lowering
+
+
+def kernel(size: int) -> Kernel:
+    """One that is like no other. It has a kernel's form, and is never compiled."""
+    return Kernel(msgpack.packb([1, [["NOOP", "void", [], os.urandom(size)]]]))
 
 
 class Pool:
@@ -50,6 +58,9 @@ class Measurer:
         pass
 
     prepare_reference = prepare
+
+    def program(self, instance: KernelInstance, candidate: Candidate) -> Program:
+        return Program(candidate.opts or (), digest(candidate), "", 0.0, "", b"")
 
     def baseline(self, instance: KernelInstance) -> tuple[KernelStructure, Trial, float]:
         self._work()

@@ -8,7 +8,7 @@ from tests.support import matmul
 
 
 def test_the_public_surface():
-    assert sorted(autotune.__all__) == ["AutotuneError", "Producer", "disable", "enable"]
+    assert sorted(autotune.__all__) == ["AutotuneError", "Producer", "disable", "enable", "stats"]
     assert all(callable(getattr(autotune, name)) for name in autotune.__all__)
 
 

@@ -7,6 +7,7 @@ import pytest
 from tinygrad import helpers
 
 from autotune.compiler import native_cache
+from autotune.compiler.layers import with_layer
 from autotune.compiler.opts import from_native, to_native
 from autotune.db import exports, keys, wire
 from autotune.local import replay
@@ -62,10 +63,16 @@ def test_force_checks_even_a_record_that_names_today_s_check(kernel):
     assert kernel.record.opts != ILLEGAL
 
 
+def passed(kernel, record):
+    """It names today's check, and has gained the fields that the first release left out."""
+    code = kernel.measurer.program(kernel.instance, record.candidate).binary
+    return replace(with_layer(record, kernel.kernel), check=CHECK_VERSION, code=code)
+
+
 def test_a_right_older_record_is_checked_once_and_not_searched(kernel, measurer, monkeypatch):
     kernel.searched({RIGHT: 0.5}, holder=RIGHT)
     before = kernel.record
-    assert (kernel.tune().trials, kernel.record) == (0, replace(before, check=CHECK_VERSION))
+    assert (kernel.tune().trials, kernel.record) == (0, passed(kernel, before))
     monkeypatch.setattr(measurer, "verify", None)
     assert (kernel.tune().state, kernel.record.opts) == ("done", RIGHT)
 
@@ -98,7 +105,7 @@ def test_only_real_evidence_withdraws_a_record(kernel, measurer, monkeypatch, ow
     record = kernel.hold(RIGHT)
     fail_checks(monkeypatch, measurer, {RIGHT: own, kernel.default.opts: default})
     assert [finding.state for finding in check_on(measurer, kernel.store, [record])] == [state]
-    left = {State.WITHDRAWN: None, State.PASSED: replace(record, check=CHECK_VERSION), State.UNCHECKED: record}
+    left = {State.WITHDRAWN: None, State.PASSED: passed(kernel, record), State.UNCHECKED: record}
     assert kernel.record == left[state]
 
 
@@ -134,7 +141,7 @@ def test_verify_checks_this_device_s_records_and_says_what_it_could_not(kernel, 
 
 def test_verify_clears_the_copies_and_leaves_what_stock_beam_wrote(kernel, cache):
     kernel.searched({MISCOMPILED: 0.01, RIGHT: 0.5}, holder=MISCOMPILED)
-    copy.update(kernel.pair, wire.pack(kernel.record))
+    copy.update(kernel.pair.kernel, {kernel.pair.target: wire.pack(kernel.record)}, [kernel.pair.target])
     for device, beam in (("CPU", 2), ("CPU:1", 7)):
         native_cache.put(device, kernel.kernel, kernel.record, beam)
     native_cache.put("CPU", kernel.kernel, replace(kernel.record, opts=ALSO_RIGHT), 3)
@@ -144,7 +151,7 @@ def test_verify_clears_the_copies_and_leaves_what_stock_beam_wrote(kernel, cache
     result = in_process("verify")
     assert "withdrawn 1" in result.stdout and "removed 4 wrong rows" in result.stderr
     assert cache() == [(2, MISCOMPILED), (3, ALSO_RIGHT), (3, ALSO_RIGHT)]
-    assert (kernel.record, copy.read(kernel.pair)) == (None, None)
+    assert (kernel.record, copy.read(kernel.pair.kernel)) == (None, {})
     [progress] = kernel.store.progress([kernel.pair])
     assert (progress.leader, progress.has_finalist) == (0.5, True)
     assert not kernel.store.redis.exists(keys.settled(kernel.pair))
