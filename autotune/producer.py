@@ -104,11 +104,14 @@ class Producer:
         force: bool = False,
         priority: int = 1,
         checkpoint: str | os.PathLike[str] | None = None,
+        opts_only: bool = False,
     ) -> Ticket:
         """Submit the kernels that these unrealized tensors need. The tensors are left as they were."""
         budget_s = None if budget is None else settings.seconds(budget)
         policy = b"" if checkpoint is None else await asyncio.to_thread(_read_checkpoint, Path(checkpoint))
-        terms = Terms(Search(strategy, beam_width, rollouts, seed), budget_s, force, priority, policy)
+        terms = Terms(
+            Search(strategy, beam_width, rollouts, seed, opts_only=bool(opts_only)), budget_s, force, priority, policy
+        )
         many = isinstance(tensors, Iterable) and not hasattr(tensors, "shape")
         listed: list[Any] = list(tensors) if many else [tensors]  # type: ignore[arg-type]
         return await self._submit(listed, device, terms)

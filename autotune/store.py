@@ -259,7 +259,13 @@ class Store:
         """
         record, pair = withdrawal.record, withdrawal.record.pair
         names = keys.records(pair.kernel), keys.TOTALS, keys.WITHDRAWN, keys.settled(pair), keys.asked(pair)
-        arguments = pair.target, record.target.device, expected, digest(pair, record.opts), wire.pack(withdrawal)
+        arguments = (
+            pair.target,
+            record.target.device,
+            expected,
+            digest(pair, record.recipe or record.opts),
+            wire.pack(withdrawal),
+        )
         return bool(self.redis.eval(_WITHDRAW, len(names), *names, *arguments))
 
     def withdrawals(self) -> list[Withdrawal]:

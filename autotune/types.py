@@ -14,6 +14,7 @@ STRATEGIES = ("guided", "beam", "mcts", "rl", "random")  # each is a module of a
 MOST_PRIORITY = 1000
 FIRST_PROMISE = 0.4  # the share of a kernel's time that its first second of search is taken to save
 CHECK_VERSION = 2  # of the output check. It goes up whenever the check learns to see another kind of fault
+_WORTH_A_RACE = 0.98
 
 Flags = tuple[tuple[str, int | str], ...]  # the codegen settings that differ from tinygrad's defaults, sorted
 Bindings = tuple[tuple[str, int], ...]  # a value for each symbolic variable, sorted
@@ -39,13 +40,57 @@ Opts = tuple[Opt, ...]
 
 
 @dataclass(frozen=True)
+class Part:
+    """How one of the kernels that a recipe makes is compiled: with opts, or by a recipe that has no parts itself."""
+
+    opts: Opts = ()
+    recipe: tuple[str, int, tuple[int, ...]] | None = None  # its kind, version and numbers
+
+    @classmethod
+    def of(cls, candidate: Candidate) -> Part:
+        recipe = candidate.recipe
+        return cls(candidate.opts or (), None if recipe is None else (recipe.kind, recipe.version, recipe.numbers))
+
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate.of(Recipe(*self.recipe)) if self.recipe else Candidate(self.opts)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A way to build a kernel that opts cannot say. It is only data: compiler/recipes checks it and makes the code."""
+
+    kind: str
+    version: int  # of the kind's generator
+    numbers: tuple[int, ...] = ()
+    parts: tuple[Part, ...] = ()  # for a kind that makes several kernels
+
+    def is_of_a_kind_with(self, other: Recipe | None) -> bool:
+        ours = self.kind, self.version, len(self.numbers), len(self.parts)
+        return other is not None and ours == (other.kind, other.version, len(other.numbers), len(other.parts))
+
+    def __str__(self) -> str:
+        parts = "".join(f" [{part.candidate}]" for part in self.parts)
+        return f"{self.kind}({','.join(map(str, self.numbers))})".removesuffix("()") + parts
+
+
+@dataclass(frozen=True)
 class Candidate:
     """One way to compile a kernel. compiler/build.py turns it into code."""
 
     opts: Opts | None  # None leaves the choice to tinygrad
+    recipe: Recipe | None = None  # it takes the place of opts
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Candidate:
+        return cls((), recipe)
+
+    @property
+    def kind(self) -> str:
+        return self.recipe.kind if self.recipe else "opts"
 
     def __str__(self) -> str:
-        return "tinygrad's default" if self.opts is None else show_opts(self.opts)
+        return "tinygrad's default" if self.opts is None else str(self.recipe or show_opts(self.opts))
 
 
 DEFAULT = Candidate(None)
@@ -166,14 +211,16 @@ class Trial:
     detail: str = ""
     search: str = ""  # the key of the search that proposed it
     beside: str = ""  # the binary of the leader that it was timed beside; empty once a race has timed it
+    recipe: Recipe | None = None
+    shares: tuple[float, ...] = ()  # how its time divides among the recipe's parts
 
     @classmethod
     def of(cls, candidate: Candidate, outcome: Outcome, *args: Any, **fields: Any) -> Trial:
-        return cls(candidate.opts or (), outcome, *args, **fields)
+        return replace(cls(candidate.opts or (), outcome, *args, **fields), recipe=candidate.recipe)
 
     @property
     def candidate(self) -> Candidate:
-        return Candidate(self.opts)
+        return Candidate(self.opts, self.recipe)
 
 
 class Verdict(StrEnum):
@@ -184,7 +231,10 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class Record:
-    """The best verified opts of one kernel on one target. Unless it is tuned, `opts` are tinygrad's default ones."""
+    """The best verified opts of one kernel on one target, and the recipe that has beaten them, if one has.
+
+    Unless it is tuned, `opts` are tinygrad's default ones.
+    """
 
     FORMAT: ClassVar[int] = 1
 
@@ -208,6 +258,9 @@ class Record:
     sizes: tuple[int, ...] = ()
     calls: int = 1  # these two are as in the workload that it was tuned for
     bindings: Bindings = ()
+    recipe: Recipe | None = None  # with one, `tuned_s` is its time, and `code` stays that of the opts
+    recipe_code: str = ""
+    opts_s: float = 0.0  # with a recipe, the time of the opts
 
     @property
     def pair(self) -> Pair:
@@ -215,12 +268,28 @@ class Record:
 
     @property
     def candidate(self) -> Candidate:
+        """Its plain opts."""
         return Candidate(self.opts)
 
     @property
+    def choices(self) -> tuple[Candidate, ...]:
+        """A program that finds this record compiles the first of these that it can."""
+        if self.verdict is not Verdict.TUNED:
+            return (DEFAULT,)
+        return (Candidate.of(self.recipe), self.candidate) if self.recipe else (self.candidate,)
+
+    @property
     def served(self) -> Candidate:
-        """What a program compiles when it finds this record."""
-        return self.candidate if self.verdict is Verdict.TUNED else DEFAULT
+        return self.choices[0]
+
+    @property
+    def winner(self) -> Candidate:
+        """As `served`, but with the default's opts spelled out."""
+        return self.served if self.served.recipe else self.candidate
+
+    @property
+    def without_recipe(self) -> Record:
+        return replace(self, recipe=None, recipe_code="", opts_s=0.0, tuned_s=self.opts_s or self.tuned_s)
 
     @property
     def is_lent(self) -> bool:
@@ -295,10 +364,17 @@ class Search:
     rollouts: int = 200
     seed: int = 0
     policy: str = ""  # for rl, the digest of its checkpoint; empty for the shipped one
+    opts_only: bool = False
+
+    @property
+    def tries_recipes(self) -> bool:
+        return self.strategy == "guided" and not self.opts_only
 
     @property
     def key(self) -> str:
         """Searches with the same key try the same candidates, so the work of one counts for the other."""
+        if self.tries_recipes:
+            return "guided-recipes"
         setting = {"beam": self.beam_width, "mcts": self.rollouts, "rl": self.policy or None}.get(self.strategy)
         return self.strategy if setting is None else f"{self.strategy}-{setting}"
 
@@ -365,7 +441,7 @@ class Progress:
     default: Record | None = None  # the record that it gets if nothing faster is found
     failure: str = ""  # why it cannot be tuned
     trials: int = 0  # not counting the default's
-    leader: float = 1.0  # the best ratio among its trials
+    leader: float = 1.0  # the best ratio among its trials of plain opts
     judged: float = 1.0  # the ratio that a finalist must beat, which is usually that of the record's trial
     promise: dict[str, float] = field(default_factory=dict)  # of each search's next candidate; 0 if it has none
     searched_s: dict[str, float] = field(default_factory=dict)  # the time that each search has spent on its trials
@@ -373,11 +449,21 @@ class Progress:
     holder_checked: float = 0.0  # when a worker last checked its record, or tried to
     floor_s: float = 0.0  # the least time that any kernel takes on the device
     carried: bool = False  # another target's record held here too, so a retune searches no further
+    recipe_leader: float = 1.0  # as `leader` and `judged`, for its recipes
+    recipe_judged: float = 1.0
+
+    @property
+    def best(self) -> float:
+        return min(self.leader, self.recipe_leader)
 
     @property
     def has_finalist(self) -> bool:
         """Whether a trial beats the record by enough to be worth a check and a race."""
-        return not self.failure and self.leader < 0.98 * self.judged
+        return self.has_recipe_finalist or (not self.failure and self.leader < _WORTH_A_RACE * self.judged)
+
+    @property
+    def has_recipe_finalist(self) -> bool:
+        return not self.failure and self.recipe_leader < _WORTH_A_RACE * min(self.recipe_judged, self.leader)
 
 
 class Pair(NamedTuple):

@@ -42,6 +42,7 @@ def compare(
     beam_width: int,
     rollouts: int,
     seed: int,
+    opts_only: bool,
     checkpoint: bytes,
     kernel: int | None,
     src: bool,
@@ -71,7 +72,11 @@ def compare(
         ):
             click.echo(f"autotune: {caution}", err=True)
         comparer = Comparer(
-            measurer, chosen, Search(beam_width=beam_width, rollouts=rollouts, seed=seed), checkpoint, src
+            measurer,
+            chosen,
+            Search(beam_width=beam_width, rollouts=rollouts, seed=seed, opts_only=opts_only),
+            checkpoint,
+            src,
         )
         wanted = indices if kernel is None else [kernel]
         result = comparer.compare(workload, wanted, budget_s, (lambda _: None) if as_json else _print_kernel)
@@ -89,7 +94,7 @@ def _print_kernel(row: KernelComparison) -> None:
     if row.ast:
         click.echo(f"{row.ast}\n")
     for result in (result for result in row.methods if result.source):
-        click.echo(f"// {result.method}: {' '.join(result.opts) or 'no opts'}\n{result.source}")
+        click.echo(f"// {result.method}: {result.recipe or ' '.join(result.opts) or 'no opts'}\n{result.source}")
     _print_methods(row.methods, row.winner)
 
 
@@ -102,7 +107,7 @@ def _print_methods(results: Sequence[MethodResult], winner: str | None) -> None:
             result.trials,
             f"{result.search_s:.1f} s",
             "winner" if result.method == winner else "",
-            result.note or " ".join(result.opts),
+            result.note or result.recipe or " ".join(result.opts),
         )
         for result in results
     )

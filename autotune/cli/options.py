@@ -107,6 +107,7 @@ def search_settings(command: Callable[..., Any]) -> Callable[..., Any]:
         ),
         click.option("--seed", type=int, default=0, metavar="N", help="For mcts, rl and random."),
         checkpoint,
+        click.option("--opts-only", is_flag=True, help="Only candidates that stock tinygrad can apply."),
     )
 
 
@@ -118,7 +119,7 @@ def terms(command: Callable[..., Any]) -> Callable[..., Any]:
     def with_terms(
         strategy: str, budget: str | None, force: bool, priority: int, checkpoint: bytes, **given: Any
     ) -> Any:
-        how = Search(strategy, *(given.pop(name) for name in ("beam_width", "rollouts", "seed")))
+        how = Search(strategy, **{name: given.pop(name) for name in ("beam_width", "rollouts", "seed", "opts_only")})
         budget_s = None if budget is None else settings.seconds(budget)
         return command(terms=Terms(how, budget_s, force, priority, checkpoint), **given)
 

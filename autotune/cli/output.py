@@ -106,7 +106,9 @@ def _print_kernels(target: TargetReport) -> None:
             show_seconds(kernel.default_s),
             show_seconds(kernel.tuned_s),
             "-" if kernel.gflops is None else f"{kernel.gflops:.1f}",
-            " ".join(kernel.opts) or "none" if kernel.state == "tuned" else f"({kernel.state}) {kernel.reason}",
+            kernel.recipe or " ".join(kernel.opts) or "none"
+            if kernel.state == "tuned"
+            else f"({kernel.state}) {kernel.reason}",
         )
         for kernel in target.kernels
     )

@@ -91,7 +91,7 @@ def _kernels(target: TargetReport) -> str:
             f'<div class="bar {name}" style="width:{200 * (seconds or 0) / longest:.0f}px"></div>'
             for name, seconds in zip(("before", "after"), totals)
         )
-        opts = " ".join(kernel.opts) or "none" if kernel.state == "tuned" else kernel.state
+        opts = kernel.recipe or " ".join(kernel.opts) or "none" if kernel.state == "tuned" else kernel.state
         named = escape(kernel.label), escape(kernel.shape), kernel.calls
         rows.append((*named, *map(show_seconds, totals), bars, f"<code>{escape(opts)}</code>"))
     columns = ("label", "shape", "#calls", "#before", "#after", "before (grey) and after (blue)", "opts")

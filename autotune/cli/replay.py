@@ -71,7 +71,7 @@ def _print(result: Replay) -> None:
             row.calls,
             *map(show_seconds, (row.before_s, row.after_s)),
             checks[row.valid],
-            " ".join(row.opts) if row.state == "tuned" else f"({row.state})",
+            row.recipe or " ".join(row.opts) if row.state == "tuned" else f"({row.state})",
         )
         for row in result.kernels
     )

@@ -20,7 +20,7 @@ from autotune.errors import AutotuneError, UsageError
 from autotune.maintenance import catalog, copies
 from autotune.maintenance.catalog import Filter
 from autotune.store import Store
-from autotune.types import Outcome, Record, Trial, Verdict, Withdrawal, show_opts, show_seconds
+from autotune.types import Candidate, Opts, Outcome, Record, Trial, Verdict, Withdrawal, show_seconds
 
 _target = click.option("--target", metavar="TEXT", help="A device kind, or any part of a target as `ls` prints it.")
 _workload = click.option("--workload", metavar="NAME", help="A model's name, part of a command, or a submission's id.")
@@ -62,15 +62,16 @@ def show(kernel: str | None, target: str | None, workload: str | None, url: str 
     for record, trials in found:
         check = f", passed check version {record.check}" if record.verdict is Verdict.TUNED else ""
         advice = "; `autotune store verify` checks it again" if record.is_outdated else ""
+        opts = f"\nbest opts: {record.candidate}, {show_seconds(record.opts_s)}" if record.served.recipe else ""
         click.echo(
             f"{record.kernel}\n{record.label} {record.shape} on {record.target}\n"
-            f"{record.verdict}: {show_opts(record.opts)}\n"
+            f"{record.verdict}: {record.winner}{opts}\n"
             f"{show_seconds(record.default_s)} by default, {show_seconds(record.tuned_s)} tuned, "
             f"spread {record.spread:.1%}{check}{advice}\n"
             f"{record.strategy or 'no'} search on {record.host} ({record.driver}), {_date(record.created)}"
         )
         rows = (
-            (f"{t.ratio:.2f}", t.outcome, show_opts(t.opts), t.detail) for t in sorted(trials, key=lambda t: t.ratio)
+            (f"{t.ratio:.2f}", t.outcome, str(t.candidate), t.detail) for t in sorted(trials, key=lambda t: t.ratio)
         )
         output.print_table(">ratio,outcome,opts,detail", rows)
         click.echo()
@@ -233,7 +234,7 @@ def _say_removed(rows: int) -> None:
 
 
 def _describe(record: Record) -> str:
-    return f"{record.kernel[:12]} ({record.label} {record.shape} on {record.target.device}, {show_opts(record.opts)})"
+    return f"{record.kernel[:12]} ({record.label} {record.shape} on {record.target.device}, {record.winner})"
 
 
 def _date(when: float) -> str:
@@ -252,14 +253,22 @@ def _print_records(records: list[Record], as_json: bool) -> None:
 
 
 def _as_json(record: Record) -> dict[str, Any]:
-    return wire.fields(record) | {"target": str(record.target), "opts": list(map(str, record.opts))}
+    return wire.fields(record) | {"target": str(record.target), **_candidate_json(record.opts, record.served)}
+
+
+def _candidate_json(opts: Opts, candidate: Candidate) -> dict[str, Any]:
+    return {"opts": list(map(str, opts)), "kind": candidate.kind, "recipe": str(candidate.recipe or "")}
 
 
 def _trial_json(trial: Trial) -> dict[str, Any]:
     ratio = trial.ratio if trial.outcome is Outcome.TIMED else None
-    return {"opts": list(map(str, trial.opts)), "outcome": trial.outcome, "ratio": ratio, "detail": trial.detail}
+    return _candidate_json(trial.opts, trial.candidate) | {
+        "outcome": trial.outcome,
+        "ratio": ratio,
+        "detail": trial.detail,
+    }
 
 
 def _as_row(record: Record) -> tuple[str, ...]:
     times = map(show_seconds, (record.default_s, record.tuned_s))
-    return record.kernel[:12], record.label, record.shape, *times, record.verdict.value, show_opts(record.opts)
+    return record.kernel[:12], record.label, record.shape, *times, record.verdict.value, str(record.winner)

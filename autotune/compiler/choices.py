@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler import codec, label, refit
+from autotune.compiler import codec, label, parts, refit
 from autotune.compiler.build import build, code_hash
 from autotune.compiler.known_bad import known_failure
 from autotune.compiler.offers import MISSED, UNUSABLE, Answer, Offer, Runs
@@ -24,7 +24,7 @@ _OTHER_CODE = " whose code differs"
 class Choice:
     """What a kernel compiles to, and how often that has run since the last report."""
 
-    ast: UOp  # or its finished program
+    ast: UOp  # or its finished program, or its parts
     offer: Offer | None = None
     candidate: Candidate = DEFAULT
     calls: int = 0
@@ -49,13 +49,14 @@ class Chooser:
         offer = self.choice.offer
         if not (offer and offer.code) or offer.code == code_hash(program):
             return True
-        self._reject(offer)
+        self._reject(offer, "a record's recipe now gives other code")
         self.choice = next(self._choices)
         return False
 
     def did_not_compile(self, error: Exception) -> None:
         assert self.choice.offer is not None
-        self._reject(self.choice.offer, f"a record's opts do not compile ({one_line(error)})")
+        what = "recipe does" if self.choice.candidate.recipe else "opts do"
+        self._reject(self.choice.offer, f"a record's {what} not compile ({one_line(error)})")
         self.choice = next(self._choices)
 
     def _usable(self, answer: Answer) -> Iterator[Choice]:
@@ -63,9 +64,12 @@ class Chooser:
             try:
                 if (candidate := self._refitted(offer) if offer.other_size else offer.candidate) is None:
                     continue
-                built = build(self._ast, candidate)
+                built = build(self._ast, candidate, self.renderer)
             except KeyError as error:
                 self._reject(offer, f"a record names the unknown opt {error}")
+                continue
+            except Exception as error:
+                self._reject(offer, f"a record's recipe cannot be built ({one_line(error)})")
                 continue
             if failure := known_failure(self._kernel, candidate, self._target):
                 self._reject(offer, f"a record has {failure.detail} (`autotune store verify` withdraws it)")
@@ -78,12 +82,17 @@ class Chooser:
             theirs = codec.decode(Kernel(offer.other_size), self._target.device)
         except FormatError:
             return None
+        if offer.candidate.recipe:
+            recipe = refit.refit_recipe(offer.candidate.recipe, theirs, self._ast, self.renderer)
+            return None if recipe is None else Candidate.of(recipe)
         opts = refit.refit(offer.candidate.opts or (), theirs, self._ast, self.renderer)
         return None if opts is None else Candidate(opts)
 
-    def _reject(self, offer: Offer, problem: str = "") -> None:
+    def _reject(self, offer: Offer, problem: str) -> None:
         """Only a record of this very kernel and target is expected to work, so only its failure is a problem."""
-        if offer.code:
+        if offer.candidate.recipe and not self.cause:
+            self.problems.append(f"{problem}; used its opts")
+        elif offer.code:
             self.cause = f"{self.cause.removesuffix(_OTHER_CODE)}{_OTHER_CODE}"
         elif not offer.other_size:
             self.cause = UNUSABLE
@@ -110,8 +119,8 @@ class KnownKernel:
         self._due, self._pause_s = time.monotonic() + self._pause_s, min(2 * self._pause_s, LONGEST_PAUSE_S)
 
     def note_work(self, program: UOp) -> None:
-        if estimates := program.src[0].arg.estimates:
-            self.work = _typical(estimates.ops), _typical(estimates.mem)
+        known = [estimates for part in parts.each(program) if (estimates := part.src[0].arg.estimates)]
+        self.work = sum(_typical(each.ops) for each in known), sum(_typical(each.mem) for each in known)
 
     def take_runs(self, choice: Choice) -> Runs:
         """The executions of one of its choices since the last call."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -10,10 +12,11 @@ from tinygrad import Device
 from tinygrad.codegen import to_program_cache, to_program_key
 from tinygrad.engine import realize
 from tinygrad.helpers import to_tuple
+from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler import codec, flags, layers, target
+from autotune.compiler import codec, flags, layers, origins, parts, target
 from autotune.compiler.build import build_and_compile
 from autotune.compiler.choices import Chooser, KnownKernel
 from autotune.compiler.offers import Answer, Question, RecordSource
@@ -83,8 +86,8 @@ class Hook:
         try:
             while True:
                 chosen = {call: open_.get(known, known).choice.ast for call, known in kernels.items()}
-                calls = (c.replace(src=(chosen[c], *c.src[1:])) if c in chosen else c for c in linear.src)
-                swapped = linear.replace(src=tuple(calls))
+                calls = (parts.calls(chosen[call], call) if call in chosen else [call] for call in linear.src)
+                swapped = linear.replace(src=tuple(itertools.chain.from_iterable(calls)))
                 try:
                     compiled = _stock(swapped)
                 except Exception:
@@ -92,10 +95,11 @@ class Hook:
                         raise
                     continue
                 for known, chooser in list(open_.items()):
-                    program = to_program_cache[to_program_key(chooser.choice.ast, chooser.renderer)]
+                    program = parts.changed(chooser.choice.ast, functools.partial(_cached, chooser.renderer))
                     if chooser.accepts(program):
                         known.choice, known.cause = chooser.choice, chooser.cause
                         known.note_work(program)
+                        origins.note_parts(known.ast, chooser.choice.candidate.recipe, chooser.renderer, program)
                         del open_[known]
                 if not open_:
                     return compiled
@@ -104,15 +108,20 @@ class Hook:
                 known.answer = None
 
 
+def _cached(renderer: Renderer, ast: UOp) -> UOp:
+    return to_program_cache[to_program_key(ast, renderer)]
+
+
 def _compile_one_by_one(choosers: Mapping[KnownKernel, Chooser]) -> bool:
     """One illegal opt aborts tinygrad's whole batch. Find the offers at fault, and return whether any was tried."""
     tried = False
     for known, chooser in choosers.items():
         choice, renderer = chooser.choice, chooser.renderer
-        if choice.offer and (key := to_program_key(choice.ast, renderer)) not in to_program_cache:
+        keys = [to_program_key(ast, renderer) for ast in parts.each(choice.ast)]
+        if choice.offer and any(key not in to_program_cache for key in keys):
             tried = True
             try:
-                to_program_cache[key] = build_and_compile(known.ast, choice.candidate, renderer)
+                to_program_cache.update(zip(keys, parts.each(build_and_compile(known.ast, choice.candidate, renderer))))
             except Exception as error:
                 chooser.did_not_compile(error)
     return tried

@@ -24,18 +24,18 @@ _COSTS = {Ops.EXP2: 25, Ops.LOG2: 25, Ops.SIN: 40, Ops.POW: 50, Ops.THREEFRY: 80
 _TC_AXIS_CHOICES = 9  # three output axes by three reduce axes, as in a convolution
 
 
-def scheduler(ast: UOp, renderer: Renderer) -> Scheduler:
-    """tinygrad's scheduler, just before it applies opts.
-
-    The rewrites before that merge and split axes, so they are repeated here.
-    """
+def simplified(ast: UOp) -> UOp:
+    """The AST just before tinygrad applies opts. The rewrites until then merge and split axes."""
     ast = graph_rewrite(ast, codegen.multi_pm)
     ast = graph_rewrite(ast, codegen.pm_mops, bottom_up=True)
     ast = graph_rewrite(ast, codegen.pm_load_collapse)
     ast = graph_rewrite(ast, codegen.pm_split_ranges + codegen.pm_flatten_range, ctx={})
     ast = graph_rewrite(ast, codegen.sym + codegen.pm_flatten_range)
-    ast = graph_rewrite(ast, codegen.pm_flatten_range + codegen.pm_simplify_ranges, ctx={})
-    result = Scheduler(ast, renderer)
+    return graph_rewrite(ast, codegen.pm_flatten_range + codegen.pm_simplify_ranges, ctx={})
+
+
+def scheduler(ast: UOp, renderer: Renderer) -> Scheduler:
+    result = Scheduler(simplified(ast), renderer)
     result.convert_loop_to_global()
     return result
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import pickle
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +17,11 @@ from tinygrad.engine.realize import optimize_local_size
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler import clock, codec, target, version
+from autotune.compiler import clock, codec, parts, target, version
 from autotune.compiler.operands import Operands
 from autotune.compiler.program import DeviceInfo, KernelInstance, Program
 
+_Launch = Callable[[dict[str, int]], clock.Launch]  # of one part, given the variables' values
 _MOST_LOADED = 8
 _GUARD = 256  # elements after an output, which the check compares too, to see a write past its end
 # What CUDA, OpenCL, AMD, NV and Metal say of a kernel that wants too many threads, registers or shared bytes.
@@ -82,7 +83,7 @@ class KernelBuffers:
             self._buffers = {s.index: Buffer(device, s.size, p.dtype).allocate() for s, p in zip(self.slots, params)}
         except OSError as error:
             raise MemoryError(f"its buffers take {needed / 1e9:.1f} GB: {error}") from None
-        self._loaded: dict[str, tuple[Any, Any]] = {}
+        self._loaded: dict[str, list[_Launch]] = {}
 
     @functools.cached_property
     def operands(self) -> Operands:
@@ -95,13 +96,16 @@ class KernelBuffers:
         buffer = self._buffers[slot.index]
         buffer.allocator._copyout(into, buffer._buf)
 
-    def load(self, program: Program) -> tuple[Any, Any]:
+    def load(self, program: Program) -> list[_Launch]:
         if (loaded := self._loaded.pop(program.binary, None)) is None:
-            lowered = pickle.loads(program.payload)  # from our own compile pool
-            if (sized := optimize_local_size(UOp(Ops.CALL, src=(lowered,)), lowered)) is not None:
-                lowered = sized.src[0]  # under NOLOCALS, tinygrad picks the workgroup by trying them all
-            with _noticing_refusals():
-                loaded = lowered.arg, self._device.runtime(lowered.to_elf())
+            built, buffers = pickle.loads(program.payload), dict(self._buffers)  # from our own compile pool
+            if built.op is not Ops.LINEAR:
+                loaded = [self._load_part(built, buffers)]
+            else:
+                for param in {each for call in built.src for each in call.src[1:] if each.arg.name == parts.SCRATCH}:
+                    buffers[param.arg.slot] = Buffer(self._device.device, param.max_numel(), param.dtype).allocate()
+                given = (dict(enumerate(buffers[each.arg.slot] for each in call.src[1:])) for call in built.src)
+                loaded = list(map(self._load_part, parts.each(built), given))
         self._loaded[program.binary] = loaded
         if len(self._loaded) > _MOST_LOADED:
             del self._loaded[next(iter(self._loaded))]
@@ -109,12 +113,25 @@ class KernelBuffers:
 
     def launch(self, program: Program, values: dict[str, int]) -> float:
         """Run once and return the device's own time for it."""
-        info, runtime = self.load(program)
-        global_size, local_size = info.launch_dims(values)
-        buffers = [self._buffers[index]._buf for index in info.globals]
-        sizes = {"global_size": global_size, "local_size": local_size, "vals": info.vals(values)}
+        return sum(self.launch_parts(program, values))
+
+    def launch_parts(self, program: Program, values: dict[str, int]) -> list[float]:
         with _noticing_refusals():
-            return max(self._clock(lambda wait: runtime(*buffers, **sizes, wait=wait)), 1e-9)
+            return [max(self._clock(launch(values)), 1e-9) for launch in self.load(program)]
+
+    def _load_part(self, lowered: UOp, buffers: dict[int, Buffer]) -> _Launch:
+        if (sized := optimize_local_size(UOp(Ops.CALL, src=(lowered,)), lowered)) is not None:
+            lowered = sized.src[0]  # under NOLOCALS, tinygrad picks the workgroup by trying them all
+        with _noticing_refusals():
+            info, runtime = lowered.arg, self._device.runtime(lowered.to_elf())
+
+        def bind(values: dict[str, int]) -> clock.Launch:
+            global_size, local_size = info.launch_dims(values)
+            arguments = [buffers[index]._buf for index in info.globals]
+            sizes = {"global_size": global_size, "local_size": local_size, "vals": info.vals(values)}
+            return lambda wait: runtime(*arguments, **sizes, wait=wait)
+
+        return bind
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from tinygrad.helpers import JIT, JIT_BATCH_SIZE, getenv
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler import codec, flags, version
+from autotune.compiler import codec, flags, parts, version
 from autotune.compiler.build import build_and_compile, launchable
 from autotune.compiler.choices import Choice, Chooser, KnownKernel
 from autotune.compiler.hook import Hook
@@ -81,8 +81,8 @@ class Updates:
         offer = None if compiled.offer is None else answer.offers[compiled.offer]
         try:
             program = pickle.loads(compiled.program) if compiled.program else known.choice.ast
-            if compiled.program:
-                realize.get_runtime(known.device, program)
+            for part in parts.each(program) if compiled.program else ():
+                realize.get_runtime(known.device, part)
         except Exception as error:
             self._hook.source.failed(f"a new program does not load, so the old one stays ({one_line(error)})")
             return False

@@ -11,10 +11,10 @@ from tinygrad import Tensor
 from tinygrad.helpers import ansistrip
 from tinygrad.runtime.support.compiler_cuda import NVRTCCompiler
 
-from autotune.compiler import capture, codec, flags, inspection, miscompiles
+from autotune.compiler import capture, codec, flags, inspection, miscompiles, parts, recipes
 from autotune.compiler.build import build_and_compile, code_hash, launchable
 from autotune.compiler.opts import from_native
-from autotune.compiler.program import KernelInstance, Program
+from autotune.compiler.program import KernelInstance, Program, Seed
 from autotune.types import DEFAULT, Candidate, Kernel, KernelStructure
 
 _COLLECT_AFTER_OBJECTS = 1_500_000
@@ -47,6 +47,10 @@ class Lowerer:
         with flags.applied(instance.flags):
             return inspection.read(codec.decode(instance.kernel, self._device), self._renderer, instance.bindings)
 
+    def seeds(self, instance: KernelInstance) -> tuple[Seed, ...]:
+        with flags.applied(instance.flags):
+            return recipes.seeds(codec.decode(instance.kernel, self._device), self._renderer, instance.bindings)
+
     def text(self, instance: KernelInstance) -> str:
         return codec.decode(instance.kernel, self._device).pyrender()
 
@@ -59,10 +63,11 @@ class Lowerer:
             miscompile = miscompiles.of_ast(ast, candidate.opts or (), self._renderer)
             program = build_and_compile(ast, candidate, self._renderer)
         return Program(
-            opts=from_native(program.src[0].arg.applied_opts),
+            opts=() if candidate.recipe else from_native(program.src[0].arg.applied_opts),
+            recipe=candidate.recipe,
             binary=code_hash(program),
-            name=ansistrip(program.arg.name),
-            source=program.src[2].arg,
+            name=ansistrip(parts.each(program)[-1].arg.name),
+            source="\n".join(part.src[2].arg for part in parts.each(program)),
             payload=pickle.dumps(launchable(program)),
             miscompile=miscompile,
             compile_s=_cpu_seconds() - start,

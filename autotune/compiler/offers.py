@@ -30,7 +30,7 @@ class Offer:
     verdict: Verdict
     default_s: float
     tuned_s: float
-    code: str = ""  # for a record of another tinygrad build: the hash that the generated code must have
+    code: str = ""  # for a recipe, or a record of another tinygrad build: the hash that the generated code must have
     other_size: bytes = b""  # for a record of the same layer at another size: its kernel
 
     @property

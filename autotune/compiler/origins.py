@@ -5,22 +5,26 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import weakref
+from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
 
 from tinygrad.engine import jit, realize
+from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune import settings
-from autotune.compiler import capture
+from autotune.compiler import capture, parts
 from autotune.db import wire
 from autotune.errors import FormatError
 from autotune.system import files
-from autotune.types import Sighting
+from autotune.types import Recipe, Sighting
 
 MOST_BYTES = 32 << 20  # beyond this, the programs that were used longest ago are forgotten
 _BLOCK_BYTES = 4096  # the least that a file takes on disk
+_kernels_of_parts: weakref.WeakKeyDictionary[UOp, UOp] = weakref.WeakKeyDictionary()
 
 
 def start_recording() -> None:
@@ -39,11 +43,25 @@ def of_program(program: UOp) -> Sighting | None:
     return None
 
 
+def note_parts(kernel: UOp, recipe: Recipe | None, renderer: Renderer, compiled: UOp) -> None:
+    """In a saved JIT, each part of a rewritten kernel stands as a kernel of its own."""
+    if recipe and recipe.parts:
+        from autotune.compiler import recipes
+
+        _kernels_of_parts.update(zip(parts.each(compiled), parts.each(recipes.without_opts(kernel, recipe, renderer))))
+
+
 def _compile_and_record(linear: UOp, *args: Any, **kwargs: Any) -> UOp:
     compiled = realize.compile_linear(linear, *args, **kwargs)
-    # The calls keep their order, except under HCQ2, which merges them.
-    pairs = zip(linear.src, compiled.src) if len(linear.src) == len(compiled.src) else ()
-    programs = {after.src[0]: before.src[0] for before, after in pairs if after.src[0].op is Ops.PROGRAM}
+    # A call keeps its arguments and its turn, unless it is cut into parts, or merged with others under HCQ2.
+    waiting: defaultdict[tuple[UOp, ...], deque[UOp]] = defaultdict(deque)
+    for call in linear.src:
+        waiting[call.src[1:]].append(call.src[0])
+    programs = {}
+    for call in compiled.src:
+        ast = waiting[call.src[1:]].popleft() if waiting[call.src[1:]] else _kernels_of_parts.get(call.src[0])
+        if ast is not None and call.src[0].op is Ops.PROGRAM:
+            programs[call.src[0]] = ast
     new = {path: ast for program, ast in programs.items() if not _mark_used(path := _path(program))}
     with contextlib.suppress(OSError):  # a home that cannot be written must not break the program
         sightings = {path: seen for path, ast in new.items() if (seen := capture.sighting(ast))}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from autotune.types import Bindings, Candidate, Flags, Kernel, Opts, Target
+from autotune.types import Bindings, Candidate, Flags, Kernel, KernelStructure, Opts, Recipe, Target
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,22 @@ class Program:
     source: str = field(repr=False)
     payload: bytes = field(repr=False)
     miscompile: str = ""  # why these opts are known to give wrong code, if they are
+    recipe: Recipe | None = None
 
     @property
     def candidate(self) -> Candidate:
         """The candidate that gives this program. For the default, it spells out the opts that tinygrad chose."""
-        return Candidate(self.opts)
+        return Candidate(self.opts, self.recipe)
+
+
+@dataclass(frozen=True)
+class Seed:
+    """A recipe for a search to start from."""
+
+    recipe: Recipe
+    chance: float  # of winning, roughly
+    allowed: tuple[tuple[int, ...], ...]  # the values of each of its numbers
+    parts: tuple[tuple[KernelStructure, tuple[Seed, ...]], ...] = ()  # what the search of each part starts from
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from tinygrad.codegen.opt import KernelOptError
 from tinygrad.codegen.opt.postrange import Scheduler
@@ -10,9 +11,9 @@ from tinygrad.helpers import Context
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import AxisType, UOp
 
-from autotune.compiler import inspection, miscompiles
+from autotune.compiler import inspection, miscompiles, parts
 from autotune.compiler.opts import to_native
-from autotune.types import Opt, Opts
+from autotune.types import Opt, Opts, Recipe
 
 # Fuzzing has found these right at every size. It has found faults only with padding: see docs/checks.md.
 _SPLITS = {"UPCAST": 16, "UNROLL": 32, "LOCAL": 1024, "GROUP": 1024, "GROUPTOP": 1024, "THREAD": 1024}  # and their most
@@ -44,6 +45,21 @@ def refit(opts: Opts, theirs: UOp, ours: UOp, renderer: Renderer) -> Opts | None
         return None
     # On a CPU, a tile that has lost an axis to a prime size still pays if a vector's worth of it is left.
     return tuple(made) if is_whole or (not renderer.has_local and fitted.upcast_size() >= _LEAST_TILE_LEFT) else None
+
+
+def refit_recipe(recipe: Recipe, theirs: UOp, ours: UOp, renderer: Renderer) -> Recipe | None:
+    """A generator's numbers hold at any size, so only the opts of its parts need fitting. Raises as `build` does."""
+    if not recipe.parts:
+        return recipe
+    from autotune.compiler import recipes
+
+    their_parts, our_parts = (parts.each(recipes.without_opts(each, recipe, renderer)) for each in (theirs, ours))
+    fitted = []
+    for part, their_ast, our_ast in zip(recipe.parts, their_parts, our_parts, strict=True):
+        if (opts := () if part.recipe else refit(part.opts, their_ast, our_ast, renderer)) is None:
+            return None
+        fitted.append(replace(part, opts=opts))
+    return replace(recipe, parts=tuple(fitted))
 
 
 def _fit(opt: Opt, source: Scheduler, fitted: Scheduler) -> Opt | None:

@@ -18,7 +18,7 @@ from tinygrad.helpers import JIT_BATCH_SIZE, ansistrip, to_tuple
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import ParamArg, UOp, graph_rewrite
 
-from autotune.compiler import codec, flags, launch
+from autotune.compiler import codec, flags, launch, parts
 from autotune.compiler.build import build_and_compile
 from autotune.compiler.launch import Slot
 from autotune.compiler.opts import from_native
@@ -115,7 +115,8 @@ class SavedJit:
     def run_call(self, call: UOp, program: UOp) -> float:
         linear = _launchable([call], {call.src[0]: program})
         context = realize.ExecContext(self.values, self._inputs, update_stats=False, wait=True)
-        return max((seconds or 0.0 for seconds in realize.pm_exec.rewrite(linear.src[0], context)), default=0.0)
+        times = (realize.pm_exec.rewrite(part, context) for part in linear.src)
+        return sum(max((seconds or 0.0 for seconds in on_each_card), default=0.0) for on_each_card in times)
 
     def runner(self, programs: Mapping[UOp, UOp]) -> Callable[[], float]:
         """Times one run of the whole JIT with these programs swapped in."""
@@ -142,11 +143,11 @@ def name_of(program: UOp) -> str:
 
 
 def opts_of(program: UOp) -> Opts:
-    return from_native(program.src[0].arg.applied_opts)
+    return () if program.op is Ops.LINEAR else from_native(program.src[0].arg.applied_opts)
 
 
 def float_types(program: UOp) -> set[str]:
-    return launch.float_types(program.src[0])
+    return {name for part in parts.each(program) for name in launch.float_types(part.src[0])}
 
 
 def _flatten(linear: UOp) -> Iterator[UOp]:
@@ -156,7 +157,11 @@ def _flatten(linear: UOp) -> Iterator[UOp]:
 
 
 def _launchable(calls: list[UOp], programs: Mapping[UOp, UOp]) -> UOp:
-    swapped = tuple(call.replace(src=(programs.get(call.src[0], call.src[0]), *call.src[1:])) for call in calls)
+    swapped = tuple(
+        each
+        for call in calls
+        for each in (parts.calls(programs[call.src[0]], call) if call.src[0] in programs else [call])
+    )
     return graph_rewrite(UOp(Ops.LINEAR, src=swapped), realize.pm_optimize_local_size, walk=True)
 
 

@@ -6,7 +6,7 @@ import functools
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autotune.cost.scored_space import ScoredSpace
 from autotune.space import features, transfer
@@ -22,9 +22,15 @@ class History:
     """What has been measured of one kernel."""
 
     scored: ScoredSpace
-    trials: Sequence[Trial]  # never changed in place, since what follows from them is cached
+    trials: Sequence[Trial]  # of plain opts. Never changed in place, since what follows from them is cached
     default_s: float
     same_target: bool = True
+    recipe_trials: Sequence[Trial] = ()
+
+    def with_trials(self, trials: Sequence[Trial]) -> History:
+        """These in place of its own. They may be of both sorts."""
+        plain = tuple(trial for trial in trials if not trial.recipe)
+        return replace(self, trials=plain, recipe_trials=tuple(trial for trial in trials if trial.recipe))
 
     def latest(self) -> list[Trial]:
         return list({trial.candidate: trial for trial in self.trials}.values())

@@ -36,7 +36,7 @@ class KernelState:
         """What it adds to the model's time, counting a finalist that is not verified yet."""
         times = [self.record.tuned_s] if self.record else []
         if self.progress and self.progress.default:
-            times.append(self.progress.default.default_s * self.progress.leader)
+            times.append(self.progress.default.default_s * self.progress.best)
         return self.entry.calls * min(times, default=0.0)
 
     @property

@@ -100,7 +100,7 @@ class Lease:
 
         Returns how often it has now been begun and not finished. More than once means that a worker died in it.
         """
-        self._running = digest(what, candidate.opts)
+        self._running = digest(what, candidate.recipe or candidate.opts)
         return self._run(_START, [keys.starts(self._pair)], self._running, keys.TRIALS_KEPT_S)
 
     def retract(self) -> None:

@@ -25,6 +25,8 @@ class KernelReport:
     tuned_s: float | None
     gflops: float | None
     opts: tuple[str, ...]
+    kind: str = "opts"  # or that of the recipe that has beaten them
+    recipe: str = ""
 
 
 @dataclass(frozen=True)
@@ -140,4 +142,6 @@ def _kernel(each: KernelState) -> KernelReport:
         tuned_s=timing.tuned_s if timing else None,
         gflops=timing.flops / timing.tuned_s / 1e9 if timing else None,
         opts=tuple(map(str, timing.opts)) if timing else (),
+        kind=timing.served.kind if timing else "opts",
+        recipe=str(timing.served.recipe or "") if timing else "",
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from autotune.fleet.lease import Lease
-from autotune.search.trials import leader, with_failure
+from autotune.search.trials import with_failure, with_leaders
 from autotune.store import Store, readable
 from autotune.types import Kernel, Progress, Record, Trial, Verdict, Withdrawal
 
@@ -29,9 +29,12 @@ def _has_the_same_code(other: Record, record: Record) -> bool:
     """Whether it is another tinygrad build's record of the same code, which the lookup would take next."""
     is_relative = other.target != record.target and other.target.family == record.target.family
     same = other.code == record.code if other.code and record.code else other.candidate == record.candidate
+    same = same or (bool(record.recipe_code) and other.recipe_code == record.recipe_code)
     return is_relative and other.verdict is Verdict.TUNED and same
 
 
 def reopened(progress: Progress, trials: list[Trial]) -> Progress:
     """The progress of a search whose winner is gone: any trial may be a finalist, and every strategy may go on."""
-    return replace(progress, leader=leader(trials).ratio, judged=1.0, races_lost=0, promise={}, searched_s={})
+    return replace(
+        with_leaders(progress, trials), judged=1.0, recipe_judged=1.0, races_lost=0, promise={}, searched_s={}
+    )

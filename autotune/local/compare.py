@@ -15,7 +15,6 @@ from autotune.measure.device_lock import DeviceLock
 from autotune.measure.measurer import Measurer, Untunable
 from autotune.search.joint import JointSearch
 from autotune.search.kernel_search import KernelSearch, Method
-from autotune.search.trials import leader
 from autotune.system.child import ChildError
 from autotune.types import BARE, DEFAULT, STRATEGIES, Candidate, Entry, Search, Workload
 
@@ -33,6 +32,8 @@ class MethodResult:
     opts: tuple[str, ...] = ()
     note: str = ""  # why it has no time
     source: str | None = None
+    kind: str = "opts"
+    recipe: str = ""
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,8 @@ class Comparer:
                 seconds=times[program.binary],
                 gflops=flops / times[program.binary] / 1e9,
                 opts=tuple(map(str, program.opts)),
+                kind=program.candidate.kind,
+                recipe=str(program.recipe or ""),
                 source=program.source if self._with_source else None,
             )
             if program and program.binary in times
@@ -175,7 +178,7 @@ class Comparer:
         JointSearch(self._measurer, [kernel_search]).measure_all(go_on=lambda: time.monotonic() - began < budget_s)
         result = MethodResult(method, trials=len(kernel_search.trials) - 1, search_s=time.monotonic() - began)
         seen.append(kernel_search.history)
-        while (best := leader(kernel_search.trials)).ratio < 1:
+        while (best := kernel_search.best).ratio < 1:
             if not (failure := self._measurer.verify(instance, best.candidate, start.default_s)):
                 return result, best.candidate
             kernel_search.trials.append(failure)

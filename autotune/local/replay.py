@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autotune.compiler import version
@@ -17,7 +17,7 @@ from autotune.local.tune import tune
 from autotune.measure.former_target import former_target
 from autotune.store import Store
 from autotune.system.child import Child, ChildError, Raised
-from autotune.types import Kernel, Opts, Pair, Record, Sighting, Target, Terms
+from autotune.types import Kernel, Opts, Pair, Recipe, Record, Sighting, Target, Terms
 from autotune.workloads.tally import Tally
 
 HOW_TO_RECORD = "run the program that saves it under `autotune run --`, with this AUTOTUNE_HOME, and replay that file"
@@ -47,6 +47,7 @@ class Replayed:
     after_s: float
     opts: Opts
     valid: bool | None
+    recipe: Recipe | None
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ class ReplayRow:
     after_s: float | None = None
     opts: tuple[str, ...] = ()
     valid: bool | None = None
+    kind: str = "opts"
+    recipe: str = ""
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ def replay(request: Request, terms: Terms, url: str | None, show: Callable[[Repo
                 records = _records(store, hardware, origins, former)
             call = stack.enter_context(_replayer(request))
             call("load", request.path, request.device and str(request.device))
-        chosen = {at: each.served for at, each in records.items() if each}
+        chosen = {at: each for at, each in records.items() if each}
         results, whole = call("replay", chosen, request.validate, request.run, request.output)
     rows = tuple(_row(index, listed[index], records.get(index), results.get(index)) for index in wanted)
     return Replay(
@@ -156,4 +159,5 @@ def _row(index: int, listed: Listed, record: Record | None, result: Replayed | N
     if record is None or result is None:
         return ReplayRow(*named, "skipped" if listed.origin else "unknown")
     opts = tuple(map(str, result.opts))
-    return ReplayRow(*named, record.verdict.value, result.before_s, result.after_s, opts, result.valid)
+    row = ReplayRow(*named, record.verdict.value, result.before_s, result.after_s, opts, result.valid)
+    return replace(row, kind=result.recipe.kind, recipe=str(result.recipe)) if result.recipe else row

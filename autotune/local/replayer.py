@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from autotune.compiler import launch, origins, saved_jit, target
+from autotune.compiler.build import code_hash
 from autotune.compiler.saved_jit import SavedJit
 from autotune.local.replay import Listed, Replayed
 from autotune.measure import inputs, outputs
 from autotune.measure.cases import Fill, allowance
 from autotune.system import files
-from autotune.types import BARE, DEFAULT, Candidate, Target
+from autotune.types import BARE, DEFAULT, Candidate, Recipe, Record, Target
 
 _ROUNDS = 5
 
@@ -39,13 +41,14 @@ class Replayer:
         return jit.device, target.of_device(jit.device), jit.moved, listed
 
     def replay(
-        self, chosen: Mapping[int, Candidate], validate: bool, run: bool, output: str | None
+        self, chosen: Mapping[int, Record], validate: bool, run: bool, output: str | None
     ) -> tuple[dict[int, Replayed], list[float]]:
         """Each chosen program's times, and with `run` the whole JIT's before and after."""
         jit, programs = self._jit, self._jit.programs
         # A moved program cannot run as it was saved, so its default on the new device stands for "before".
         before = {p: jit.compile(origin, DEFAULT) if jit.moved and origin else p for p, origin in self._origins.items()}
-        after = before | {programs[index]: self._compile(programs[index], each) for index, each in chosen.items()}
+        built = {index: self._compile_record(programs[index], record) for index, record in chosen.items()}
+        after = before | {programs[index]: program for index, (program, _) in built.items()}
         saved = jit.dumps(after) if output else b""  # before anything runs and changes a cache or a weight
         jit.make_inputs(lambda slot: inputs.fill(slot, Fill.SIGNED).view(np.uint8).data)
 
@@ -58,7 +61,7 @@ class Replayer:
                     timers = (lambda p=each, c=call: self._aside(c, p)[0] for each in (before[program], after[program]))
                     opts = saved_jit.opts_of(after[program])
                     before_s, after_s = _interleaved(list(timers))
-                    results[index] = Replayed(before_s, after_s, opts, valid=True if validate else None)
+                    results[index] = Replayed(before_s, after_s, opts, True if validate else None, built[index][1])
                 if validate and not self._matches_bare(call, after[program]):
                     results[index] = replace(results[index], valid=False)
             jit.run_call(call, after.get(program, program))
@@ -66,6 +69,15 @@ class Replayer:
         if output and all(result.valid is not False for result in results.values()):
             files.write_atomically(Path(output), saved)
         return results, whole
+
+    def _compile_record(self, program: Any, record: Record) -> tuple[Any, Recipe | None]:
+        """A recipe that cannot be built, or that gives other code than was verified, leaves the record's opts."""
+        if record.served.recipe:
+            with contextlib.suppress(Exception):
+                built = self._compile(program, record.served)
+                if record.recipe_code in ("", code_hash(built)):
+                    return built, record.recipe
+        return self._compile(program, record.choices[-1]), None
 
     def _compile(self, program: Any, candidate: Candidate) -> Any:
         origin = self._origins[program]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -69,7 +70,7 @@ class Resolver:
         found, runs = {}, []
         for kernel, answer in zip(kernels, self.offers(Question(target, tuple(kernels), former))):
             if not answer.cause:
-                found[kernel] = answer.offers[0].candidate
+                found[kernel] = answer.offers[-1].candidate  # its plain opts
             state = MISSED if answer.cause else answer.offers[0].state
             runs.append(Runs(kernel, target.key, target.device, state, answer.cause, calls=1))
         self.report(runs)
@@ -116,9 +117,10 @@ class Resolver:
             return Answer(cause=UNUSABLE)
         if stored is not None and isinstance(self._reader, Reader):
             copy.update(kernel, held, {record.target.key for record in records})
-        offers = tuple(dict.fromkeys(_offer(record, target) for record in records))[:_MOST_BUILDS]
-        if offers and not offers[0].code:
-            return Answer(offers[:1])
+        if records and (not records[0].code or _same_code(records[0].target, target)):
+            return Answer(_offers(records[0], target))
+        by_build = list(dict.fromkeys(_offers(record, target) for record in records))[:_MOST_BUILDS]
+        offers = tuple(dict.fromkeys(offer for each in by_build for offer in each))
         if stored is None and not offers:
             return Answer(cause="not in the local copy")
         if isinstance(self._reader, FileReader) and not held:
@@ -132,14 +134,16 @@ class Resolver:
             gaps = sorted((layers.distance(ours, theirs), kernel) for kernel, theirs in known.items())
             closest.append([kernel for gap, kernel in gaps[:_MOST_SIZES] if gap < math.inf])
         keys = list({kernel for kernels in closest for kernel in kernels})
-        offers: dict[str, Offer | None] = {}
+        offers: dict[str, list[Offer]] = {}
         for key, held, kernel in zip(keys, self._reader.read(keys), self._reader.kernels(keys)):
             records = [each for each in _of_family(key, target, held.records) if not each.is_outdated]
             if records and kernel.data:
-                best = replace(_offer(records[0], target), code="", other_size=kernel.data)
-                offers[key] = best if best.verdict is Verdict.TUNED else None
-        listed = ([offers[key] for key in kernels if key in offers] for kernels in closest)
-        return [list(filter(None, each[: each.index(None)] if None in each else each)) for each in listed]
+                gains = (
+                    o for o in _offers(records[0], target) if o.verdict is Verdict.TUNED and o.tuned_s < o.default_s
+                )
+                offers[key] = [replace(each, code="", other_size=kernel.data) for each in gains]
+        listed = (itertools.takewhile(bool, (offers[key] for key in kernels if key in offers)) for kernels in closest)
+        return [list(itertools.chain.from_iterable(each)) for each in listed]
 
 
 def _usable_records(kernel: str, target: Target, former: Target | None, held: Mapping[str, bytes]) -> list[Record]:
@@ -163,9 +167,13 @@ def _same_code(theirs: Target, ours: Target) -> bool:
     return version.same_generator(theirs.tinygrad, ours.tinygrad)
 
 
-def _offer(record: Record, target: Target) -> Offer:
-    code = "" if _same_code(record.target, target) else record.code
-    return Offer(record.served, record.verdict, record.default_s, record.tuned_s, code)
+def _offers(record: Record, target: Target) -> tuple[Offer, ...]:
+    """Its recipe, then its opts. Our own generators make a recipe's code, so its hash is always compared."""
+    plain, code = record.without_recipe, "" if _same_code(record.target, target) else record.code
+    opts = Offer(plain.served, record.verdict, record.default_s, plain.tuned_s, code)
+    if not record.served.recipe:
+        return (opts,)
+    return Offer(record.served, record.verdict, record.default_s, record.tuned_s, record.recipe_code), opts
 
 
 def _why_missing(target: Target, stored: KernelRecords) -> str:

@@ -23,7 +23,9 @@ def remove_wrong(store: Store, records: Sequence[Record]) -> int:
     withdrawals = store.withdrawals()
     held = store.records([each.record.pair for each in withdrawals])
     # Opts that have earned the record again have passed the current check.
-    wrong = [w for w, (now, _) in zip(withdrawals, held) if not now or now.opts != w.record.opts or now.is_outdated]
+    wrong = [
+        w for w, (now, _) in zip(withdrawals, held) if not now or now.choices != w.record.choices or now.is_outdated
+    ]
     for each in wrong:
         copy.forget(each.record)
     suspects = [

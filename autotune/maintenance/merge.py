@@ -55,13 +55,13 @@ def merge(store: Store, export: Export, on_progress: OnProgress = ignore) -> Mer
 
 class _Withdrawn:
     def __init__(self, withdrawals: Iterable[Withdrawal]) -> None:
-        self._all = {(each.record.pair, each.record.candidate): each for each in withdrawals}
+        self._all = {(each.record.pair, each.record.winner): each for each in withdrawals}
 
     def failure(self, record: Record) -> Trial | None:
-        earlier = self._all.get((record.pair, record.candidate)) if self._all else None
+        earlier = self._all.get((record.pair, record.winner)) if self._all else None
         if earlier and record.verdict is Verdict.TUNED and (record.is_outdated or record == earlier.record):
             detail = f"it was withdrawn from this store: {earlier.reason}"
-            return Trial.of(record.candidate, Outcome.WRONG, detail=detail)
+            return Trial.of(record.winner, Outcome.WRONG, detail=detail)
         return None
 
 

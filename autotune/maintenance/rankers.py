@@ -41,7 +41,7 @@ def fit_all(store: Store, device: str | None) -> Iterator[Fit]:
         pairs = store.recently_searched(kind, _MOST_KERNELS)
         for pair, progress, structure in zip(pairs, store.progress(pairs), store.structures(pairs)):
             if progress and (default := progress.default) and structure:
-                history = History(ScoredSpace(structure), store.trials(pair), default.default_s)
+                history = History(ScoredSpace(structure), (), default.default_s).with_trials(store.trials(pair))
                 by_target[default.target.with_flags(())].setdefault(int(pair.kernel[:15], 16), history)
     if not by_target:
         raise AutotuneError(f"the store has no trials{f' from {device}' if device else ''}; tune some workloads first")

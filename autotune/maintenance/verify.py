@@ -12,7 +12,7 @@ from autotune.compiler.known_bad import known_failure
 from autotune.compiler.program import KernelInstance
 from autotune.errors import FormatError
 from autotune.fleet.lease import LEASE_S, Lease, LeaseLost
-from autotune.fleet.slices.recheck import Inconclusive, as_passed, failure_of
+from autotune.fleet.slices.recheck import Inconclusive, as_passed, failure_of, to_check
 from autotune.fleet.withdrawal import withdraw
 from autotune.measure.device_lock import DeviceLock
 from autotune.measure.former_target import former_target
@@ -72,7 +72,9 @@ def check_on(
             # A kernel that runs beside a worker's would spoil its timings.
             with device_lock.held_and_renewed():
                 _, default, default_s = measurer.baseline(instance)
-                failure = failure_of(measurer, instance, record.candidate, default.candidate, default_s)
+                served = to_check(record, measurer, instance)
+                failures = (failure_of(measurer, instance, each, default.candidate, default_s) for each in served)
+                failure = next(filter(None, failures), None)
         except (FormatError, Untunable, Inconclusive) as error:
             yield Finding(record, State.UNCHECKED, str(error))
         else:
@@ -101,7 +103,7 @@ def _withdraw(store: Store, record: Record, kernel: Kernel, failure: Trial) -> F
         time.sleep(0.01)
     try:
         [(stored, expected)] = store.records([record.pair])
-        is_gone = stored is None or stored.candidate != record.candidate
+        is_gone = stored is None or stored.choices != record.choices
         if is_gone or withdraw(store, lease, record, expected, kernel, failure):
             return Finding(record, State.WITHDRAWN, failure.detail)
         return Finding(record, State.UNCHECKED, _CHANGED)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Self, TypeVar
 
 from autotune.compiler.devices import DeviceName
-from autotune.compiler.program import DeviceInfo, KernelInstance, Program
+from autotune.compiler.program import DeviceInfo, KernelInstance, Program, Seed
 from autotune.compiler.version import Installation
 from autotune.errors import AutotuneError
 from autotune.measure.cases import MOST_ALLOWANCE, USUAL, Case
@@ -112,6 +112,19 @@ class Measurer:
     def program(self, instance: KernelInstance, candidate: Candidate) -> Program:
         return self.pool.result(Task("lower", instance, candidate))
 
+    def prepare_seeds(self, instance: KernelInstance) -> None:
+        self.pool.request(Task("seeds", instance))
+
+    def seeds(self, instance: KernelInstance) -> Sequence[Seed]:
+        """The recipes to start from. A kernel that the generators fail on gets none."""
+        try:
+            return self.pool.result(Task("seeds", instance))
+        except ChildError:
+            return ()
+
+    def can_build(self, instance: KernelInstance, candidate: Candidate) -> bool:
+        return bool(self._if_it_compiles(instance, candidate))
+
     def text(self, instance: KernelInstance) -> str:
         """The kernel's AST, as Python."""
         return self.pool.result(Task("text", instance))
@@ -148,7 +161,7 @@ class Measurer:
         if program.miscompile:
             return made(Outcome.WRONG, detail=program.miscompile)
         if twin := next((trial for trial in reversed(trials) if trial.binary == program.binary), None):
-            return made(twin.outcome, twin.ratio, detail=twin.detail)
+            return made(twin.outcome, twin.ratio, detail=twin.detail, shares=twin.shares)
 
         self.floor_s()
         try:
@@ -165,6 +178,8 @@ class Measurer:
             )  # OpenCL compiles now
             with self.pool.paused():
                 ratio = self._ratio(instance, program, reference, leader.ratio * default_s, run_limit(default_s))
+                if candidate.recipe and candidate.recipe.parts:
+                    made = functools.partial(made, shares=self.sandbox.shares(instance, program, run_limit(default_s)))
             # Only a new leader's output matters. Promotion makes the strict check, of whichever trial gets that far.
             if ratio < 1 and (wrong := self._why_plainly_wrong(instance, program, default, default_s)):
                 return self._blame(made(Outcome.WRONG, detail=wrong))
@@ -205,6 +220,20 @@ class Measurer:
                 return replace(result, won=result.won and not self._loses_at_bounds(instance, *programs[:2]))
         except ChildError as error:
             return self._blame(Trial.of(candidate, _outcome(error), detail=str(error)))
+
+    def rematch(
+        self, instance: KernelInstance, candidate: Candidate, rival: Candidate, default_s: float
+    ) -> RaceResult | None:
+        """Race a candidate that has been verified before. None if it cannot be built or run here."""
+        try:
+            ours, theirs = (
+                functools.partial(self.sandbox.time, instance, self.program(instance, each), run_limit(default_s))
+                for each in (candidate, rival)
+            )
+            with self.pool.paused():
+                return race(ours, [theirs])
+        except ChildError:
+            return self._blame(None)
 
     def time_together(self, instance: KernelInstance, programs: Sequence[Program]) -> dict[str, float]:
         """Each binary's median over interleaved rounds. One that fails is left out."""

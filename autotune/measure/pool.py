@@ -25,7 +25,7 @@ _TASKS_PER_PROCESS = 256  # tinygrad's caches keep a little of every kernel that
 
 @dataclass(frozen=True)
 class Task:
-    method: Literal["lower", "structure", "text", "smallest_kernel"]  # of compiler.lowering.Lowerer
+    method: Literal["lower", "structure", "seeds", "text", "smallest_kernel"]  # of compiler.lowering.Lowerer
     instance: KernelInstance = KernelInstance(Kernel(b""))  # noqa: RUF009 - it is frozen
     candidate: Candidate = DEFAULT
 

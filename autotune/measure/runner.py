@@ -83,6 +83,13 @@ class Runner:
     def times(self, instance: KernelInstance, programs: Sequence[Program], case: Case) -> list[float]:
         return [self._sample(self._loaded(instance), program, case) for program in programs]
 
+    def shares(self, instance: KernelInstance, program: Program) -> tuple[float, ...]:
+        """How a program's time divides among its parts."""
+        kernel = self._loaded(instance)
+        runs = [kernel.buffers.launch_parts(program, kernel.values(USUAL.size)) for _ in range(2)]
+        times = [min(each) for each in zip(*runs)]
+        return tuple(each / sum(times) for each in times)
+
     @staticmethod
     def _sample(kernel: LoadedKernel, program: Program, case: Case) -> float:
         """One timing. A short kernel is launched several times and the fastest counts, which also warms it up."""

@@ -121,6 +121,9 @@ class Sandbox:
         found = self._call("times", instance, loaded, case, timeout=self._first_run_limit(limit_s))
         return [self._less_overhead(seconds) for seconds in found]
 
+    def shares(self, instance: KernelInstance, program: Program, limit_s: float) -> tuple[float, ...]:
+        return self._call("shares", instance, program, timeout=2 * limit_s)
+
     def _less_overhead(self, seconds: float) -> float:
         return max(seconds - self.overhead_s, seconds / 8)
 

@@ -10,9 +10,9 @@ from autotune.compiler.program import KernelInstance
 from autotune.cost.history import History
 from autotune.measure.measurer import Measurer
 from autotune.measure.pool import Task
-from autotune.search.problem import Problem, Strategy
-from autotune.search.proposers import Offer, Proposers
-from autotune.search.trials import leader
+from autotune.search.problem import Offer, Problem, Strategy
+from autotune.search.proposers import Proposers
+from autotune.search.trials import fastest, leader
 from autotune.types import FIRST_PROMISE, Candidate, Search, Trial
 
 
@@ -42,7 +42,7 @@ class KernelSearch:
             method,
             relatives,
         )
-        self.trials = list(history.trials)
+        self.trials = [*history.trials, *history.recipe_trials]
         self.calls, self.floor_s = 1, 0.0  # how often the model runs it, and the least time that it could take
         self.last_promise = FIRST_PROMISE  # stands in until the strategy has answered
         self.compiling: dict[Task, float] = {}  # each with its promise
@@ -55,7 +55,12 @@ class KernelSearch:
 
     @property
     def history(self) -> History:
-        return replace(self._start, trials=tuple(self.trials))
+        return self._start.with_trials(self.trials)
+
+    @property
+    def best(self) -> Trial:
+        """The trial that this search has to beat."""
+        return fastest(self.trials) if self._method.search.tries_recipes else leader(self.trials)
 
     @property
     def promise(self) -> float:
@@ -67,7 +72,7 @@ class KernelSearch:
     @property
     def rate(self) -> float:
         """The seconds of the model's time that a second of its search is expected to save."""
-        return self.promise * self.calls * max(0.0, self._start.default_s * leader(self.trials).ratio - self.floor_s)
+        return self.promise * self.calls * max(0.0, self._start.default_s * self.best.ratio - self.floor_s)
 
     @property
     def has_candidate(self) -> bool:
@@ -87,12 +92,15 @@ class KernelSearch:
         news = len(self.trials) - self._asked_at[0]
         if self._ran_out and not self._proposed:
             return news > 0
-        return not self._proposed or news >= self._batch_size or leader(self.trials).candidate != self._asked_at[1]
+        return not self._proposed or news >= self._batch_size or self.best.candidate != self._asked_at[1]
 
     def ask(self) -> None:
         method, pending = self._method, [task.candidate for task in self.compiling]
-        problem = Problem(self.history, method.search, self._relatives(), pending, method.policy)
-        self._asked_at = len(self.trials), leader(self.trials).candidate
+        seeds = self._measurer.seeds(self.instance) if method.search.tries_recipes else ()
+        problem = Problem(self.history, method.search, self._relatives(), (), method.policy, seeds).with_pending(
+            pending
+        )
+        self._asked_at = len(self.trials), self.best.candidate
         self._answer = method.proposers.ask(method.strategy, problem, self._batch_size)
         self.collect()
 
@@ -114,6 +122,7 @@ class KernelSearch:
         self._measurer.pool.request(task)
 
     def measure(self, candidate: Candidate) -> Trial:
-        trial = self._measurer.trial(self.instance, candidate, self.trials, leader(self.trials), self._start.default_s)
-        self.trials.append(replace(trial, search=self._method.search.key))
+        beside = self.best if candidate.recipe else leader(self.trials)
+        trial = self._measurer.trial(self.instance, candidate, self.trials, beside, self._start.default_s)
+        self.trials.append(replace(trial, search=self._method.search.key, beside=beside.binary))
         return self.trials[-1]

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from autotune.compiler.program import Seed
 from autotune.cost.history import History
 from autotune.space.moves import LoopNest, Space, Variant
-from autotune.types import Candidate, Search, digest
+from autotune.types import Candidate, Recipe, Search, digest
 
 
 @dataclass(frozen=True)
@@ -19,16 +20,31 @@ class Proposal:
 
 
 @dataclass(frozen=True)
+class Offer:
+    """A candidate that a search wants tried."""
+
+    candidate: Candidate
+    promise: float
+
+
+@dataclass(frozen=True)
 class Problem:
     history: History
     search: Search
     relatives: Sequence[History] = ()
     pending: Sequence[Candidate] = ()  # proposed, and not measured yet
     policy: bytes = b""  # the checkpoint that serves this target, if it has one of its own
+    seeds: Sequence[Seed] = ()  # empty if the search takes only plain opts
+    pending_recipes: Sequence[Recipe] = ()
 
     @property
     def space(self) -> Space:
         return self.history.scored.space
+
+    def with_pending(self, candidates: Sequence[Candidate]) -> Problem:
+        """They may be of both sorts."""
+        recipes = [each.recipe for each in candidates if each.recipe]
+        return replace(self, pending=[each for each in candidates if not each.recipe], pending_recipes=recipes)
 
     @cached_property
     def _taken(self) -> set[LoopNest | None]:

@@ -3,39 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import signal
 from collections.abc import Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Self
 
 from autotune.measure.measurer import Measurer
-from autotune.search.problem import Problem, Strategy
+from autotune.search.batches import batch
+from autotune.search.problem import Offer, Problem, Strategy
 from autotune.system.child import Child, ChildError
-from autotune.types import Candidate
 
 _MOST_PROCESSES, _LEAST_POOL = 8, 4
 _LIMIT_S, _MEMORY_LIMIT = 60.0, 1 << 30
-
-
-@dataclass(frozen=True)
-class Offer:
-    """A candidate that a strategy wants tried."""
-
-    candidate: Candidate
-    promise: float  # the share of the kernel's time that a second of search is expected to save
-
-
-def batch(strategy: Strategy, problem: Problem, count: int) -> list[Offer]:
-    """The strategy's next few proposals, no two of which give the same kernel."""
-    space, chosen = problem.space, {}
-    for proposal in itertools.islice(strategy(problem), 4 * count):
-        if (nest := space.nest(proposal.variant)) not in chosen:
-            chosen[nest] = Offer(space.candidate(proposal.variant), proposal.promise)
-        if len(chosen) == count:
-            break
-    return list(chosen.values())
 
 
 class Proposers:

@@ -5,13 +5,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotune.types import Outcome, Trial
+from autotune.types import Outcome, Progress, Trial
 
 
-def leader(trials: Sequence[Trial]) -> Trial:
-    """The fastest trial that no later one overruled; the default if there is no other."""
-    standing = [trial for trial in {t.candidate: t for t in trials}.values() if trial.outcome is Outcome.TIMED]
+def leader(trials: Sequence[Trial], of_recipes: bool = False) -> Trial:
+    """The fastest trial of plain opts, or of a recipe, that no later one overruled; or else the default."""
+    latest = {trial.candidate: trial for trial in trials if bool(trial.recipe) == of_recipes}
+    standing = [trial for trial in latest.values() if trial.outcome is Outcome.TIMED]
     return min(standing or trials[:1], key=lambda trial: trial.ratio)
+
+
+def fastest(trials: Sequence[Trial]) -> Trial:
+    """The faster of the two leaders."""
+    return min(leader(trials), leader(trials, of_recipes=True), key=lambda trial: trial.ratio)
+
+
+def with_leaders(progress: Progress, trials: Sequence[Trial]) -> Progress:
+    return replace(progress, leader=leader(trials).ratio, recipe_leader=leader(trials, of_recipes=True).ratio)
 
 
 def with_failure(trials: Sequence[Trial], failure: Trial) -> list[Trial]:

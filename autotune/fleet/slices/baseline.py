@@ -55,7 +55,7 @@ def make_ready(context: WorkerContext, kernel: LeasedKernel, submission: Submiss
             return False
         kernel.progress = known or kernel.progress
         if untimed := context.histories.history(kernel.pair, known) is None:
-            _time_default(kernel, [submission.entries[index] for index in slice_.ahead])
+            _time_default(kernel, submission, [submission.entries[index] for index in slice_.ahead])
             if submission.retune:
                 carry_over(context, kernel, submission)
         if untimed or slice_.phase is Phase.BASELINE:
@@ -67,13 +67,17 @@ def make_ready(context: WorkerContext, kernel: LeasedKernel, submission: Submiss
     return bool(kernel.guarded(step))
 
 
-def _time_default(kernel: LeasedKernel, coming: Sequence[Entry]) -> None:
+def _time_default(kernel: LeasedKernel, submission: Submission, coming: Sequence[Entry]) -> None:
     """Idle compile processes start on the defaults of the kernels that are `coming`."""
     store, measurer = kernel.store, kernel.measurer
-    measurer.prepare(kernel.instance)
+    instances = [kernel.instance]
     for entry in coming:
         with contextlib.suppress(FormatError):  # its own slice will say so
-            measurer.prepare(KernelInstance(store.kernel(entry.kernel), entry.flags, entry.bindings))
+            instances.append(KernelInstance(store.kernel(entry.kernel), entry.flags, entry.bindings))
+    for instance in instances:
+        measurer.prepare(instance)
+        if submission.search.tries_recipes:
+            measurer.prepare_seeds(instance)
     if not kernel.begin("default"):
         raise Untunable(f"its default failed: {KILLS_WORKERS}")
     structure, trial, seconds = measurer.baseline(kernel.instance)

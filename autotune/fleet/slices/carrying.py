@@ -17,14 +17,16 @@ def carry_over(context: WorkerContext, kernel: LeasedKernel, submission: Submiss
     if (old := _closest_record(kernel)) is None:
         return
     if old.verdict is Verdict.TUNED:
-        holds = _race_the_old_winner(context, kernel, submission, old)
+        holds = _race_the_old_winner(context, kernel, submission, old.without_recipe)
+        if old.recipe and submission.search.tries_recipes:
+            holds = _race_the_old_winner(context, kernel, submission, old)
     else:
         holds = old.verdict is Verdict.UNSEARCHED or old.code == kernel.default.code
     if holds and old.target.model == kernel.default.target.model:
         if old.verdict is not Verdict.TUNED:
             same = replace(kernel.default, verdict=old.verdict, strategy=old.strategy)
             kernel.store.replace_record(same, b"", kernel.lease.token)
-        kernel.save(replace(kernel.progress, carried=True, judged=min(kernel.progress.judged, kernel.progress.leader)))
+        kernel.save(replace(promotion.with_nothing_to_race(kernel.progress), carried=True))
 
 
 def _closest_record(kernel: LeasedKernel) -> Record | None:
@@ -45,13 +47,15 @@ def _closest_record(kernel: LeasedKernel) -> Record | None:
 def _race_the_old_winner(context: WorkerContext, kernel: LeasedKernel, submission: Submission, old: Record) -> bool:
     """It enters the trials with its old ratio, which the race then corrects."""
     try:
-        program = kernel.measurer.program(kernel.instance, old.candidate)
+        program = kernel.measurer.program(kernel.instance, old.served)
     except ChildError:
         return False
     if program.miscompile or program.binary == kernel.default.code or not 0 < old.tuned_s < old.default_s:
         return False
-    seed = Trial.of(old.candidate, Outcome.TIMED, old.tuned_s / old.default_s, program.binary, program.compile_s)
-    kernel.rewrite(replace(kernel.progress, trials=1), [*kernel.store.trials(kernel.pair), seed])
+    seed = Trial.of(old.served, Outcome.TIMED, old.tuned_s / old.default_s, program.binary, program.compile_s)
+    kernel.rewrite(
+        replace(kernel.progress, trials=kernel.progress.trials + 1), [*kernel.store.trials(kernel.pair), seed]
+    )
     promotion.promote(context, kernel, submission)
     [(record, _)] = kernel.store.records([kernel.pair])
-    return record is not None and record.verdict is Verdict.TUNED
+    return record is not None and record.served == old.served

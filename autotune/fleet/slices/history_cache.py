@@ -57,7 +57,7 @@ class HistoryCache:
         structure, trials = self._store.structure(pair), self._store.trials(pair)
         if structure is None or not trials or progress is None or progress.default is None:
             return None
-        return History(self.scored(structure), trials, progress.default.default_s)
+        return History(self.scored(structure), (), progress.default.default_s).with_trials(trials)
 
     def relatives(self, pair: Pair, own: ScoredSpace, beside: Mapping[Pair, History]) -> dict[Pair, History]:
         """The kernels most like this one, nearest first: of those that were searched, and those in `beside`."""

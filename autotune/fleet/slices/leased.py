@@ -15,7 +15,7 @@ from autotune.errors import AutotuneError, FormatError, one_line
 from autotune.fleet.lease import Lease, LeaseLost
 from autotune.measure.measurer import Measurer, Untunable
 from autotune.measure.sandbox import DeviceSick
-from autotune.search.trials import leader
+from autotune.search.trials import with_leaders
 from autotune.store import Store
 from autotune.types import BARE, Candidate, Entry, Pair, Progress, Record, Trial
 
@@ -90,6 +90,6 @@ class LeasedKernel:
         self.lease.save(progress, trial)
 
     def rewrite(self, progress: Progress, trials: list[Trial]) -> None:
-        """Store corrected trials in place of the old ones, and find the leader among them."""
-        self.progress = replace(progress, leader=leader(trials).ratio)
+        """Store corrected trials in place of the old ones, and find the leaders among them."""
+        self.progress = with_leaders(progress, trials)
         self.lease.rewrite(self.progress, trials)

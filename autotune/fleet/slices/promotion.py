@@ -1,4 +1,7 @@
-"""Promote a kernel's fastest trial: check it, race it, correct the trials by the result, and store a winner."""
+"""Promote a kernel's fastest trial: check it, race it, correct the trials by the result, and store a winner.
+
+Plain opts and recipes each have a finalist, since a record holds the best of both.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,8 @@ from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
 from autotune.fleet.slices.recheck import check_holder
 from autotune.measure.race import RaceResult
-from autotune.search.trials import leader, with_failure, with_ratio
-from autotune.types import CHECK_VERSION, Outcome, Record, Submission, Trial, Verdict
+from autotune.search.trials import leader, with_failure, with_leaders, with_ratio
+from autotune.types import CHECK_VERSION, Candidate, Outcome, Progress, Record, Submission, Trial, Verdict
 
 _PROMOTE_EARLY = 0.7  # a smaller gain waits until the search ends, since a better one may yet replace it
 _MOST_LOST_RACES = 3  # in a row. Races run even after the budget has ended, so their number is limited
@@ -26,7 +29,8 @@ log = logging.getLogger("autotune")
 def is_due(kernel: LeasedKernel, slice_: Slice, stopping: bool) -> bool:
     """Whether to promote the kernel's finalist now. A large gain does not wait for the search to end."""
     progress = kernel.progress
-    urgent = progress.leader < _PROMOTE_EARLY * progress.judged or kernel.lease.cancelled or stopping
+    urgent = progress.best < _PROMOTE_EARLY * min(progress.judged, progress.recipe_judged)
+    urgent = urgent or kernel.lease.cancelled or stopping
     return progress.has_finalist and (slice_.phase is Phase.PROMOTE or urgent)
 
 
@@ -43,13 +47,13 @@ def _race(context: WorkerContext, kernel: LeasedKernel, submission: Submission) 
     [(stored, _)] = kernel.store.records([kernel.pair])
     holder = check_holder(kernel, submission)
     trials = kernel.store.trials(kernel.pair)
-    finalist = leader(trials)
-    if finalist.candidate in (trials[0].candidate, holder and holder.candidate):
-        kernel.save(replace(kernel.progress, leader=finalist.ratio, judged=finalist.ratio))
+    finalist = leader(trials, of_recipes=with_leaders(kernel.progress, trials).has_recipe_finalist)
+    if finalist.candidate in (trials[0].candidate, *(holder.choices if holder else ())):
+        kernel.save(_judged(with_leaders(kernel.progress, trials), finalist, finalist.ratio))
         return None
 
+    held = _rival(kernel, finalist, holder)
     if kernel.begin("promotion", finalist.candidate):
-        held = holder.candidate if holder else None
         result = kernel.measurer.judge(kernel.instance, finalist.candidate, held, kernel.default.default_s)
     else:
         result = Trial.of(finalist.candidate, Outcome.CRASHED, detail=KILLS_WORKERS)
@@ -60,59 +64,90 @@ def _race(context: WorkerContext, kernel: LeasedKernel, submission: Submission) 
         return None
 
     context.metrics.promotions.labels("won" if result.won else "lost").inc()
-    ratio, to_beat = _ratios(result, trials, holder)
+    ratio, to_beat = _ratios(result, trials, held)
     if not result.won:
-        _note_loss(kernel, with_ratio(trials, finalist, max(ratio, to_beat)), to_beat)
+        _note_loss(kernel, finalist, with_ratio(trials, finalist, max(ratio, to_beat)), to_beat)
         return None
-    record = _new_record(kernel, submission, finalist, result)
+    record = _new_record(kernel, submission, finalist, result, holder)
     if not _store(kernel, record, stored):
         return None
     if 1 / _USUAL_ERROR < ratio / finalist.ratio < _USUAL_ERROR:
         ratio = finalist.ratio
     else:
         trials = with_ratio(trials, finalist, ratio)
-    kernel.rewrite(replace(kernel.progress, judged=ratio, races_lost=0, holder_checked=record.created), trials)
-    log.info("%s: %.2fx with %s", kernel.name, 1 / result.ratios[0], record.candidate)
-    saved = (holder.tuned_s / holder.default_s if holder else 1) - result.ratios[0]
+    progress = _judged(kernel.progress, finalist, ratio)
+    kernel.rewrite(replace(progress, races_lost=0, holder_checked=record.created), trials)
+    log.info("%s: %.2fx with %s", kernel.name, 1 / result.ratios[0], finalist.candidate)
+    saved = (holder.tuned_s / holder.default_s if holder else 1) - record.tuned_s / record.default_s
     kernel.store.count_saved(record.target.device, saved * record.default_s * kernel.entry.calls)
     return saved
 
 
-def _ratios(result: RaceResult, trials: list[Trial], holder: Record | None) -> tuple[float, float]:
+def _rival(kernel: LeasedKernel, finalist: Trial, holder: Record | None) -> Candidate | None:
+    """What a finalist must beat besides the default: opts race the record's opts, and a recipe races its best."""
+    if holder is None:
+        return None
+    if finalist.recipe and holder.recipe and kernel.measurer.can_build(kernel.instance, holder.served):
+        return holder.served
+    return None if holder.candidate == kernel.default.candidate else holder.candidate
+
+
+def _judged(progress: Progress, finalist: Trial, ratio: float) -> Progress:
+    return replace(progress, recipe_judged=ratio) if finalist.recipe else replace(progress, judged=ratio)
+
+
+def _ratios(result: RaceResult, trials: list[Trial], held: Candidate | None) -> tuple[float, float]:
     """The finalist's ratio by the race, and the ratio that it had to beat, both comparable with the trials'."""
-    if holder is None or len(result.ratios) == 1:
+    if held is None or len(result.ratios) == 1:
         return result.ratios[0], 1.0
     over_default, over_holder = result.ratios
-    own = (
-        trial.ratio
-        for trial in reversed(trials)
-        if (trial.candidate, trial.outcome) == (holder.candidate, Outcome.TIMED)
-    )
+    own = (trial.ratio for trial in reversed(trials) if (trial.candidate, trial.outcome) == (held, Outcome.TIMED))
     to_beat = next(own, over_default / over_holder)
     return over_holder * to_beat, to_beat
 
 
-def _note_loss(kernel: LeasedKernel, trials: list[Trial], to_beat: float) -> None:
+def with_nothing_to_race(progress: Progress) -> Progress:
+    judged, recipe_judged = min(progress.judged, progress.leader), min(progress.recipe_judged, progress.recipe_leader)
+    return replace(progress, judged=judged, recipe_judged=recipe_judged)
+
+
+def _note_loss(kernel: LeasedKernel, finalist: Trial, trials: list[Trial], to_beat: float) -> None:
     lost = (kernel.progress.races_lost + 1) % _MOST_LOST_RACES
-    judged = to_beat if lost else leader(trials).ratio
-    kernel.rewrite(replace(kernel.progress, judged=judged, races_lost=lost), trials)
+    judged = to_beat if lost else leader(trials, of_recipes=bool(finalist.recipe)).ratio
+    kernel.rewrite(replace(_judged(kernel.progress, finalist, judged), races_lost=lost), trials)
 
 
-def _new_record(kernel: LeasedKernel, submission: Submission, finalist: Trial, result: RaceResult) -> Record:
-    return replace(
+def _new_record(
+    kernel: LeasedKernel, submission: Submission, finalist: Trial, result: RaceResult, holder: Record | None
+) -> Record:
+    measurer, default_s = kernel.measurer, result.seconds[0]
+    code, tuned_s = measurer.program(kernel.instance, finalist.candidate).binary, default_s * result.ratios[0]
+    record = replace(
         with_layer(kernel.default, kernel.instance.kernel),
-        code=kernel.measurer.program(kernel.instance, finalist.candidate).binary,
+        code=code,
         verdict=Verdict.TUNED,
         opts=finalist.opts,
-        default_s=result.seconds[0],
-        tuned_s=result.seconds[0] * result.ratios[0],
+        default_s=default_s,
+        tuned_s=tuned_s,
         spread=result.spread,
         strategy=submission.search.strategy,
         host=socket.gethostname(),
-        driver=kernel.measurer.device.driver,
+        driver=measurer.device.driver,
         created=kernel.store.now(),
         check=CHECK_VERSION,
     )
+    if finalist.recipe:
+        plain = (holder or kernel.default).without_recipe
+        opts_s = default_s * plain.tuned_s / plain.default_s
+        return replace(
+            record, opts=plain.opts, code=plain.code, opts_s=opts_s, recipe=finalist.recipe, recipe_code=code
+        )
+    # The record's recipe stays only if it beats the new opts too.
+    rematch = holder and holder.recipe and measurer.rematch(kernel.instance, holder.served, record.candidate, default_s)
+    if holder and rematch and rematch.won:
+        kept = replace(record, recipe=holder.recipe, recipe_code=holder.recipe_code)
+        return replace(kept, opts_s=tuned_s, tuned_s=tuned_s * rematch.ratios[0])
+    return record
 
 
 def _store(kernel: LeasedKernel, record: Record, before: Record | None) -> bool:
@@ -124,9 +159,9 @@ def _store(kernel: LeasedKernel, record: Record, before: Record | None) -> bool:
         if wire.is_newer(
             Record, expected
         ):  # a later release's record is never replaced, so racing again would not help
-            kernel.save(replace(kernel.progress, judged=kernel.progress.leader))
+            kernel.save(with_nothing_to_race(kernel.progress))
             return False
-        if current and current.verdict is Verdict.TUNED and current.candidate != (before and before.candidate):
+        if current and current.verdict is Verdict.TUNED and current.choices != (before and before.choices):
             kernel.save(kernel.progress)  # the winner stays a finalist, and races the newcomer next
             return False
         if kernel.store.replace_record(record, expected, kernel.lease.token):

@@ -38,9 +38,14 @@ def failure_of(
     return failure
 
 
+def to_check(record: Record, measurer: Measurer, instance: KernelInstance) -> list[Candidate]:
+    """What a tuned record may serve here. A recipe that this release cannot build is never served by it."""
+    return [each for each in record.choices if not each.recipe or measurer.can_build(instance, each)]
+
+
 def as_passed(record: Record, measurer: Measurer, instance: KernelInstance) -> Record:
     """A record that has just passed the check, with the fields that an earlier release left out."""
-    code = measurer.program(instance, record.served).binary
+    code = measurer.program(instance, record.choices[-1]).binary
     return replace(with_layer(record, instance.kernel), check=max(record.check, CHECK_VERSION), code=code)
 
 
@@ -59,7 +64,7 @@ def check_holder(kernel: LeasedKernel, submission: Submission) -> Record | None:
         ):
             if withdraw(store, kernel.lease, holder, expected, kernel.instance.kernel, failure):
                 log.getChild("cautions").warning(
-                    "%s: withdrew its record, %s: %s", kernel.name, holder.candidate, failure.detail
+                    "%s: withdrew its record, %s: %s", kernel.name, failure.candidate, failure.detail
                 )
             kernel.progress = kernel_states.current(store.progress([kernel.pair])[0], submission) or kernel.progress
         else:
@@ -83,8 +88,11 @@ def drop_miscompiled_leaders(kernel: LeasedKernel) -> None:
 
 
 def _run_check(kernel: LeasedKernel, holder: Record) -> Trial | None:
-    if not kernel.begin("check", holder.candidate):
-        return Trial.of(holder.candidate, Outcome.CRASHED, detail=KILLS_WORKERS)
-    return failure_of(
-        kernel.measurer, kernel.instance, holder.candidate, kernel.default.candidate, kernel.default.default_s
-    )
+    measurer, default = kernel.measurer, kernel.default
+    for candidate in to_check(holder, measurer, kernel.instance):
+        if not kernel.begin("check", candidate):
+            return Trial.of(candidate, Outcome.CRASHED, detail=KILLS_WORKERS)
+        if failure := failure_of(measurer, kernel.instance, candidate, default.candidate, default.default_s):
+            return failure
+        kernel.lease.retract()
+    return None

@@ -15,7 +15,7 @@ from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
 from autotune.search.joint import JointSearch
 from autotune.search.kernel_search import KernelSearch, Method
-from autotune.search.trials import leader
+from autotune.search.trials import with_leaders
 from autotune.types import Candidate, Outcome, Pair, Submission, Trial
 
 log = logging.getLogger("autotune")
@@ -61,8 +61,8 @@ class SliceSearch:
         self._context.metrics.count(trial, now - self._trial_began)
         log.debug("%s: %s %.3f %s %s", kernel.name, trial.outcome, trial.ratio, trial.candidate, trial.detail)
         searched_s = {**progress.searched_s, key: progress.searched_s.get(key, 0.0) + now - self._counted_until}
-        self._counted_until, best = now, leader(self._searches[kernel].trials).ratio
-        kernel.save(replace(progress, trials=progress.trials + 1, leader=best, searched_s=searched_s), trial)
+        self._counted_until, progress = now, with_leaders(progress, self._searches[kernel].trials)
+        kernel.save(replace(progress, trials=progress.trials + 1, searched_s=searched_s), trial)
         if kernel.progress.has_finalist:
             self._context.measurer.prepare_reference(kernel.instance)
 
@@ -93,7 +93,7 @@ class SliceSearch:
             search.last_promise = kernel.progress.promise.get(self._how.key, search.last_promise)
             left, tried = (
                 self._context.unfinished.get((kernel.pair, self._how), {}),
-                {t.candidate for t in history.trials},
+                {t.candidate for t in search.trials},
             )
             search.compiling = {task: promise for task, promise in left.items() if task.candidate not in tried}
             self._searches[kernel] = search
@@ -106,15 +106,13 @@ class SliceSearch:
             self._stored_relatives[pair] = self._context.histories.relatives(pair, own.scored, beside)
         found = self._stored_relatives[pair].items()
         return [
-            replace(history, trials=tuple(searching[other].trials)) if other in searching else history
-            for other, history in found
+            history.with_trials(searching[other].trials) if other in searching else history for other, history in found
         ]
 
     def _measure(self, kernel: LeasedKernel, candidate: Candidate) -> Trial:
         search = self._searches[kernel]
-        beside = leader(search.trials).binary
         if kernel.begin("trial", candidate):
-            return replace(search.measure(candidate), beside=beside)
+            return search.measure(candidate)
         search.trials.append(Trial.of(candidate, Outcome.CRASHED, detail=KILLS_WORKERS))
         return search.trials[-1]
 

@@ -1,0 +1,64 @@
+"""Find the matrix product in a sum, by the axes that its factors vary with. A convolution is one too."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from dataclasses import dataclass
+
+from tinygrad.dtype import dtypes
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import UOp
+
+from autotune.compiler.recipes.loops import KernelLoops, volume
+
+
+@dataclass(frozen=True)
+class Operand:
+    value: UOp  # any expression, as float32
+    axes: tuple[UOp, ...]  # the output axes that the other operand does not vary with
+
+
+def operands(loops: KernelLoops, total: UOp) -> tuple[Operand, Operand] | None:
+    """The two sides of a product. The first has the innermost of their output axes."""
+    if total.arg[0] is not Ops.ADD:
+        return None
+    factors = {at: (each, set(loops.outputs_of(each))) for at, each in enumerate(_factors(loops, total.src[0], total))}
+    spans = [axes for _, axes in factors.values()]
+    widest = [
+        axes for at, axes in enumerate(spans) if axes not in spans[:at] and not any(axes < other for other in spans)
+    ]
+    if len(widest) != 2:
+        return None
+    groups: tuple[list[UOp], list[UOp]] = [], []
+    for factor, axes in factors.values():
+        groups[not axes <= widest[0]].append(factor.cast(dtypes.float32))
+    sides = [
+        Operand(functools.reduce(operator.mul, group), tuple(axis for axis in loops.outputs if axis in ours - theirs))
+        for group, ours, theirs in zip(groups, widest, widest[::-1])
+    ]
+    first, second = sorted(sides, key=lambda side: -loops.outputs.index(side.axes[-1]))
+    return first, second
+
+
+def _reuse(loops: KernelLoops, total: UOp) -> int:
+    """How many outputs share each element of a product's larger operand. It is 1 for any other sum."""
+    return min((volume(side.axes) for side in operands(loops, total) or ()), default=1)
+
+
+def suits_plain_vectors(loops: KernelLoops, total: UOp) -> float:
+    """From 0 to 1. A product wants tiles, and a sum inside another wants a part of its own."""
+    inner = (node for node in total.src[0].toposort() if node.op is Ops.REDUCE and node not in loops.sums)
+    return 0.02 if list(inner) else 1 / _reuse(loops, total)
+
+
+def _factors(loops: KernelLoops, node: UOp, total: UOp) -> list[UOp]:
+    """It is taken apart only as far as it varies with all of the sum's output axes."""
+    is_product = node.op is Ops.MUL or (node.op is Ops.CAST and _only_widens(node.src[0], node))
+    if is_product and loops.outputs_of(node) == loops.outputs_of(total):
+        return [factor for source in node.src for factor in _factors(loops, source, total)]
+    return [node]
+
+
+def _only_widens(before: UOp, after: UOp) -> bool:
+    return dtypes.is_float(before.dtype) and before.dtype.itemsize < after.dtype.itemsize

@@ -1,0 +1,30 @@
+"""A kernel's next few candidates: its strategy's opts and its recipes, in order of what they promise."""
+
+from __future__ import annotations
+
+import itertools
+
+from autotune.search.problem import Offer, Problem, Strategy
+from autotune.search.recipes import RecipeSearch
+from autotune.types import FIRST_PROMISE
+
+
+def batch(strategy: Strategy, problem: Problem, count: int) -> list[Offer]:
+    if not problem.seeds:
+        return _opts(strategy, problem, count)
+    recipes = RecipeSearch(problem, lambda part: next(iter(batch(strategy, part, 1)), None))
+    offers = recipes.offers()[:count]
+    if len(offers) < count or offers[-1].promise < recipes.worth_of_opts(FIRST_PROMISE):  # asking takes time too
+        offers += [Offer(o.candidate, recipes.worth_of_opts(o.promise)) for o in _opts(strategy, problem, count)]
+    return sorted(offers, key=lambda offer: -offer.promise)[:count]
+
+
+def _opts(strategy: Strategy, problem: Problem, count: int) -> list[Offer]:
+    """No two of them give the same kernel."""
+    space, chosen = problem.space, {}
+    for proposal in itertools.islice(strategy(problem), 4 * count):
+        if (nest := space.nest(proposal.variant)) not in chosen:
+            chosen[nest] = Offer(space.candidate(proposal.variant), proposal.promise)
+        if len(chosen) == count:
+            break
+    return list(chosen.values())

@@ -1,0 +1,90 @@
+"""Search a kernel's recipes: the generators' first tries, then the best one's neighbours, or its parts."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+
+from autotune.compiler.program import Seed
+from autotune.search.parts import BestOffer, PartsSearch
+from autotune.search.problem import Offer, Problem
+from autotune.search.trials import leader
+from autotune.types import Candidate, Outcome, Recipe, digest
+
+_FIRST, _LATER = 2.0, 0.3  # what a first try that is sure to win promises: before any other, and after one
+_LIKELY = 0.5  # the chance from which opts wait for a first try
+_NEIGHBOUR, _REAL_GAIN = 0.04, 0.97
+_FALLBACK = 0.02  # one try of plain opts is worth this even if a recipe wins, since the record holds those too
+_FAIR_ROUNDS = 3  # a rewrite's parts get this many, before it counts against them that it is slower
+_FALLING = 3  # promise falls with this power of how far a line of search is behind the best
+
+
+class RecipeSearch:
+    def __init__(self, problem: Problem, best_offer: BestOffer) -> None:
+        """`best_offer` searches a part, as a kernel of its own."""
+        self._problem, self._best_offer = problem, best_offer
+        self._trials = list({trial.candidate: trial for trial in problem.history.recipe_trials}.values())
+        self._taken = {*(trial.recipe for trial in self._trials), *problem.pending_recipes}
+        self._opts_ratio = leader(problem.history.trials).ratio
+        of_recipes = min((t.ratio for t in self._trials if t.outcome is Outcome.TIMED), default=1.0)
+        self._best = min(self._opts_ratio, of_recipes)
+
+    def offers(self) -> list[Offer]:
+        """Best first."""
+        found: dict[Recipe, float] = {}
+        for seed in self._problem.seeds:
+            if seed.recipe not in self._taken:
+                found[seed.recipe] = seed.chance * (_LATER if self._taken else _FIRST) * self._room_for(seed)
+            else:
+                for recipe, promise in self._other_parts(seed) if seed.parts else self._neighbours(seed):
+                    found.setdefault(recipe, promise)
+        ranked = sorted((each for each in found if each not in self._taken), key=lambda each: -found[each])
+        return [Offer(Candidate.of(recipe), max(found[recipe], 1e-12)) for recipe in ranked]
+
+    def worth_of_opts(self, promise: float) -> float:
+        """What plain opts promise, given that a recipe has left them behind or is about to."""
+        tried = {trial.recipe for trial in self._trials}
+        if any(seed.chance >= _LIKELY and seed.recipe not in tried for seed in self._problem.seeds):
+            return min(promise, _FALLBACK / 2)
+        is_first = len(self._problem.history.trials) == 1 and not self._problem.pending
+        return max(promise * (self._best / self._opts_ratio) ** _FALLING, min(promise, _FALLBACK) if is_first else 0)
+
+    def _room_for(self, seed: Seed) -> float:
+        """A rewrite has little left to gain once a vector kernel has won, which does the same within itself."""
+        won = (t.ratio for t in self._trials if t.outcome is Outcome.TIMED and t.recipe and not t.recipe.parts)
+        is_coming = any(not each.parts for each in self._problem.pending_recipes)
+        return min(0.01 if is_coming else 1.0, min(won, default=1.0) ** 2) if seed.parts else 1.0
+
+    def _neighbours(self, seed: Seed) -> Iterator[tuple[Recipe, float]]:
+        """The best recipe of this kind, with one number at its next value."""
+        own = [trial for trial in self._trials if seed.recipe.is_of_a_kind_with(trial.recipe)]
+        if not (timed := [trial for trial in own if trial.outcome is Outcome.TIMED]):
+            return
+        best = min(timed, key=lambda trial: trial.ratio)
+        assert best.recipe is not None
+        gained = next(trial for trial in timed if _REAL_GAIN * trial.ratio <= best.ratio)
+        in_vain = len(own) - own.index(gained) + len(self._problem.pending_recipes)
+        promise = _NEIGHBOUR * (self._best / best.ratio) ** _FALLING / (1 + in_vain / 4) ** 2
+        steps = [
+            (at, allowed[step])
+            for at, (number, allowed) in enumerate(zip(best.recipe.numbers, seed.allowed))
+            if number in allowed
+            for step in (allowed.index(number) - 1, allowed.index(number) + 1)
+            if step in range(len(allowed))
+        ]
+        random.Random(digest(self._problem.search.seed, best.recipe)).shuffle(steps)
+        for at, number in steps:
+            numbers = (*best.recipe.numbers[:at], number, *best.recipe.numbers[at + 1 :])
+            yield replace(best.recipe, numbers=numbers), promise
+
+    def _other_parts(self, seed: Seed) -> Iterator[tuple[Recipe, float]]:
+        if not (search := PartsSearch(self._problem, seed, self._trials)).has_begun:
+            return
+        leaders, ratio = search.leaders()
+        if ratio < _REAL_GAIN * self._best:
+            yield leaders, 1 - ratio / self._best
+        recipe, promise = search.next_try(self._best_offer)
+        promise *= min(1.0, self._best / ratio) ** _FALLING
+        fair = seed.chance * _LATER * self._room_for(seed) if search.rounds <= _FAIR_ROUNDS else 0.0
+        yield recipe, max(fair, promise)
