@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 
 import click
 import numpy as np
+from tinygrad import Tensor
 from tinygrad.codegen.opt import KernelOptError
 
 from autotune.compiler import capture, codec, launch
@@ -36,6 +37,7 @@ PAIRS_PER_KERNEL = 6
 _MOST_TILE = 48  # lowering takes time in proportion to it
 _MOST_CASES = {True: 4, False: 16}  # on the emulator, and on a real device
 _LIMIT_S = 120.0
+_OF_OPTS = "bench.fuzz:Fuzzer"
 _LEAST_HALF = 2.0**-14
 
 
@@ -48,11 +50,12 @@ class Pair:
     listed: bool = False  # as a known miscompile
     check_refuses: bool = False
     failure: str = ""  # why it did not compile or run
+    must_run: bool = False  # tinygrad may refuse opts, but a recipe that was built has no excuse
 
     @property
     def verdict(self) -> str:
         if self.failure:
-            return "did not run"
+            return "DID NOT RUN" if self.must_run else "did not run"
         if self.wrong != self.check_refuses:
             return "MISJUDGED by the check"
         if self.wrong:
@@ -74,7 +77,7 @@ class Fuzzer:
         self._lowerer.use(self._device.name, self._device.renderer)
 
     def choose_kernel(self, seed: int) -> None:
-        self._title, tensor = odd_kernels.random_kernel(random.Random(seed), self._tensor_cores)
+        self._title, tensor = self._random_kernel(random.Random(seed))
         seen = capture.of_tensors([tensor])[-1]
         self._instance = instance = KernelInstance(Kernel(seen.data), seen.flags, tuple(sorted(seen.values.items())))
         self._space = _WholeSpace(self._lowerer.structure(instance))
@@ -85,8 +88,8 @@ class Fuzzer:
         unseen = Case(Fill.SIGNED if self._kernel.buffers.operands.has_product else Fill.WIDE, seed=1000 + seed)
         self._cases, self._expected = cases, {case: self._exact(case) for case in (*own, unseen)}
 
-    def try_opts(self, seed: int) -> Pair:
-        opts = self._space.opts(self._random_variant(random.Random(seed)))
+    def try_one(self, seed: int) -> Pair:
+        opts = self._space.opts(self._random_variant(self._space, random.Random(seed)))
         pair = Pair(self._name, self._title, show_opts(opts))
         try:
             program = self._lowerer.lower(self._instance, Candidate(opts))
@@ -94,6 +97,12 @@ class Fuzzer:
             return replace(pair, failure=str(error))
         except Exception as error:
             return replace(pair, failure=f"{type(error).__name__} while compiling")
+        return self._judged(pair, program)
+
+    def _random_kernel(self, rng: random.Random) -> tuple[str, Tensor]:
+        return odd_kernels.random_kernel(rng, self._tensor_cores)
+
+    def _judged(self, pair: Pair, program: Program) -> Pair:
         wrong_on = [case for case, expected in self._expected.items() if self._differs(program, case, expected)]
         others = (case for case in self._cases if case not in self._expected)
         refuses = bool(wrong_on) and (
@@ -119,33 +128,39 @@ class Fuzzer:
             exact.run(codec.decode(self._instance.kernel, self._device.name), buffers, kernel.values(case.size))
         return [inputs.as_numbers(buffers[slot.index], slot.dtype) for slot in slots if slot.written]
 
-    def _random_variant(self, rng: random.Random) -> Variant:
+    def _random_variant(self, space: Space, rng: random.Random) -> Variant:
         """Each kind of opt is as likely as any other, however many amounts it has."""
         variant: Variant = ()
         for _ in range(rng.randint(1, 5)):
-            moves = [m for m in self._space.moves(variant) if self._space.nest((*variant, m)).tile <= _MOST_TILE]  # type: ignore[union-attr]
+            moves = [m for m in space.moves(variant) if space.nest((*variant, m)).tile <= _MOST_TILE]  # type: ignore[union-attr]
             if kinds := sorted({move.op for move in moves}):
                 kind = "TC" if self._tensor_cores and "TC" in kinds else rng.choice(kinds)
                 variant = (*variant, rng.choice([move for move in moves if move.op == kind]))
         return variant
 
 
-def fuzz(device: str, seeds: Iterable[int], tensor_cores: bool) -> Iterator[Pair]:
+def fuzz(device: str, seeds: Iterable[int], tensor_cores: bool, fuzzer: str = _OF_OPTS) -> Iterator[Pair]:
     """Each seed is one kernel."""
     child = None
     try:
         for seed, turn in ((seed, turn) for seed in seeds for turn in range(PAIRS_PER_KERNEL)):
             if fresh := child is None:
                 environment = {"DEV": DeviceName.parse(device).dev, "PYTHONPATH": str(ROOT), "NUM_CPU_THREADS": "8"}
-                child = Child("bench.fuzz:Fuzzer", environment | {"OPENBLAS_NUM_THREADS": "1", "SPEC": "0"})
+                child = Child(fuzzer, environment | {"OPENBLAS_NUM_THREADS": "1", "SPEC": "0"})
                 child.call("open", device, tensor_cores, timeout=_LIMIT_S)
             assert child is not None
             if fresh or not turn:
                 child.call("choose_kernel", seed, timeout=_LIMIT_S)
             try:
-                yield child.call("try_opts", PAIRS_PER_KERNEL * seed + turn, timeout=_LIMIT_S)
+                yield child.call("try_one", PAIRS_PER_KERNEL * seed + turn, timeout=_LIMIT_S)
             except ChildError as error:
-                yield Pair(device, f"seed {seed}", f"turn {turn}", failure=f"while running: {error}")
+                yield Pair(
+                    device,
+                    f"seed {seed}",
+                    f"turn {turn}",
+                    failure=f"while running: {error}",
+                    must_run=fuzzer != _OF_OPTS,
+                )
                 child.kill()
                 child = None
     finally:
@@ -161,11 +176,17 @@ def fuzz(device: str, seeds: Iterable[int], tensor_cores: bool) -> Iterator[Pair
 @click.option("--processes", default=usable_cores())
 @click.option("--verbose", is_flag=True, help="Print every pair, and not only those that need a look.")
 def main(devices: tuple[str, ...], pairs: int, seed: int, tensor_cores: bool, processes: int, verbose: bool) -> None:
+    report(devices, pairs, seed, tensor_cores, processes, verbose, _OF_OPTS)
+
+
+def report(
+    devices: tuple[str, ...], pairs: int, seed: int, tensor_cores: bool, processes: int, verbose: bool, fuzzer: str
+) -> None:
     kernels = -(-pairs // (len(devices) * PAIRS_PER_KERNEL))
 
     def work(device: str, seeds: range) -> list[str]:
         verdicts = []
-        for pair in fuzz(device, seeds, tensor_cores or device.startswith("PYTHON")):
+        for pair in fuzz(device, seeds, tensor_cores or device.startswith("PYTHON"), fuzzer):
             verdicts.append(pair.verdict)
             if verbose or pair.verdict[0].isupper():
                 click.echo(f"{pair.verdict}: {pair.device}, {pair.kernel}, {pair.opts} {pair.failure}")

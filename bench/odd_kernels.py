@@ -75,8 +75,47 @@ KINDS: dict[str, Make] = {
 }
 
 
+def _symbolic_rows(empty: Empty, m: int, n: int, k: int) -> Tensor:
+    rows, columns = Variable("rows", 1, m).bind(m - 1), Variable("columns", 1, n).bind(n // 2)
+    return empty(2, m, k)[:, :rows] @ empty(2, n, k)[:, :columns].transpose(1, 2)
+
+
+def _symbolic_attention(empty: Empty, m: int, n: int, k: int) -> Tensor:
+    length = Variable("length", 1, k).bind(k - 1)
+    return (empty(m, k)[:, :length] / 64 - 1).sigmoid() @ empty(k, n)[:length]
+
+
+def _gated(empty: Empty, m: int, n: int, k: int) -> Tensor:
+    x = empty(m, k)
+    return (x @ empty(n, k).T).relu() + x @ empty(n, k).T
+
+
+def _quantised(empty: Empty, m: int, n: int, k: int) -> Tensor:
+    """In blocks with a scale each, as in a GGUF file."""
+    x = empty(m, k // 8 * 8 + 8)
+    weights = Tensor.empty(n, k // 8 + 1, 8, dtype=dtypes.int8).cast(x.dtype) / 128 * empty(n, k // 8 + 1, 1)
+    return x @ weights.reshape(n, -1).T
+
+
+LAYERS: dict[str, Make] = {  # these are for recipes
+    "strided convolution": lambda e, m, n, k: e(2, k // 9 + 1, 7, m).conv2d(
+        e(n, k // 9 + 1, 3, 3), stride=2, padding=1
+    ),
+    "grouped convolution": lambda e, m, n, k: e(1, 9, m, 6).conv2d(e(3 * n, 3, 3, 2), groups=3, dilation=2, padding=2),
+    "padded output": lambda e, m, n, k: e(1, k, 3, m).conv2d(e(n, k, 1, 1)).relu().pad((1, 2, 1, 0)).contiguous(),
+    "transposed output": lambda e, m, n, k: (e(3, m, k) @ e(3, k, n)).permute(2, 0, 1).contiguous(),
+    "attention": lambda e, m, n, k: (e(2, m, k) / 64).sigmoid() @ e(2, k, n),
+    "gated": _gated,
+    "int8 weights": _quantised,
+    "matrix times vector": lambda e, m, n, k: (e(m, 4 * k) * e(4 * k)).sum(1) + e(m),
+    "layer norm": lambda e, m, n, k: ((e(m, k) - e(m, 1)) / 64).square().mean(1).sqrt(),
+    "symbolic rows": _symbolic_rows,
+    "symbolic attention": _symbolic_attention,
+}
+
+
 def make(kind: str, dtype: DType, m: int, n: int, k: int) -> Tensor:
-    return KINDS[kind](functools.partial(Tensor.empty, dtype=dtype), m, n, k)
+    return (KINDS | LAYERS)[kind](functools.partial(Tensor.empty, dtype=dtype), m, n, k)
 
 
 def random_kernel(rng: random.Random, tensor_cores: bool) -> tuple[str, Tensor]:
@@ -84,3 +123,12 @@ def random_kernel(rng: random.Random, tensor_cores: bool) -> tuple[str, Tensor]:
     dtype = dtypes.half if tensor_cores else rng.choice((dtypes.float, dtypes.float, dtypes.half, dtypes.int))
     m, n, k = *rng.choices(SIZES, k=2), rng.choice((*SIZES[2:], 24, 40) if tensor_cores else LENGTHS)
     return f"{kind} {dtype.name} {m}x{n}/{k}", make(kind, dtype, m, n, k)
+
+
+def random_kernel_for_recipes(rng: random.Random, with_bfloat16: bool) -> tuple[str, Tensor]:
+    """One axis is often long enough for several blocks."""
+    kind = rng.choice([*KINDS, *PRODUCTS, *LAYERS, *LAYERS, *LAYERS])
+    dtype = rng.choice((dtypes.float, dtypes.float, dtypes.half, dtypes.bfloat16 if with_bfloat16 else dtypes.float))
+    sizes = [*rng.choices(SIZES, k=2), rng.choice(LENGTHS)]
+    sizes[rng.randrange(3)] = rng.choice((*LENGTHS[-8:], 64, 67, 129, 150, 257, 301))
+    return f"{kind} {dtype.name} {sizes[0]}x{sizes[1]}/{sizes[2]}", make(kind, dtype, *sizes)

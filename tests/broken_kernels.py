@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from tinygrad import Device
 
+from autotune.compiler import parts
+
 LOOP = r"for \(int ({}idx\w+) = 0; \1 < (\d+); \1\+\+\) \{{"
 # Each gives the loop's new number of turns, and the iteration that turn `t` makes, from the old number `n`.
 REDUCED_LOOP = {
@@ -19,6 +21,18 @@ REDUCED_LOOP = {
 OUTPUT_LOOP = {
     "skips its last output": ("n - 1", "t"),
     "skips its first output": ("n - 1", "t + 1"),
+}
+RECIPE_DAMAGES = {
+    "drops its last term": (LOOP.format("R"), r"for (int \1 = 0; \1 < \2 - 1; \1++) {"),
+    "skips its last output": (LOOP.format("L"), r"for (int \1 = 0; \1 < \2 - 1; \1++) {"),
+    "stops a loop one short": (r"(?s)(.*; i\d < [^;]+);", r"\1 - 1;"),
+    "stops a remainder one short": (r"(?s)(.*const int (?:term|start) = \d+ / .*?; lane < \d+)", r"\1 - 1"),
+    "cuts a block short": (r"(_count = LEAST\(\d+, \d+)", r"\1 - 1"),
+    "forgets the earlier blocks of terms": (r"if \(i\d_first\)", "if (0)"),
+    "repeats the row before the last": (r"(LEAST\((?:row|column) \+ \w+, [^;]+? - )1\)", r"\g<1>2)"),
+    "joins all lanes but one": (r"(lane < \d+)(; lane\+\+\) joined)", r"\1 - 1\2"),
+    "leaves out its last whole step": (r"(\+ \d+ <= \d+)", r"\1 - 16"),
+    "transposes two lanes wrongly": (r"(shufflevector\(r0_0, r0_\d, )0, (\d)", r"\g<1>\2, 0"),
 }
 DAMAGES = [*REDUCED_LOOP, *OUTPUT_LOOP]
 KERNELS = ["sum", "max", "min", "argmax", "count", "all", "hinge", "product", "matmul with bias", "comparison"]
@@ -36,10 +50,21 @@ def damaged(program, damage):
     return edited(program, loop, rf"for (int t = 0, n = \2; t < {turns}; t++) {{ int \1 = {iteration};")
 
 
-def edited(program, pattern, replacement):
-    source, count = re.subn(pattern, replacement, program.source, count=1)
+def of_recipe(program):
+    """By name, each way to damage it: a loop of a part drops its last iteration, or an edge of a vector kernel is off."""
+    found = {}
+    for at, part in enumerate(parts.each(pickle.loads(program.payload))):
+        for name, (pattern, replacement) in RECIPE_DAMAGES.items():
+            if re.search(pattern, part.src[2].arg):
+                found[f"part {at}: {name}"] = edited(program, pattern, replacement, at)
+    return found
+
+
+def edited(program, pattern, replacement, part=0):
+    built = pickle.loads(program.payload)
+    lowered = parts.each(built)[part]
+    source, count = re.subn(pattern, replacement, lowered.src[2].arg, count=1)
     assert count, program.source
-    lowered = pickle.loads(program.payload)
-    binary = lowered.src[3].replace(arg=Device["CPU"].compiler.compile(source))
-    payload = pickle.dumps(lowered.replace(src=(*lowered.src[:3], binary)))
-    return replace(program, binary=str(hash(source)), source=source, payload=payload)
+    changed = lowered.src[2].replace(arg=source), lowered.src[3].replace(arg=Device["CPU"].compiler.compile(source))
+    built = parts.changed(built, lambda each: each.replace(src=(*each.src[:2], *changed)) if each is lowered else each)
+    return replace(program, binary=str(hash(source)), source=source, payload=pickle.dumps(built))

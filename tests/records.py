@@ -18,6 +18,7 @@ from autotune.types import Opt, Outcome, Pair, Progress, Search, Terms, Trial, V
 from autotune.worker import Worker
 from tests.support import workload_of
 
+SEARCH = Search()
 MISCOMPILED = Opt("PADTO", 1, 8), Opt("UNROLL", 0, 8)  # on the sum below, it drops the last five elements
 RIGHT, ALSO_RIGHT, ILLEGAL = (Opt("UPCAST", 0, 2),), (Opt("UPCAST", 0, 8),), (Opt("UPCAST", 0, 3),)
 OPTS = (Opt("UPCAST", 0, 2), Opt("UPCAST", 1, 8))  # for layer.py's matmul: neither the heuristic's choice nor BEAM's
@@ -46,7 +47,7 @@ class StoredSum:
         """Store trials with these ratios. With a holder, it is a finished search of the last release."""
         trials = [self.first, *(Trial(opts, Outcome.TIMED, ratio, digest(opts)) for opts, ratio in ratios.items())]
         best = leader(trials).ratio
-        state = Progress(self.store.now(), self.default, "", len(ratios), best, best if holder else 1, {"guided": 0})
+        state = Progress(self.store.now(), self.default, "", len(ratios), best, best if holder else 1, {SEARCH.key: 0})
         lease = Lease(self.store, self.pair, self.default.target, ())
         assert lease.acquire()
         lease.save(state, self.first, self.structure)
@@ -54,7 +55,13 @@ class StoredSum:
         lease.release()
         if holder:
             self.hold(holder)
-            self.store.redis.hset(keys.settled(self.pair), "guided", 1000)
+            self.store.redis.hset(keys.settled(self.pair), SEARCH.key, 1000)
+
+    def rewrite(self, progress, trials):
+        lease = Lease(self.store, self.pair, self.default.target, ())
+        assert lease.acquire()
+        lease.rewrite(progress, trials)
+        lease.release()
 
     def hold(self, opts, **fields):
         fields = {"verdict": Verdict.TUNED, "tuned_s": self.default.default_s / 2, "check": 1} | fields
@@ -62,9 +69,9 @@ class StoredSum:
         assert self.store.replace_record(record, self.store.records([record.pair])[0][1])
         return record
 
-    def tune(self, force=False):
+    def tune(self, force=False, retune=False):
         """With the least budget, which buys one round of trials if the kernel is open."""
-        submission = enqueue(self.store, self.workload, None, Terms(Search(), 0.001, force))
+        submission = enqueue(self.store, self.workload, None, Terms(SEARCH, 0.001, force, retune=retune))
         Worker(self.store, self.measurer).serve(burst=True, only=submission)
         return status.report(self.store, Submissions(self.store), submission)
 
@@ -74,4 +81,4 @@ class StoredSum:
 
     @property
     def trials(self):
-        return {trial.opts: trial for trial in self.store.trials(self.pair)}
+        return {trial.opts: trial for trial in self.store.trials(self.pair) if not trial.recipe}

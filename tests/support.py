@@ -205,3 +205,33 @@ def convolution():
 def symbolic():
     length = Variable("length", 1, 64).bind(20)
     return Tensor.empty(16, 64)[:, :length] @ Tensor.empty(64, 32)[:length]
+
+
+def gated(rows=20):
+    """The kernel of programs/gated.py."""
+    x = Tensor.empty(rows, 40)
+    return (x @ Tensor.empty(24, 40).T).relu() * (x @ Tensor.empty(24, 40).T)
+
+
+class Serving:
+    """A program that answers each line on stdin with a line of JSON."""
+
+    def __init__(self, *command):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        self.process = subprocess.Popen(command, text=True, **pipes)
+
+    def step(self):
+        print(file=self.process.stdin, flush=True)
+        line = self.process.stdout.readline()
+        assert line, self.process.stderr.read()
+        return json.loads(line)
+
+    def until(self, condition):
+        return eventually(lambda: (state := self.step()) and condition(state) and state)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.errors = self.process.communicate(timeout=60)[1]
+        assert self.process.returncode == 0, self.errors

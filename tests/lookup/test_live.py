@@ -1,8 +1,6 @@
 """A running program takes up records that are stored after it started."""
 
-import json
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,29 +8,7 @@ import pytest
 
 from autotune.types import Opt
 from tests.records import LISTED
-from tests.support import eventually, program
-
-
-class Server:
-    def __init__(self, *command):
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        self.process = subprocess.Popen(command, text=True, **pipes)
-
-    def step(self):
-        print(file=self.process.stdin, flush=True)
-        line = self.process.stdout.readline()
-        assert line, self.process.stderr.read()
-        return json.loads(line)
-
-    def until(self, condition):
-        return eventually(lambda: (state := self.step()) and condition(state) and state)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.errors = self.process.communicate(timeout=60)[1]
-        assert self.process.returncode == 0, self.errors
+from tests.support import Serving, program
 
 
 def is_tuned(state):
@@ -41,7 +17,7 @@ def is_tuned(state):
 
 def test_a_captured_jit_swaps_a_record_in_and_keeps_it_when_the_next_one_fails(put):
     autotune = Path(sys.executable).with_name("autotune")
-    with Server(autotune, "run", "--live", "--", *program("serving.py", "jit")) as server:
+    with Serving(autotune, "run", "--live", "--", *program("serving.py", "jit")) as server:
         assert not is_tuned(server.step())
         put()
         stats = server.until(is_tuned)["stats"]
@@ -52,7 +28,7 @@ def test_a_captured_jit_swaps_a_record_in_and_keeps_it_when_the_next_one_fails(p
 
 
 def test_steps_go_on_while_redis_is_frozen_and_records_follow_when_it_is_back(put, server):
-    with Server(*program("serving.py", "enable", "live")) as serving:
+    with Serving(*program("serving.py", "enable", "live")) as serving:
         serving.step()
         server.process.send_signal(signal.SIGSTOP)
         assert not is_tuned(serving.until(lambda state: state["stats"]["errors"]))
@@ -65,7 +41,7 @@ def test_steps_go_on_while_redis_is_frozen_and_records_follow_when_it_is_back(pu
 def test_without_live_a_miss_and_a_redis_error_expire(put, server, redis_was_down):
     if redis_was_down:
         server.stop()
-    with Server(*program("serving.py", "enable")) as serving:
+    with Serving(*program("serving.py", "enable")) as serving:
         assert serving.step()["stats"]["errors"] == redis_was_down
         if redis_was_down:
             server.start()

@@ -1,0 +1,107 @@
+"""Look for recipes that are wrong: random kernels, with any numbers that a record may hold, against a reference.
+
+A vector kernel is also built with a check on every access, which stops the process if one leaves its buffer or array.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import random
+import re
+import subprocess
+from dataclasses import replace
+from typing import Any
+
+import click
+from tinygrad import Device, Tensor
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import UOp
+
+from autotune.compiler import codec, inspection, parts, recipes
+from autotune.compiler.recipes.loops import Unfit
+from autotune.measure.cases import Case
+from autotune.measure.loaded import Outputs
+from autotune.space.moves import Space
+from autotune.system import tools
+from autotune.system.processes import usable_cores
+from autotune.types import BARE, Candidate, Part, Recipe
+from bench import fuzz, odd_kernels
+
+_CHECKED = "-O1", "-fsanitize=local-bounds", "-fsanitize-trap=local-bounds"
+_AS_TINYGRAD_DOES = "-c", "-x", "c", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib"
+
+
+class RecipeFuzzer(fuzz.Fuzzer):
+    def try_one(self, seed: int) -> fuzz.Pair:
+        ast = codec.decode(self._instance.kernel, self._device.name)
+        if (recipe := self._random_recipe(ast, random.Random(seed))) is None:
+            return fuzz.Pair(self._name, self._title, "none", failure="no recipe fits")
+        program = self._lowerer.lower(self._instance, Candidate.of(recipe))
+        for each in parts.each(pickle.loads(program.payload)):
+            if "typedef float vector" in each.src[2].arg:
+                run_with_bounds_checked(each, [self._kernel.values(size) for size in ("least", "usual", "most")])
+        return self._judged(fuzz.Pair(self._name, self._title, str(recipe)), program)
+
+    def _random_kernel(self, rng: random.Random) -> tuple[str, Tensor]:
+        return odd_kernels.random_kernel_for_recipes(rng, self._device.target.device == "CPU")
+
+    def _exact(self, case: Case) -> Outputs:
+        if "bfloat16" in self._kernel.buffers.float_types:  # numpy lacks it
+            return self._kernel.run(self._lowerer.lower(self._instance, BARE), case)[0]
+        return super()._exact(case)
+
+    def _random_recipe(self, ast: UOp, rng: random.Random, is_part: bool = False) -> Recipe | None:
+        renderer = Device[self._device.name].renderer
+        kinds = [(name, kind) for name, kind in recipes.KINDS.items() if not (is_part and kind.HAS_PARTS)] * 4
+        rng.shuffle(kinds)
+        for name, kind in sorted(kinds, key=lambda each: each[0] in ("rows", "columns") and rng.random() < 0.8):
+            with contextlib.suppress(Unfit):
+                recipe = Recipe(name, kind.VERSION, tuple(map(rng.choice, kind.NUMBERS.values())))
+                built = recipes.without_opts(ast, recipe, renderer)
+                asts = parts.each(built) if built.op is Ops.LINEAR else []
+                return replace(recipe, parts=tuple(self._random_part(each, rng) for each in asts))
+        return None
+
+    def _random_part(self, ast: UOp, rng: random.Random) -> Part:
+        if rng.random() < 0.5 and (recipe := self._random_recipe(ast, rng, is_part=True)):
+            return Part.of(Candidate.of(recipe))
+        space = Space(inspection.read(ast, Device[self._device.name].renderer, self._instance.bindings))
+        return Part(space.opts(self._random_variant(space, rng)))
+
+
+def run_with_bounds_checked(program: UOp, values: list[dict[str, int]]) -> None:
+    """The kernel is inlined into a function that owns its buffers, so that clang knows the size of each."""
+    device: Any = Device["CPU"]
+    name = program.arg.function_name
+    buffers = [each for each in program.src[1].src if each not in program.arg.vars]
+    inlined = re.sub(
+        rf"(?m)^.* void {name}\(", f"static inline __attribute__((always_inline)) void {name}(", program.src[2].arg
+    )
+    arrays = [f"b{at}" for at in range(len(buffers))]
+    lines = [inlined, "void start() {"]
+    lines += [
+        f"{device.renderer.render_dtype(each.dtype)} {array}[{each.max_numel()}];"
+        for each, array in zip(buffers, arrays)
+    ]
+    in_use = "".join(f'__asm__ volatile("" : : "r"({array}) : "memory");' for array in arrays)
+    for each in {program.arg.vals(given) for given in values}:
+        lines += [in_use, f"{name}({', '.join([*arrays, *map(str, each)])});", in_use]
+    target = f"--target={device.compiler.arch}-none-unknown-elf", *device.compiler.args
+    command = [tools.require("clang"), *_AS_TINYGRAD_DOES, *_CHECKED, *target, "-", "-o", "-"]
+    binary = subprocess.check_output(command, input="\n".join([*lines, "}"]).encode())
+    device.runtime(replace(program.to_elf(), lib=binary, signature=()))()
+
+
+@click.command(help=__doc__)
+@click.option("--device", "devices", multiple=True, default=("CPU", "CL"), show_default=True)
+@click.option("--pairs", default=1200, show_default=True, help="In all, shared equally among the devices.")
+@click.option("--seed", default=0, show_default=True)
+@click.option("--processes", default=usable_cores())
+@click.option("--verbose", is_flag=True, help="Print every pair, and not only those that need a look.")
+def main(devices: tuple[str, ...], pairs: int, seed: int, processes: int, verbose: bool) -> None:
+    fuzz.report(devices, pairs, seed, False, processes, verbose, "bench.fuzz_recipes:RecipeFuzzer")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Records with recipes, in the programs that use them."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from autotune.compiler.layers import with_layer
+from autotune.db import wire
+from autotune.types import CHECK_VERSION, Candidate, Opt, Part, Recipe, Record, Verdict
+from tests.support import Serving, gated, instance_of, program
+
+TILES = Recipe("tiles", 1, (0, 8, 2, 6, 32, 64, 64, 0))
+SPLIT = Recipe("split", 1, (), (Part((Opt("UPCAST", 0, 4), Opt("UPCAST", 1, 8))), Part.of(Candidate.of(TILES))))
+BOTH = pytest.mark.parametrize(
+    ("recipe", "runs"), [(TILES, ["tiles"]), (SPLIT, ["r", "tiles"])], ids=["tiles", "split"]
+)
+
+
+@pytest.fixture
+def hold(store, measurer):
+    instance = instance_of(gated())
+    store.put_kernels([instance.kernel])
+
+    def write(recipe, code=None):
+        code = measurer.program(instance, Candidate.of(recipe)).binary if code is None else code
+        plain = Record(instance.kernel.key, measurer.device.target, Verdict.TUNED, (Opt("UPCAST", 0, 2),), 3.0, 1.0)
+        record = replace(plain, check=CHECK_VERSION, recipe=recipe, recipe_code=code, opts_s=2.0, shape="20x24")
+        assert store.replace_record(with_layer(record, instance.kernel), store.records([record.pair])[0][1])
+        return record
+
+    return write
+
+
+@BOTH
+def test_it_runs_eagerly_and_at_a_nearby_size(hold, cli, recipe, runs):
+    hold(recipe)
+    for rows, state in ((20, "tuned"), (36, "nearby")):
+        result = cli.run(*program("gated.py", rows), flags=["--nearby"])
+        assert (json.loads(result.stdout), result.stats[state], result.stats["errors"]) == (runs, 1, 0)
+
+
+def test_a_captured_jit_swaps_recipes_in(hold):
+    autotune = Path(sys.executable).with_name("autotune")
+    with Serving(autotune, "run", "--live", "--", *program("gated.py", 20, "jit", "serve")) as server:
+        assert server.step() == ["r"]
+        hold(SPLIT)
+        server.until(lambda runs: runs == ["r", "tiles"])
+        hold(TILES)
+        server.until(lambda runs: runs == ["tiles"])
+
+
+def test_replay_gives_a_saved_jit_its_recipe_and_plain_tinygrad_runs_it(hold, cli, tmp_path):
+    hold(TILES)
+    assert json.loads(cli.run(*program("gated.py", 20, "save", "old.pkl")).stdout) == ["tiles"]
+    hold(SPLIT)
+    [row] = cli.json("replay", "old.pkl", "--validate", "-o", "new.pkl")["kernels"]
+    assert (row["kind"], row["recipe"], row["valid"]) == ("split", str(SPLIT), True)
+    loaded = subprocess.check_output(program("gated.py", 20, "load", tmp_path / "new.pkl"))
+    assert json.loads(loaded) == ["r", "tiles"]
+
+
+def test_the_parts_in_a_saved_jit_can_be_replayed(hold, cli):
+    hold(SPLIT)
+    cli.run(*program("gated.py", 20, "save", "old.pkl"))
+    rows = cli.json("replay", "old.pkl", "--validate", "--budget", "0.1s")["kernels"]
+    assert [(row["label"], row["valid"]) for row in rows] == [("matmul", True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("recipe", "code", "why"),
+    [
+        (replace(TILES, version=99), "", "does not have version 99"),
+        (TILES, "0" * 16, "gives other code"),
+        (replace(SPLIT, parts=(Part((Opt("UPCAST", 0, 7),)), Part())), "", "does not compile"),
+    ],
+    ids=["a later version", "other code", "illegal opts"],
+)
+def test_a_recipe_that_cannot_be_built_leaves_the_opts(hold, cli, recipe, code, why):
+    hold(recipe, code)
+    result = cli.run(*program("gated.py", 20))
+    assert (json.loads(result.stdout), result.stats["tuned"], result.stats["errors"]) == (["r"], 1, 1)
+    assert why in result.stderr
+    assert "used its opts" in result.stderr
+
+
+def test_the_store_names_the_kind_and_keeps_the_opts_for_other_readers(hold, cli):
+    record = hold(SPLIT)
+    [listed] = cli.json("store ls")
+    assert (listed["kind"], listed["recipe"], listed["opts"]) == ("split", str(SPLIT), ["UPCAST(0,2)"])
+    assert (
+        "tuned: split [UPCAST(0,4) UPCAST(1,8)] [tiles(0,8,2,6,32,64,64,0)]\nbest opts: UPCAST(0,2)"
+        in cli("store", "show").stdout
+    )
+    assert (wire.version_of(Record), wire.unpack(Record, wire.pack(record))) == (1, record)
