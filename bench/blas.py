@@ -48,7 +48,7 @@ def main(model: str, batch_size: int, budget: str, out: Path) -> None:
             left, right, product = (np.ones(s, np.float32) for s in ((rows, inner), (columns, inner), (rows, columns)))
             instance, ours, theirs = KernelInstance(store.kernel(record.kernel)), [], []
             for _ in range(ROUNDS):
-                ours.append(measurer.sandbox.time(instance, measurer.program(instance, record.candidate), 60))
+                ours.append(measurer.sandbox.time(instance, measurer.program(instance, record.served), 60))
                 start = time.perf_counter()
                 np.matmul(left, right.T, out=product)
                 theirs.append(time.perf_counter() - start)

@@ -47,7 +47,8 @@ class RecipeFuzzer(fuzz.Fuzzer):
         return odd_kernels.random_kernel_for_recipes(rng, self._device.target.device == "CPU")
 
     def _exact(self, case: Case) -> Outputs:
-        if "bfloat16" in self._kernel.buffers.float_types:  # numpy lacks it
+        # numpy lacks bfloat16, and it rounds each step in float16, which tinygrad's C does not.
+        if {"bfloat16", "float16"} & self._kernel.buffers.float_types:
             return self._kernel.run(self._lowerer.lower(self._instance, BARE), case)[0]
         return super()._exact(case)
 

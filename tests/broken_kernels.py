@@ -51,19 +51,19 @@ def damaged(program, damage):
 
 
 def of_recipe(program):
-    """By name, each way to damage it: a loop of a part drops its last iteration, or an edge of a vector kernel is off."""
+    """By name, each way to damage it: a part's loop drops an iteration, or an edge of a vector kernel is off."""
     found = {}
     for at, part in enumerate(parts.each(pickle.loads(program.payload))):
         for name, (pattern, replacement) in RECIPE_DAMAGES.items():
             if re.search(pattern, part.src[2].arg):
-                found[f"part {at}: {name}"] = edited(program, pattern, replacement, at)
+                found[f"part {at}: {name}"] = edited(program, pattern, replacement, at, everywhere=True)
     return found
 
 
-def edited(program, pattern, replacement, part=0):
+def edited(program, pattern, replacement, part=0, everywhere=False):
     built = pickle.loads(program.payload)
     lowered = parts.each(built)[part]
-    source, count = re.subn(pattern, replacement, lowered.src[2].arg, count=1)
+    source, count = re.subn(pattern, replacement, lowered.src[2].arg, count=0 if everywhere else 1)
     assert count, program.source
     changed = lowered.src[2].replace(arg=source), lowered.src[3].replace(arg=Device["CPU"].compiler.compile(source))
     built = parts.changed(built, lambda each: each.replace(src=(*each.src[:2], *changed)) if each is lowered else each)

@@ -28,8 +28,8 @@ def build(loops: KernelLoops, pieces: int) -> UOp:
     if not loops.sums:
         raise Unfit("it has no float sum or maximum")
     total, axis = _longest(loops)
-    if (length := axis.src[0].divides(pieces)) is None:
-        raise Unfit("the pieces do not divide the sum")
+    if (length := axis.src[0].divides(pieces)) is None or length.vmax < 2:
+        raise Unfit("the pieces do not divide the sum into sums")
     number = max(each.arg[0] for each in loops.axes) + 1
     piece, within = UOp.range(pieces, number, AxisType.REDUCE), axis.replace(src=(length,))
     terms = total.src[0].substitute({axis: piece * length + within}, walk=True)

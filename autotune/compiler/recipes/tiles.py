@@ -159,7 +159,7 @@ def _first_try(loops: KernelLoops, side: int, lanes: int, registers: int) -> dic
     """The largest tile that the registers hold, in blocks that waste few lanes and stay in the cache."""
     products = _products(loops, side)
     wide, tall = next(iter(products.values()))
-    width = min((256, 128, 512), key=lambda each: round(_padded(wide.axes, each, lanes) / volume(wide.axes) * 30))
+    width = min((256, 128, 512), key=lambda each: _padded(wide.axes, each, lanes) * (1 if each == 256 else 1.05))
     block = round_up(math.prod(block_sizes(wide.axes, width, lanes)), lanes)
     vectors = min(block // lanes, 2 if registers < 32 else 4 if lanes == LANES[-1] else 3)
 
@@ -192,7 +192,8 @@ def _cost(loops: KernelLoops, side: int, lanes: int, rows: int, width: int, heig
     return cost
 
 
-def _padded(axes: Sequence[UOp], width: int, lanes: int) -> float:
+def _padded(axes: Sequence[UOp], width: int, lanes: int) -> int:
     """How many lanes the blocks of these axes take."""
     block = math.prod(block_sizes(axes, width, lanes))
-    return round_up(block, lanes) * volume(axes) / block
+    whole, rest = divmod(volume(axes), block)
+    return whole * round_up(block, lanes) + round_up(rest, lanes)
