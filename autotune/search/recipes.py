@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +15,8 @@ from autotune.types import Candidate, Outcome, Recipe, digest
 
 _FIRST, _LATER = 2.0, 0.3  # what a first try that is sure to win promises: before any other, and after one
 _LIKELY = 0.5  # the chance from which opts wait for a first try
-_NEIGHBOUR, _REAL_GAIN = 0.04, 0.97
+_NEIGHBOUR, _AFTER_ONE_IN_VAIN = 0.02, 0.6  # first tries are seldom more than a few percent from the best
+_BEYOND_NOISE, _REAL_GAIN = 0.9, 0.97
 _FALLBACK = 0.02  # one try of plain opts is worth this even if a recipe wins, since the record holds those too
 _FAIR_ROUNDS = 3  # a rewrite's parts get this many, before it counts against them that it is slower
 _FALLING = 3  # promise falls with this power of how far a line of search is behind the best
@@ -63,9 +65,11 @@ class RecipeSearch:
             return
         best = min(timed, key=lambda trial: trial.ratio)
         assert best.recipe is not None
-        gained = next(trial for trial in timed if _REAL_GAIN * trial.ratio <= best.ratio)
-        in_vain = len(own) - own.index(gained) + len(self._problem.pending_recipes)
-        promise = _NEIGHBOUR * (self._best / best.ratio) ** _FALLING / (1 + in_vain / 4) ** 2
+        in_vain, least = 0, math.inf
+        for trial in own:
+            in_vain, least = 0 if trial.ratio < _BEYOND_NOISE * least else in_vain + 1, min(least, trial.ratio)
+        in_vain += len(self._problem.pending_recipes)
+        promise = _NEIGHBOUR * (self._best / best.ratio) ** _FALLING * _AFTER_ONE_IN_VAIN**in_vain
         steps = [
             (at, allowed[step])
             for at, (number, allowed) in enumerate(zip(best.recipe.numbers, seed.allowed))
