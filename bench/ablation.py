@@ -7,6 +7,7 @@ charged what it cost, so they are compared on the same timings.
 from __future__ import annotations
 
 import itertools
+import math
 import statistics
 import time
 from dataclasses import dataclass, field, replace
@@ -74,7 +75,7 @@ def play(arm: Arm, kernel: Trials, seconds: float) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--kernels", default=13, show_default=True)
+@click.option("--kernels", default=48, show_default=True)
 @click.option("--seconds", default=2.0, show_default=True, help="For each arm on each kernel.")
 def main(kernels: int, seconds: float) -> None:
     arms = [
@@ -84,6 +85,7 @@ def main(kernels: int, seconds: float) -> None:
         Arm("without transfer", transfers=False),
         Arm("by gain, not gain per second", variations.by_gain_alone),
         Arm("without local descent", variations.without_descent),
+        Arm("without respelling the winner", variations.without_respelling),
         Arm("with one lowering process", lowering_processes=1),
         *(Arm(name, search.load(name)) for name in ("mcts", "beam", "random")),
     ]
@@ -96,7 +98,10 @@ def main(kernels: int, seconds: float) -> None:
     for arm in arms:
         gaps = [ours / full for ours, full in zip(arm.speedups, arms[0].speedups)]
         record = f"better on {sum(gap > 1.03 for gap in gaps)}, worse on {sum(gap < 0.97 for gap in gaps)}"
-        click.echo(f"{arm.name:36}{statistics.geometric_mean(arm.speedups):.2f}x over the default; {record}")
+        mean = statistics.geometric_mean(gaps)
+        margin = math.exp(2 * statistics.pstdev(map(math.log, gaps)) / math.sqrt(len(gaps)))
+        against = f"{mean:.3f} of guided's speed ({mean / margin:.3f} to {mean * margin:.3f})"
+        click.echo(f"{arm.name:36}{statistics.geometric_mean(arm.speedups):.2f}x over the default; {against}; {record}")
 
 
 if __name__ == "__main__":

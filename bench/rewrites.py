@@ -1,6 +1,6 @@
-"""What each rewrite buys over the best plain opts, on kernels that it applies to.
+"""What rewrites buy over the best plain opts, on kernels that they apply to.
 
-Opts are searched first. The search then goes on for as long again, with that one rewrite allowed too. Both winners are
+Opts are searched first. The search then goes on for as long again, with rewrites allowed too. Both winners are
 checked, and timed in turn.
 """
 
@@ -10,7 +10,6 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from unittest.mock import patch
 
 import click
 from tinygrad import Tensor
@@ -48,28 +47,23 @@ def _attention(heads: int, length: int, width: int) -> Tensor:
     return weights @ empty(heads, length, width)
 
 
-CASES: dict[str, tuple[str, Callable[[], Tensor]]] = {
-    "gated-decode": ("split", lambda: _gated(1, 1024, 2816)),
-    "gated-prefill": ("split", lambda: _gated(32, 512, 1408)),
-    "shortcut": ("split", lambda: _shortcut(256, 14)),
-    "attention-128": ("hoist", lambda: _attention(12, 128, 64)),
-    "attention-197": ("hoist", lambda: _attention(6, 197, 64)),
-    "weight-gradient": ("chunks", lambda: empty(16384, 16).T @ empty(16384, 32)),
-    "narrow-head": ("chunks", lambda: empty(4, 16384) @ empty(10, 16384).T),
-    "linear": ("transpose", lambda: empty(128, 768) @ empty(768, 768).T),
-    "scores": ("transpose", lambda: empty(12, 128, 64) @ empty(12, 128, 64).transpose(1, 2)),
+CASES: dict[str, tuple[str, Callable[[], Tensor]]] = {  # each with its group
+    "gated-decode": ("two sums", lambda: _gated(1, 1024, 2816)),
+    "gated-prefill": ("two sums", lambda: _gated(32, 512, 1408)),
+    "shortcut": ("two sums", lambda: _shortcut(256, 14)),
+    "attention-128": ("attention", lambda: _attention(12, 128, 64)),
+    "attention-197": ("attention", lambda: _attention(6, 197, 64)),
+    "linear": ("one product", lambda: empty(128, 768) @ empty(768, 768).T),
 }
 
 
-def gain(measurer: Measurer, instance: KernelInstance, kind: str, seconds: float) -> float:
+def gain(measurer: Measurer, instance: KernelInstance, seconds: float) -> float:
     """The time of the best opts over that of the best rewrite."""
     structure, default, default_s = measurer.baseline(instance)
     history = History(ScoredSpace(structure), [default], default_s)
-    seeds = [seed for seed in measurer.seeds(instance) if seed.recipe.kind == kind]
     for how in (Search(opts_only=True), Search()):
         search, end = KernelSearch(measurer, instance, history, Method(how, guided.propose)), time.monotonic() + seconds
-        with patch.object(measurer, "seeds", return_value=seeds):
-            JointSearch(measurer, [search]).measure_all(lambda end=end: time.monotonic() < end)  # type: ignore[misc]
+        JointSearch(measurer, [search]).measure_all(lambda end=end: time.monotonic() < end)  # type: ignore[misc]
         history = search.history
     winners = [leader(search.trials, of_recipes).candidate for of_recipes in (False, True)]
     if failure := next(filter(None, (measurer.verify(instance, each, default_s) for each in winners)), None):
@@ -89,12 +83,12 @@ def main(names: tuple[str, ...], device: str, seconds: float) -> None:
     with Measurer(DeviceName.parse(device)) as measurer:
         measurer.open()
         for name in names or CASES:
-            kind, make = CASES[name]
+            group, make = CASES[name]
             instance = KernelInstance(Kernel(capture.of_tensors([make()])[-1].data))
-            gains[kind].append(gain(measurer, instance, kind, seconds))
-            click.echo(f"{name}: {kind} is {gains[kind][-1]:.2f}x as fast as the best opts")
-    for kind, values in gains.items():
-        click.echo(f"{kind}: {statistics.geometric_mean(values):.2f}x")
+            gains[group].append(gain(measurer, instance, seconds))
+            click.echo(f"{name}: the best rewrite is {gains[group][-1]:.2f}x as fast as the best opts")
+    for group, values in gains.items():
+        click.echo(f"{group}: {statistics.geometric_mean(values):.2f}x")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,11 @@ class _WithoutDescent(Ranking):
         pass
 
 
+class _WithoutRespelling(Ranking):
+    def vary_the_winner(self) -> None:
+        pass
+
+
 class _ByGainAlone(Ranking):
     overhead_s = 1e6
 
@@ -28,6 +33,10 @@ def without_policy(problem: Problem) -> Iterator[Proposal]:
 
 def without_descent(problem: Problem) -> Iterator[Proposal]:
     return _WithoutDescent(problem).proposals()
+
+
+def without_respelling(problem: Problem) -> Iterator[Proposal]:
+    return _WithoutRespelling(problem).proposals()
 
 
 def by_gain_alone(problem: Problem) -> Iterator[Proposal]:

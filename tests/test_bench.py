@@ -55,6 +55,8 @@ def test_a_ranker_is_rebuilt(tmp_path):
         ("nearby dummy 8 16 --budget 0.1", r"of the gain is kept; \d+ of \d+ refitted"),
         ("live tiny --budget 0.1 --limit 0 --out {out}", r"a restarted loop's time at first"),
         ("large_store --records 50 --rounds 1", r"show, with it running: \d"),
+        ("rewrites gated-decode --device CPU --seconds 0", r"two sums: \d"),
+        ("bandwidth --rounds 1 --workload tiny --budget 0.1 --out {out}", r"% of the bandwidth"),
         ("policy tiny --trials 1 --output {out}/policy.json", r"rl on tiny's 1 kernels"),
     ],
     ids=lambda value: value.split()[0],

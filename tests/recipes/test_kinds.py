@@ -31,8 +31,7 @@ EXAMPLES = {  # a kernel for each kind of recipe, and numbers
     "columns": ("column sum", (0, 8, 2, 256, 8)),
     "split": ("gated", ()),
     "hoist": ("attention", ()),
-    "chunks": ("sum", (5,)),
-    "transpose": ("matmul", ()),
+    "transpose": ("matmul", (0,)),
 }
 
 
@@ -123,7 +122,7 @@ def test_any_number_outside_its_list_is_refused(at, number):
         replace(TILES, numbers=TILES.numbers[1:]),
         replace(TILES, parts=(Part(),)),
         Recipe("split", 1, (), (Part(),)),
-        Recipe("split", 1, (), (Part(), Part(recipe=("transpose", 1, ())))),
+        Recipe("split", 1, (), (Part(), Part(recipe=("transpose", 1, (0,))))),
         Recipe("split", 1, (), (Part((Opt("PADTO", 2, 8), Opt("UNROLL", 0, 8))), Part())),
         Recipe("tiles", 1, (0, 16, 4, 6, 512, 1024, 1024, 0)),
     ],

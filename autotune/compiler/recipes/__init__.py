@@ -18,7 +18,7 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler import inspection, miscompiles, parts
 from autotune.compiler.opts import from_native, with_opts
 from autotune.compiler.program import Seed
-from autotune.compiler.recipes import chunks, columns, hoist, rows, split, tiles, transpose
+from autotune.compiler.recipes import columns, hoist, rows, split, tiles, transpose
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, loops_of
 from autotune.types import Bindings, Opts, Part, Recipe
 
@@ -49,7 +49,6 @@ KINDS: dict[str, Kind] = {
     "columns": columns,
     "split": split,
     "hoist": hoist,
-    "chunks": chunks,
     "transpose": transpose,
 }
 
