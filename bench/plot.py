@@ -10,7 +10,8 @@ from matplotlib.ticker import FormatStrFormatter, LogLocator, NullFormatter
 
 _SERIES = (
     (("default",), "autotune, default command", "o", "tab:blue"),
-    (("tenth", "budget"), "autotune, other budgets", "+", "tab:blue"),
+    (("budget",), "autotune, other budgets", "+", "tab:blue"),
+    (("opts-only",), "--opts-only", "s", "tab:orange"),
     (("stock",), "stock BEAM=2", "D", "tab:red"),
 )
 _LEVELS = {"untuned": ("untuned", "grey"), "pytorch": ("PyTorch", "tab:green")}
@@ -32,5 +33,5 @@ def draw(document: dict[str, Any], path: Path) -> None:
         axes.set(xscale="log", ylim=(0, 1.1 * untuned["ratio"] * stock_ms))
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter=FormatStrFormatter("%g"))
         axes.xaxis.set_minor_formatter(NullFormatter())
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
     figure.savefig(path, dpi=110)

@@ -18,7 +18,7 @@ import numpy as np
 
 from bench.workloads import AUTOTUNE, ROOT, WORKLOADS, environment, wall_time
 
-Kind = Literal["untuned", "stock", "pytorch", "default", "tenth", "budget"]
+Kind = Literal["untuned", "stock", "pytorch", "default", "opts-only", "tenth", "budget"]
 _LEAST_ROUNDS, _LEAST_BUDGET_S = 5, 0.5
 
 
@@ -63,7 +63,8 @@ class Comparison:
         shutil.rmtree(folder, ignore_errors=True)
         watched = sys.executable, "-m", "bench.watched", str(folder / "worker.json")
         budget = ("--budget", f"{budget_s}s") if budget_s else ()
-        command = [*watched, "tune", "--json", *budget, *self._workload.arguments]
+        only = ("--opts-only",) if kind == "opts-only" else ()
+        command = [*watched, "tune", "--json", *budget, *only, *self._workload.arguments]
         wall_s, printed = wall_time(command, self._env(name))
         (folder / "report.json").write_text(printed)
         report, worker = json.loads(printed), json.loads((folder / "worker.json").read_text())

@@ -18,16 +18,16 @@ from bench import plot
 from bench.runs import Comparison, Run
 from bench.workloads import OUT, USUAL, WORKLOADS
 
-CURVE_SHARES = 1 / 30, 1 / 4  # further budgets for the plot, as shares of BEAM=2's time
+CURVE_SHARES = 1 / 6, 1 / 3, 1 / 2  # further budgets, as shares of what the default command spent
 
 
 def measure(comparison: Comparison, repeats: int, curve: bool, launches: int, seconds: float) -> list[Run]:
     runs = [Run("untuned", "untuned")]
     for number in range(1, repeats + 1):
-        runs += [stock := comparison.stock(f"stock-{number}"), ours := comparison.tune("default", f"default-{number}")]
+        runs += [comparison.stock(f"stock-{number}"), comparison.tune("default", f"default-{number}")]
         if curve:
-            runs.append(comparison.tune_in_a_tenth(stock, ours, f"tenth-{number}"))
-    for budget_s in (round(share * runs[1].wall_s, 1) for share in CURVE_SHARES if curve):
+            runs.append(comparison.tune("opts-only", f"opts-only-{number}"))
+    for budget_s in (round(share * runs[2].spent_s, 1) for share in CURVE_SHARES if curve):
         runs.append(comparison.tune("budget", f"budget-{budget_s}s", budget_s))
     runs += comparison.pytorch()
     comparison.time_models(runs, runs[1], launches, seconds)
@@ -36,16 +36,21 @@ def measure(comparison: Comparison, repeats: int, curve: bool, launches: int, se
 
 def ratios(runs: list[Run]) -> dict[str, list[float]]:
     """One value for each repeat. Each of our runs is set against the BEAM=2 run just before it."""
-    stock, default, tenth, pytorch = (
-        [run for run in runs if run.kind == kind] for kind in ("stock", "default", "tenth", "pytorch")
+    stock, default, opts_only, pytorch = (
+        [run for run in runs if run.kind == kind] for kind in ("stock", "default", "opts-only", "pytorch")
     )
+    ours = [run for run in runs if run.kind in ("default", "budget")]
     found = {
         "default: times less tuning than BEAM=2": [a.wall_s / b.wall_s for a, b in zip(stock, default)],
         "default: model speed over BEAM=2's": [a.ratio / b.ratio for a, b in zip(stock, default)],
         "default: model speed over untuned": [runs[0].ratio / each.ratio for each in default],
         "default: model time over PyTorch's": [each.ratio / limit.ratio for limit in pytorch for each in default],
-        "tenth: times less tuning than BEAM=2": [a.wall_s / b.wall_s for a, b in zip(stock, tenth)],
-        "tenth: model speed over BEAM=2's": [a.ratio / b.ratio for a, b in zip(stock, tenth)],
+        "default: model speed over --opts-only's": [a.ratio / b.ratio for a, b in zip(opts_only, default)],
+        "times less tuning, for the quickest run whose model is as fast as BEAM=2's": [
+            each.wall_s / min(as_fast)
+            for each in stock
+            if (as_fast := [run.wall_s for run in ours if run.ratio <= each.ratio])
+        ],
     }
     return {name: values for name, values in found.items() if values}
 
@@ -54,7 +59,7 @@ def ratios(runs: list[Run]) -> dict[str, list[float]]:
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
 @click.option("--device", default="CPU", show_default=True)
 @click.option("--repeats", default=3, show_default=True, help="Of BEAM=2 and of ours, in turn.")
-@click.option("--curve/--no-curve", default=True, help="Also tune in a tenth of BEAM=2's time, and at two budgets.")
+@click.option("--curve/--no-curve", default=True, help="Also tune with --opts-only, and at three budgets.")
 @click.option("--launches", default=3, show_default=True, help="How often each model is started and timed.")
 @click.option("--seconds", default=10.0, show_default=True, help="Of timing, for each launch.")
 @click.option("--out", type=Path, default=OUT, help="Gets speed.json, speed.png, and a folder for each run.")

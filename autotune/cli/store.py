@@ -114,6 +114,9 @@ def export(
             path, written_rows, refused = catalog.fill_tinygrad_cache(exported, name, beam)
             written[path] = written_rows
             _say_refused(refused, "left out")
+            if with_recipes := sum(bool(item.record.served.recipe) for item in exported.items):
+                advice = "`autotune tune --opts-only` searches those further"
+                click.echo(f"autotune: stock tinygrad gets only the opts of {with_recipes} records with recipes; {advice}", err=True)
             _say_removed(copies.remove_wrong(records, [item.record for item in exported.items]))
     if file is not None:
         exports.write(file, exported)

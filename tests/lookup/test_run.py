@@ -18,7 +18,7 @@ from autotune.compiler import version
 from autotune.db import keys
 from autotune.lookup import reader
 from autotune.lookup.resolver import Resolver
-from autotune.types import Opt, Verdict
+from autotune.types import Recipe, Opt, Verdict
 from tests.records import LISTED, MISCOMPILED, StoredSum
 from tests.support import HARDWARE, ROOT, free_port, program
 
@@ -234,6 +234,13 @@ def test_a_program_in_another_environment_is_kept_from_miscompiled_opts(store, m
     StoredSum(store, measurer).hold(MISCOMPILED)
     result = cli.run(other_python, *program("odd_sum.py")[1:])
     assert (json.loads(result.stdout)["sum"], "autotune store verify" in result.stderr) == (509, True)
+
+
+def test_a_program_in_another_environment_builds_a_recipe(put, store, cli, other_python, users_path):
+    record = replace(put(), recipe=Recipe("rows", 1, (8, 4)))
+    assert store.replace_record(record, store.records([record.pair])[0][1])
+    result = cli.run(other_python, "-c", BARE, env={"PATH": users_path})
+    assert (LISTED in compiled(result), result.stats["tuned"], result.stats["errors"]) == (False, 1, 0)
 
 
 def test_a_program_in_another_environment_is_captured_and_gets_nothing_of_ours(
