@@ -104,7 +104,9 @@ def collect(device: str, minutes: float, trials: int, seed: int, data: Path) -> 
     with Measurer(DeviceName.parse(device)) as measurer:
         instances = layers.instances(seed, for_cards=not measurer.open().on_host_cores)
         with Proposers.beside(measurer) as proposers:
-            method = Method(Search(seed=seed), functools.partial(curious.propose, trials=trials), proposers)
+            method = Method(
+                Search(seed=seed, opts_only=True), functools.partial(curious.propose, trials=trials), proposers
+            )
             while True:
                 for sample in search_together(
                     measurer, method, list(itertools.islice(instances, measurer.pool.size)), known

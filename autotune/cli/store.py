@@ -116,7 +116,10 @@ def export(
             _say_refused(refused, "left out")
             if with_recipes := sum(bool(item.record.served.recipe) for item in exported.items):
                 advice = "`autotune tune --opts-only` searches those further"
-                click.echo(f"autotune: stock tinygrad gets only the opts of {with_recipes} records with recipes; {advice}", err=True)
+                click.echo(
+                    f"autotune: stock tinygrad gets only the opts of {with_recipes} records with recipes; {advice}",
+                    err=True,
+                )
             _say_removed(copies.remove_wrong(records, [item.record for item in exported.items]))
     if file is not None:
         exports.write(file, exported)

@@ -22,7 +22,7 @@ from tinygrad.helpers import JIT, JIT_BATCH_SIZE, getenv
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler import codec, flags, parts, version
+from autotune.compiler import codec, flags, parts, stack, version
 from autotune.compiler.build import build_and_compile, launchable
 from autotune.compiler.choices import Choice, Chooser, KnownKernel
 from autotune.compiler.hook import Hook
@@ -80,6 +80,8 @@ class Updates:
     def _load(self, known: KnownKernel, answer: Answer, compiled: Compiled) -> bool:
         offer = None if compiled.offer is None else answer.offers[compiled.offer]
         try:
+            if compiled.candidate.recipe and known.target.device == "CPU" and not stack.has_room():
+                raise AutotuneError(stack.TOO_SMALL)  # the child process knows nothing of this one's threads
             program = pickle.loads(compiled.program) if compiled.program else known.choice.ast
             for part in parts.each(program) if compiled.program else ():
                 realize.get_runtime(known.device, part)

@@ -32,6 +32,7 @@ _LAUNCH_IN_A_MODEL_S = 1e-6  # what the smallest kernel adds to a graph of kerne
 _FLOOR_MARGIN = 1.25  # a kernel within this of the smallest one's time waits on memory, whatever its opts
 _HEALTH_TRIES, _RECOVERY_S = 3, 1.0
 _SIDE_BY_SIDE_ROUNDS = 5
+_MOST_SEEDED = 256
 
 
 class Untunable(AutotuneError):
@@ -55,6 +56,7 @@ class Measurer:
         self.sandbox, self.pool = Sandbox(self._name, environment), Pool(pool_size, environment)
         self.was_opened = False
         self._floor_s: float | None = None
+        self._seeds: dict[KernelInstance, Sequence[Seed]] = {}
         self._recent: tuple[KernelInstance, str, float, float] | None = None
 
     def open(self) -> DeviceInfo:
@@ -113,14 +115,19 @@ class Measurer:
         return self.pool.result(Task("lower", instance, candidate))
 
     def prepare_seeds(self, instance: KernelInstance) -> None:
-        self.pool.request(Task("seeds", instance))
+        if instance not in self._seeds:
+            self.pool.request(Task("seeds", instance))
 
     def seeds(self, instance: KernelInstance) -> Sequence[Seed]:
         """The recipes to start from. A kernel that the generators fail on gets none."""
-        try:
-            return self.pool.result(Task("seeds", instance))
-        except ChildError:
-            return ()
+        if instance not in self._seeds:  # the pool would soon forget them among its programs
+            if len(self._seeds) >= _MOST_SEEDED:
+                del self._seeds[next(iter(self._seeds))]
+            try:
+                self._seeds[instance] = self.pool.result(Task("seeds", instance))
+            except ChildError:
+                self._seeds[instance] = ()
+        return self._seeds[instance]
 
     def can_build(self, instance: KernelInstance, candidate: Candidate) -> bool:
         return bool(self._if_it_compiles(instance, candidate))

@@ -52,6 +52,8 @@ class KernelSearch:
         self._answer: Future[list[Offer]] | None = None
         self._asked_at: tuple[int, Candidate] | None = None  # how many trials there were, and which was the leader
         self._ran_out = False
+        if method.search.tries_recipes:
+            measurer.prepare_seeds(instance)
 
     @property
     def history(self) -> History:

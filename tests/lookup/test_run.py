@@ -18,7 +18,7 @@ from autotune.compiler import version
 from autotune.db import keys
 from autotune.lookup import reader
 from autotune.lookup.resolver import Resolver
-from autotune.types import Recipe, Opt, Verdict
+from autotune.types import Opt, Recipe, Verdict
 from tests.records import LISTED, MISCOMPILED, StoredSum
 from tests.support import HARDWARE, ROOT, free_port, program
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import resource
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,12 +13,11 @@ from tinygrad.renderer.cstyle import ClangRenderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import KernelInfo, ProgramInfo, UOp
 
+from autotune.compiler import stack
 from autotune.compiler.recipes import expressions
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size
 
 LANES = 4, 8, 16  # float32s in a vector of NEON, AVX2 and AVX-512
-MOST_SCRATCH_BYTES = 1 << 20  # it is on the stack
-_LEAST_STACK_BYTES = 4 * MOST_SCRATCH_BYTES
 _WIDTH_PROBE = """
 #if defined(__AVX512F__)
 char width[] = "lanes 16 registers 32.";
@@ -94,7 +91,8 @@ def count(spans: Sequence[Span]) -> str:
 class Writer:
     def __init__(self, loops: KernelLoops, lanes: int) -> None:
         require_clang(loops.renderer)
-        _require_stack()
+        if not stack.has_room():
+            raise Unfit(stack.TOO_SMALL)
         self.loops, self.lanes = loops, lanes
         self.addresses: dict[UOp, str] = {}  # of each sum's value at the present position
         self.helpers: dict[str, str] = {}  # the functions that the kernel calls, by name
@@ -136,12 +134,12 @@ class Writer:
     @contextlib.contextmanager
     def blocks(self, axes: Sequence[UOp], limit: int, unit: int = 1) -> Iterator[list[Span]]:
         """Loop over the blocks that `block_sizes` chooses. The last piece of an axis may be short."""
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as loops:
             spans = []
             for axis, piece in zip(axes, block_sizes(axes, limit, unit)):
                 span, first, length = self.whole(axis), f"{self.name(axis)}_first", f"{self.name(axis)}_count"
                 if piece < span.most:
-                    stack.enter_context(
+                    loops.enter_context(
                         self.scope(f"for (int {first} = 0; {first} < {span.count}; {first} += {piece})")
                     )
                     if piece == 1 or (span.count.isdigit() and span.most % piece == 0):
@@ -156,15 +154,15 @@ class Writer:
     def each(self, spans: Sequence[Span], vectorise: bool = False) -> Iterator[None]:
         """Loop over a block's positions. With `vectorise`, clang makes vector code of the innermost loop."""
         looping = [span for span in spans if span.count != "1"]
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as loops:
             if fixed := [span for span in spans if span.count == "1"]:
-                stack.enter_context(self.scope())
+                loops.enter_context(self.scope())
                 self.line(f"const int {', '.join(f'{self.name(span.axis)} = {span.first}' for span in fixed)};")
             for span in looping:
                 if vectorise and span is looping[-1]:
                     self.ask_for_vectors(span.count, span.most)
                 name, end = self.name(span.axis), f"{span.first} + {span.count}".removeprefix("0 + ")
-                stack.enter_context(self.scope(f"for (int {name} = {span.first}; {name} < {end}; {name}++)"))
+                loops.enter_context(self.scope(f"for (int {name} = {span.first}; {name} < {end}; {name}++)"))
             yield
 
     def pieces(self, start: str, span: Span, step: int) -> Iterator[str]:
@@ -208,8 +206,8 @@ class Writer:
     def program(self, kind: str) -> UOp:
         """The program, which tinygrad only has to compile. It takes the kernel's own arguments."""
         loops, renderer = self.loops, self.loops.renderer
-        if (needed := 4 * sum(self._arrays.values())) > MOST_SCRATCH_BYTES:
-            raise Unfit(f"its blocks take {needed} bytes of scratch, and the limit is {MOST_SCRATCH_BYTES}")
+        if (needed := 4 * sum(self._arrays.values())) > stack.MOST_SCRATCH_BYTES:
+            raise Unfit(f"its blocks take {needed} bytes of scratch, and the limit is {stack.MOST_SCRATCH_BYTES}")
         name = "_".join([kind, *(str(size(axis)) for axis in loops.axes), "kernel"])
         assert isinstance(renderer, ClangRenderer)
         parameters = [f"{renderer.render_dtype(each.dtype)}* restrict {self.name(each)}" for each in loops.buffers]
@@ -244,10 +242,3 @@ class Writer:
         self.line(f"int {name};")
         self.call(f"find_{name}", result.store(axis.src[0].cast(result.dtype)), f"&{name}")
         return name
-
-
-def _require_stack() -> None:
-    of_threads = threading.stack_size()
-    threading.stack_size(of_threads)  # asking for it resets it
-    if any(0 < each < _LEAST_STACK_BYTES for each in (of_threads, resource.getrlimit(resource.RLIMIT_STACK)[0])):
-        raise Unfit(f"it needs a stack of {_LEAST_STACK_BYTES >> 20} MB")
