@@ -9,8 +9,11 @@ import shutil
 import msgpack
 import pytest
 from tinygrad import Tensor
+from tinygrad.helpers import Target
+from tinygrad.renderer.cstyle import ClangRenderer
 
-from autotune.compiler import codec
+from autotune.compiler import codec, version
+from autotune.compiler.build import build_and_compile, code_hash
 from autotune.cost import rankers
 from autotune.cost.scored_space import ScoredSpace
 from autotune.db import exports, wire
@@ -95,3 +98,15 @@ def test_a_ranker():
 def test_the_same_layer_still_has_the_same_key():
     layer = Tensor.empty(64, 256).linear(Tensor.empty(256, 256).T, Tensor.empty(256))
     assert instance_of(layer).kernel.key == EXPECTED["records"][0]["kernel"]
+
+
+def test_stored_recipes_still_give_the_code_that_was_verified():
+    """One record of each kind, at version 1 of its generator."""
+    export = exports.read(SAMPLES / "recipes" / "version-1")
+    kernels, records = {kernel.key: kernel for kernel in export.kernels}, [item.record for item in export.items]
+    assert {record.recipe.kind for record in records} == {"tiles", "rows", "columns", "split", "hoist", "transpose"}
+    for record in records:
+        renderer = ClangRenderer(Target("CPU", "CLANG", record.target.arch))
+        program = build_and_compile(codec.decode(kernels[record.kernel], "CPU"), record.served, renderer)
+        is_other_tinygrad = not version.same_generator(record.target.tinygrad, version.build())
+        assert code_hash(program) == record.recipe_code or is_other_tinygrad, record.recipe

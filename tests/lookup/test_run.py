@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import venv
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
