@@ -1,8 +1,8 @@
 """What `autotune run` adds to a program's start with a warm store. It first tunes each workload briefly.
 
-The baseline compiles the same tuned kernels from a table that it is handed, with no lookup of any kind. Two whole
-starts differ by more than the cost, so its parts are also timed alone: what `run` adds to a program that only imports
-tinygrad, and the time inside the lookup.
+The baseline compiles the same tuned kernels from a table of opts and recipes' source that it is handed, with no lookup
+of any kind. Two whole starts differ by more than the cost, so its parts are also timed alone: what `run` adds to a
+program that only imports tinygrad, and the time inside the lookup, which writes that source.
 """
 
 from __future__ import annotations
@@ -26,10 +26,14 @@ _PINNED = """
 import dataclasses, pickle, runpy, sys
 from tinygrad.engine import realize
 with open(sys.argv[1], "rb") as file: table, stock = pickle.load(file), realize.lower_and_compile
-def pin(ast):
-    return ast.replace(arg=dataclasses.replace(ast.arg, opts_to_apply=table[ast.key])) if ast.key in table else ast
-realize.lower_and_compile = lambda linear: stock(
-    linear.replace(src=tuple(call.replace(src=(pin(call.src[0]), *call.src[1:])) for call in linear.src)))
+def pin(call):
+    if (built := table.get((ast := call.src[0]).key, ast)) is None or isinstance(built, tuple):
+        built = ast.replace(arg=dataclasses.replace(ast.arg, opts_to_apply=built))
+    if built is not ast and built.op.name == "LINEAR":
+        from autotune.compiler import parts
+        return parts.calls(built, call)
+    return [call.replace(src=(built, *call.src[1:]))]
+realize.lower_and_compile = lambda linear: stock(linear.replace(src=tuple(c for call in linear.src for c in pin(call))))
 sys.argv = sys.argv[2:]
 runpy.run_module(sys.argv[0], run_name="__main__")
 """
@@ -76,6 +80,8 @@ def record(name: str, table: Path) -> None:
     """Under `autotune run`: run the program, keep what the lookup chose, and print the time that it took."""
     from tinygrad.engine import realize
 
+    from autotune.compiler import choices
+
     wrapper: Any = realize.lower_and_compile
     hook, source = wrapper.__self__._hook, wrapper.__self__._source
     seconds = []
@@ -89,9 +95,11 @@ def record(name: str, table: Path) -> None:
         return call
 
     hook._kernels, source.offers, source.report = map(timed, (hook._kernels, source.offers, source.report))
+    choices.build = timed(choices.build)
     sys.argv = list(WORKLOADS[name].module)
     runpy.run_module(sys.argv[0], run_name="__main__")
-    chosen = {each.ast.key: each.choice.ast.arg.opts_to_apply for each in hook.known.values() if each}
+    made = {each.ast.key: each.choice for each in hook.known.values() if each}
+    chosen = {key: each.ast if each.candidate.recipe else each.ast.arg.opts_to_apply for key, each in made.items()}
     table.write_bytes(pickle.dumps(chosen))
     click.echo(sum(seconds))
 

@@ -13,6 +13,8 @@ from tinygrad.engine.realize import get_call_arg_uops
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
+from autotune.compiler.buffer_numbers import far_number
+
 SCRATCH = "scratch"
 _in_use: weakref.WeakValueDictionary[tuple[object, ...], UOp] = weakref.WeakValueDictionary()
 
@@ -45,5 +47,5 @@ def _scratch(device: str | tuple[str, ...], param: UOp) -> UOp:
     size = 1 << (param.max_numel() - 1).bit_length()
     key = device, param.dtype, size, param.arg.slot
     if (buffer := _in_use.get(key)) is None:
-        buffer = _in_use[key] = UOp.new_buffer(device, size, param.dtype)
+        buffer = _in_use[key] = UOp.new_buffer(device, size, param.dtype, far_number())
     return buffer

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import pickle
-import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -19,6 +17,7 @@ from tinygrad.uop import Ops
 from tinygrad.uop.ops import ParamArg, UOp, graph_rewrite
 
 from autotune.compiler import codec, flags, launch, parts
+from autotune.compiler.buffer_numbers import far_number
 from autotune.compiler.build import build_and_compile
 from autotune.compiler.launch import Slot
 from autotune.compiler.opts import from_native
@@ -36,9 +35,6 @@ class _Loader(pickle.Unpickler):
         super().__init__(file)
         self._device = device
         self.moved = False
-        # tinygrad numbers buffers from 0 in each process and takes two with one number for the same, so a new
-        # tensor could land on a loaded weight. Numbers from far away stay right in any process that loads them.
-        self._numbers = itertools.count((1 << 48) + (secrets.randbits(24) << 24))
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
@@ -57,7 +53,7 @@ class _Loader(pickle.Unpickler):
     def _uop(self, op: Ops, dtype: Any, src: Any, arg: Any, *rest: Any) -> UOp:
         if isinstance(arg, ParamArg):
             renumber = op is Ops.BUFFER and arg.addrspace is AddrSpace.GLOBAL
-            arg = replace(arg, device=self.move(arg.device), slot=next(self._numbers) if renumber else arg.slot)
+            arg = replace(arg, device=self.move(arg.device), slot=far_number() if renumber else arg.slot)
         return UOp(op, dtype, src, self.move(arg) if op is Ops.COPY else arg, *rest)
 
 
@@ -143,7 +139,7 @@ def name_of(program: UOp) -> str:
 
 
 def opts_of(program: UOp) -> Opts:
-    return () if program.op is Ops.LINEAR else from_native(program.src[0].arg.applied_opts)
+    return from_native(program.src[0].arg.applied_opts)
 
 
 def float_types(program: UOp) -> set[str]:
@@ -179,5 +175,5 @@ def _without_views(calls: list[UOp]) -> list[UOp]:
         training_set = window.src[0] if window.op is Ops.SHRINK else window
         if training_set.op is not Ops.BUFFER or training_set.dtype.itemsize != 1 or training_set in arguments:
             raise AutotuneError("this JIT passes a slice of a buffer to a kernel, which the new device cannot do")
-        own[view] = UOp.new_buffer(training_set.arg.device, view.max_numel(), view.dtype)
+        own[view] = UOp.new_buffer(training_set.arg.device, view.max_numel(), view.dtype, far_number())
     return [call.replace(src=tuple(own.get(part, part) for part in call.src)) for call in calls]

@@ -59,9 +59,10 @@ class Replayer:
             if (index := indices.get(program)) is not None:
                 if index not in results:
                     timers = (lambda p=each, c=call: self._aside(c, p)[0] for each in (before[program], after[program]))
-                    opts = saved_jit.opts_of(after[program])
+                    recipe = built[index][1]
+                    opts = chosen[index].opts if recipe else saved_jit.opts_of(after[program])
                     before_s, after_s = _interleaved(list(timers))
-                    results[index] = Replayed(before_s, after_s, opts, True if validate else None, built[index][1])
+                    results[index] = Replayed(before_s, after_s, opts, True if validate else None, recipe)
                 if validate and not self._matches_bare(call, after[program]):
                     results[index] = replace(results[index], valid=False)
             jit.run_call(call, after.get(program, program))

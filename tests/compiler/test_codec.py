@@ -9,9 +9,9 @@ from tinygrad import Tensor, UOp, Variable, dtypes
 from tinygrad.uop import Ops
 
 from autotune.compiler import codec
-from autotune.compiler.build import build
+from autotune.compiler.opts import with_opts
 from autotune.errors import FormatError
-from autotune.types import BARE, DEFAULT, Kernel
+from autotune.types import Kernel
 from autotune.workloads.models import ModelSpec
 from autotune.workloads.models.layers import Values
 from tests.support import convolution, instance_of, matmul, symbolic
@@ -73,7 +73,7 @@ def test_every_kernel_of_a_built_in_model_survives(name, count):
 
 def test_the_key_ignores_the_device_and_beam_but_not_the_shape():
     ast = codec.decode(Kernel(samples()[0]), "AMD:3")
-    assert codec.encode(ast).data == codec.encode(build(ast, DEFAULT)).data == samples()[0]
+    assert codec.encode(ast).data == codec.encode(with_opts(ast, None)).data == samples()[0]
     assert instance_of(matmul(rows=33)).kernel.data != samples()[0]
 
 
@@ -138,4 +138,4 @@ def test_a_variable_name_cannot_carry_code():
 def test_custom_and_hand_optimised_kernels_are_left_alone():
     ast = codec.decode(Kernel(samples()[0]), "CPU")
     assert codec.is_tunable(ast)
-    assert not any(map(codec.is_tunable, (build(ast, BARE), ast.replace(tag=1), UOp.sink(*ast.src))))
+    assert not any(map(codec.is_tunable, (with_opts(ast, ()), ast.replace(tag=1), UOp.sink(*ast.src))))

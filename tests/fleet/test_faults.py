@@ -70,7 +70,7 @@ def assert_it_finishes_with_nothing_lost(store, submission, trials, records=()):
     eventually(lambda: state(store, submission) == "done", 90)
     after = all_trials(store)
     assert [each.binary for each in after[: len(trials)]] == [each.binary for each in trials]  # a race corrects ratios
-    assert len(trials) < len(after) == len({trial.opts for trial in after})
+    assert len(trials) < len(after) == len({trial.candidate for trial in after})
     assert all(trial.outcome is Outcome.TIMED for trial in after)
     [record] = store.all_records()
     assert all(record == old or record.created > old.created for old in records)
@@ -275,7 +275,7 @@ def test_twenty_producers_of_one_model_have_it_tuned_once(store, cli):
     assert {report.state for report in asyncio.run(all_at_once())} == {"done"}
     series, trials = scrape(port), all_trials(store)
     assert len(list(store.all_records())) == 1
-    assert series['autotune_trials_total{outcome="timed"}'] + 1 == len(trials) == len({t.opts for t in trials})
+    assert series['autotune_trials_total{outcome="timed"}'] + 1 == len(trials) == len({t.candidate for t in trials})
     assert series["autotune_busy_seconds_total"] < 20 * 2 / 3
 
 

@@ -75,14 +75,14 @@ def test_a_slow_planner_leaves_the_lock_that_another_has_taken_since(store, monk
     assert store.redis.get(lock) == b"another"
 
 
-def settled(store, names, budget_s, searched_s=None):
+def settled(store, names, budget_s, searched_s=None, opts_only=False):
     """Which kernels a new submission finds settled. With `searched_s`, it then spends its budget like that."""
     submissions, workload = Submissions(store), Workload(names, tuple(Entry(name, 1, "", "") for name in names), ())
-    submission = submissions.get(enqueue(store, workload, None, Terms(Search(), budget_s)))
+    submission = submissions.get(enqueue(store, workload, None, Terms(Search(opts_only=opts_only), budget_s)))
     found = "".join(each.entry.kernel for each in kernel_states.read(store, submission, HARDWARE) if each.settled)
     for name, seconds in zip(names, searched_s or ()):
         default = Record(name, HARDWARE, Verdict.UNSEARCHED, (), 1.0, 1.0)
-        progress = Progress(store.now(), default, trials=int(seconds > 0), searched_s={"guided": seconds})
+        progress = Progress(store.now(), default, trials=int(seconds > 0), searched_s={Search().key: seconds})
         store.redis.set(keys.progress(default.pair), wire.pack(progress))
     if searched_s:
         submissions.open_for(HARDWARE)
@@ -107,7 +107,8 @@ def test_the_last_release_s_mark_on_a_kernel_that_got_no_trial_does_not_count(st
     for name, verdict in (("a", Verdict.DEFAULT), ("b", Verdict.UNSEARCHED)):
         store.replace_record(Record(name, HARDWARE, verdict, (), 1.0, 1.0), b"")
         store.redis.hset(keys.settled(Pair(name, HARDWARE.key)), "guided", 10)
-    assert settled(store, "ab", 10) == "a"
+    assert settled(store, "ab", 10, opts_only=True) == "a"
+    assert settled(store, "ab", 10) == ""  # that release tried no recipes
 
 
 def test_trials_and_ended_submissions_expire_and_records_do_not(store):

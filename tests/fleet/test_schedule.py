@@ -25,7 +25,7 @@ def test_every_default_is_timed_first():
 
 
 def test_the_kernel_with_the_most_to_gain_goes_first_and_a_minor_one_never():
-    spent = kernel(0, 0.5, promise={"guided": 0.001})
+    spent = kernel(0, 0.5, promise={Search().key: 0.001})
     assert [index for index, _ in plan(spent, kernel(1, 0.1), kernel(2, 0.02, calls=12), kernel(3, 0.001))] == [2, 1, 0]
 
 
@@ -54,7 +54,7 @@ def test_a_kernel_at_the_device_s_floor_gets_no_budget_however_often_it_runs():
 
 
 def test_leased_settled_failed_and_exhausted_kernels_get_no_slice():
-    others = [{"leased": True}, {"settled": True}, {"failure": "too large"}, {"promise": {"guided": 0.0}}]
+    others = [{"leased": True}, {"settled": True}, {"failure": "too large"}, {"promise": {Search().key: 0.0}}]
     assert plan(*(kernel(index, 1.0, **state) for index, state in enumerate(others))) == []
 
 
@@ -68,6 +68,6 @@ def test_a_budget_that_the_defaults_used_up_still_buys_a_try():
 
 
 def test_only_a_chosen_budget_is_spent_after_the_gains_have_dried_up():
-    dry = kernel(0, 1.0, promise={"guided": 1e-5})
+    dry = kernel(0, 1.0, promise={Search().key: 1e-5})
     assert plan(dry, spent_s=20) == [(0, Phase.SEARCH)]
     assert plan(dry, spent_s=20, submission=replace(SUBMISSION, patient=False)) == []

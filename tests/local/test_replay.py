@@ -6,8 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from autotune.compiler.devices import DeviceName
 from autotune.db import wire
-from autotune.types import Kernel, Opt, Record, Sighting, Verdict
+from autotune.measure.measurer import Measurer
+from autotune.types import Kernel, Opt, Part, Recipe, Record, Sighting, Verdict
 from tests.support import Commands, program
 
 
@@ -49,6 +51,18 @@ def test_it_tunes_validates_runs_and_saves_a_jit_that_keeps_its_state(cli, saved
 def test_it_moves_a_jit_from_cpu_to_cl(cli, saved, tmp_path):
     result = cli.json("replay", saved, "--device", "CL", "--budget", "0.2s", "--validate", "-o", "moved.pkl")
     assert result["target"].startswith("CL")
+    assert is_right_in_a_fresh_process(tmp_path / "moved.pkl", "CL")
+
+
+def test_buffers_that_replay_adds_are_never_taken_for_the_loading_program_s_own(cli, saved, tmp_path, store, home):
+    """The scratch, the intermediate results and that program's inputs all have the same size."""
+    with Measurer(DeviceName.parse("CL")) as measurer:
+        target = measurer.open().target
+    for origin in (wire.unpack(Sighting, path.read_bytes()) for path in (home / "programs").iterdir()):
+        recipe = Recipe("transpose", 1, (1,), (Part(), Part())) if origin.label == "matmul" else None
+        store.replace_record(Record(Kernel(origin.data).key, target, Verdict.TUNED, (), 2, 1, recipe=recipe), b"")
+    result = cli.json("replay", saved, "--device", "CL", "-o", "moved.pkl")
+    assert [row["kind"] for row in result["kernels"]] == ["opts", "transpose", "transpose"]
     assert is_right_in_a_fresh_process(tmp_path / "moved.pkl", "CL")
 
 

@@ -122,7 +122,7 @@ def test_an_export_serves_with_no_redis_and_carries_the_search_elsewhere(cli, tm
 def test_stock_beam_searches_nothing_after_the_tinygrad_cache_is_filled(cli, tmp_path, device):
     env = {"DEV": device, "CACHEDB": str(tmp_path / "cache.db")}
     for name in ("layer.py", "growing.py"):
-        cli("tune", "--budget", "0.3s", "--", *program(name), env=env)
+        cli("tune", "--budget", "0.3s", "--opts-only", "--", *program(name), env=env)
     assert cli.json("store export", "--tinygrad-cache", env=env) == [{"file": env["CACHEDB"], "records": 3}]
     stock = os.environ | env | {"BEAM": "2", "BEAM_DEBUG": "1"}
     printed = [

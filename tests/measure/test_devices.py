@@ -71,13 +71,14 @@ def test_two_workers_never_hold_one_device_at_once():
     assert overlaps == [False] * 60
 
 
-def test_a_sharded_model_is_tuned_on_one_card_and_hits_on_all(cli):
+@pytest.mark.parametrize("flags", [(), ("--opts-only",)])
+def test_a_sharded_model_is_tuned_on_one_card_and_hits_on_all(cli, flags):
     app = program("sharded.py")
-    [target] = cli.json("tune", "--budget", "2s", "--", *app)["targets"]
+    [target] = cli.json("tune", "--budget", "2s", *flags, "--", *app)["targets"]
     [heavy] = [kernel for kernel in target["kernels"] if kernel["label"] == "matmul"]
     result = cli.run(*app)
     assert (heavy["state"], result.stats["misses"]) == ("tuned", 0)
-    assert json.loads(result.stdout) == [heavy["opts"]]
+    assert json.loads(result.stdout) == [["r", *heavy["opts"]] if flags else ["tiles"]]
 
 
 def test_an_emulator_s_timings_stay_under_a_target_of_their_own(cli):

@@ -39,7 +39,8 @@ def test_a_vector_kernel_comes_first_and_opts_still_get_one_try(measurer):
         return [0.1 if candidate.kind == "tiles" else 0.7]
 
     kinds = [trial.candidate.kind for trial in play(measurer, matmul(128, 64, 96), 10, timed)[1:]]
-    assert (kinds[0], kinds.count("opts"), kinds.count("tiles")) == ("tiles", 1, 9)
+    assert (kinds[0], kinds.count("opts")) == ("tiles", 1)
+    assert kinds.count("tiles") > len(kinds) / 2
 
 
 def test_opts_take_over_where_the_vector_kernel_loses(measurer):

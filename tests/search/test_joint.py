@@ -19,7 +19,8 @@ def single_moves(problem):
 def search_of(measurer, rows, strategy=single_moves):
     instance = instance_of(matmul(rows, 8, 12))
     structure, default, _ = measurer.baseline(instance)
-    return KernelSearch(measurer, instance, History(ScoredSpace(structure), [default], 1.0), Method(Search(), strategy))
+    method = Method(Search(opts_only=True), strategy)
+    return KernelSearch(measurer, instance, History(ScoredSpace(structure), [default], 1.0), method)
 
 
 def test_every_heavy_kernel_gets_a_trial_early_and_one_at_the_floor_gets_none(measurer):
