@@ -1,6 +1,7 @@
 """Records with recipes, in the programs that use them."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -61,6 +62,14 @@ def test_replay_gives_a_saved_jit_its_recipe_and_plain_tinygrad_runs_it(hold, cl
     assert (row["kind"], row["recipe"], row["valid"]) == ("split", str(SPLIT), True)
     loaded = subprocess.check_output(program("gated.py", 20, "load", tmp_path / "new.pkl"))
     assert json.loads(loaded) == ["r", "tiles"]
+
+
+def test_stock_beam_gets_the_opts_of_a_record_with_a_recipe(hold, cli, tmp_path):
+    hold(TILES)
+    env = {"CACHEDB": str(tmp_path / "cache.db")}
+    assert "only the opts of 1 records" in cli("store", "export", "--tinygrad-cache", env=env).stderr
+    stock = os.environ | env | {"BEAM": "2", "BEAM_DEBUG": "1"}
+    assert subprocess.check_output(program("gated.py", 20), env=stock) == b'["r"]\n'
 
 
 def test_the_parts_in_a_saved_jit_can_be_replayed(hold, cli):
