@@ -1,7 +1,8 @@
 """What each part of the guided search buys, on random layers that the ranker was not fitted on.
 
 Each arm gets the same seconds on each kernel. A trial is measured once, and every arm that asks for it is
-charged what it cost, so they are compared on the same timings.
+charged what it cost, so they are compared on the same timings. Trials are timed beside the default, so that no arm
+inherits the error of another's leader. At the end the arms' picks are timed again, side by side.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import itertools
 import math
 import statistics
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import click
@@ -29,6 +31,7 @@ from bench import variations
 from bench.layers import instances
 
 HELD_OUT_SEED = 1000
+_ROUNDS = 3
 
 
 @dataclass
@@ -56,12 +59,18 @@ class Trials:
             trials = [trial for trial, _ in self._known.values()]
             self._measurer.program(self._instance, candidate)
             start = time.perf_counter()
-            trial = self._measurer.trial(self._instance, candidate, trials, leader(trials), self.default_s)
+            trial = self._measurer.trial(self._instance, candidate, trials, self.default, self.default_s)
             self._known[candidate] = trial, time.perf_counter() - start
         return self._known[candidate]
 
+    def speedups(self, picks: Sequence[Candidate]) -> list[float]:
+        programs = [self._measurer.program(self._instance, each) for each in (self.default.candidate, *picks)]
+        rounds = [self._measurer.time_together(self._instance, programs) for _ in range(_ROUNDS)]
+        default, *picked = (program.binary for program in programs)
+        return [statistics.median(times[default] / times[binary] for times in rounds) for binary in picked]
 
-def play(arm: Arm, kernel: Trials, seconds: float) -> None:
+
+def play(arm: Arm, kernel: Trials, seconds: float) -> Candidate:
     scored = ScoredSpace(kernel.structure, None if arm.learned else rankers.rules_alone(1.0))
     history = History(scored, (kernel.default,), kernel.default_s)
     relatives = history.nearest(arm.seen) if arm.transfers else ()
@@ -71,7 +80,7 @@ def play(arm: Arm, kernel: Trials, seconds: float) -> None:
             break
         history = replace(history, trials=(*history.trials, trial))
     arm.seen.append(history)
-    arm.speedups.append(1 / leader(history.trials).ratio)
+    return leader(history.trials).candidate
 
 
 @click.command(help=__doc__)
@@ -91,10 +100,11 @@ def main(kernels: int, seconds: float) -> None:
     ]
     with Measurer(DeviceName.parse("CPU")) as measurer:
         measurer.open()
-        for _, instance in itertools.islice(instances(HELD_OUT_SEED), kernels):
+        for name, instance in itertools.islice(instances(HELD_OUT_SEED), kernels):
             kernel = Trials(measurer, instance)
-            for arm in arms:
-                play(arm, kernel, seconds)
+            for arm, speedup in zip(arms, kernel.speedups([play(arm, kernel, seconds) for arm in arms])):
+                arm.speedups.append(speedup)
+            click.echo(f"{name:32}{' '.join(f'{arm.speedups[-1]:5.2f}' for arm in arms)}", err=True)
     for arm in arms:
         gaps = [ours / full for ours, full in zip(arm.speedups, arms[0].speedups)]
         record = f"better on {sum(gap > 1.03 for gap in gaps)}, worse on {sum(gap < 0.97 for gap in gaps)}"

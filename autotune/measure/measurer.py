@@ -27,6 +27,7 @@ from autotune.types import BARE, DEFAULT, Candidate, KernelStructure, Outcome, T
 T = TypeVar("T")
 _FRESH_S = 2.0  # how long a reference's time may stand in for timing it again
 _SHORT_S, _LONG_S, _TIMING_S, _MOST_ROUNDS = 1e-3, 0.02, 0.12, 5
+_FEELS_COLD_S = 5e-3  # a shorter kernel's first two runs after a pause take up to twice as long
 _AGREEMENT = 0.02  # rounds whose ratios are this close need no more
 _LAUNCH_IN_A_MODEL_S = 1e-6  # what the smallest kernel adds to a graph of kernels
 _FLOOR_MARGIN = 1.25  # a kernel within this of the smallest one's time waits on memory, whatever its opts
@@ -284,7 +285,10 @@ class Measurer:
                 return first / seconds
         ours, theirs = [first] if first and first > _LONG_S else [], list[float]()
         for rounds in range(1, _MOST_ROUNDS + 1):
-            times = self.sandbox.times(instance, [leader, program] if len(ours) < rounds else [leader], limit_s)
+            # The leader runs first, so cold caches would make a new leader of each of its equals.
+            warm_up = [leader] * (2 if rounds == 1 else 1) if leader_s < _FEELS_COLD_S else []
+            timed = [leader, program] if len(ours) < rounds else [leader]
+            times = self.sandbox.times(instance, [*warm_up, *timed], limit_s)[len(warm_up) :]
             theirs, ours = theirs + times[:1], ours + times[1:]
             gaps = [math.log(a / b) for a, b in zip(ours, theirs)]
             gap, agree = statistics.median(gaps), max(gaps) - min(gaps) < _AGREEMENT

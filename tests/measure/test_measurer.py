@@ -1,6 +1,7 @@
 """Real kernels on the real device, some of them sabotaged in their C source."""
 
 import contextlib
+import itertools
 import os
 from dataclasses import replace
 
@@ -231,3 +232,11 @@ def test_on_a_card_the_clock_s_own_time_is_taken_off_and_the_smallest_kernel_is_
     assert measurer.floor_s() == pytest.approx(2.25e-6)
     readings[:] = 5e-6, 6e-6, 104e-6
     assert measurer.sandbox.times(None, [], 1.0) == pytest.approx([1e-6, 2e-6, 100e-6])
+
+
+def test_cold_caches_do_not_make_a_candidate_look_faster_than_its_equal(measurer, monkeypatch):
+    instance = instance_of(matmul())
+    _, default, _ = measurer.baseline(instance)
+    clock = itertools.chain([1.2e-3, 0.7e-3], itertools.repeat(0.6e-3))
+    monkeypatch.setattr(measurer.sandbox, "times", lambda _, programs, *__: [next(clock) for _ in programs])
+    assert measurer.trial(instance, TILE, [default], default, 0.6e-3).ratio == 1
