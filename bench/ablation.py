@@ -92,9 +92,7 @@ def main(kernels: int, seconds: float) -> None:
         Arm("without the ranker or the policy", variations.without_policy, learned=False),
         Arm("without the policy's pick", variations.without_policy),
         Arm("without transfer", transfers=False),
-        Arm("by gain, not gain per second", variations.by_gain_alone),
         Arm("without local descent", variations.without_descent),
-        Arm("without respelling the winner", variations.without_respelling),
         Arm("with one lowering process", lowering_processes=1),
         *(Arm(name, search.load(name)) for name in ("mcts", "beam", "random")),
     ]

@@ -43,7 +43,7 @@ TILES = ((4, 4), (4, 8), (8, 4), (2, 16))  # along the largest other output axis
 def ranker_alone(problem: Problem) -> Iterator[Proposal]:
     """guided's candidates in the order of the shipped ranker's predictions, which no trial corrects."""
     fresh = Problem(replace(problem.history, trials=problem.history.trials[:1]), problem.search)
-    variants = [proposal.variant for proposal in variations.by_gain_alone(fresh)]
+    variants = [proposal.variant for proposal in guided.propose(fresh)]
     guesses = problem.history.scored.describe(variants)[0][:, 0]
     tried = {tiles.tile_of(problem.space.variant(trial.candidate) or ()) for trial in problem.history.trials}
     ranked = (variants[at] for at in np.argsort(guesses, kind="stable"))

@@ -18,26 +18,9 @@ class _WithoutDescent(Ranking):
         pass
 
 
-class _WithoutRespelling(Ranking):
-    def vary_the_winner(self) -> None:
-        pass
-
-
-class _ByGainAlone(Ranking):
-    overhead_s = 1e6
-
-
 def without_policy(problem: Problem) -> Iterator[Proposal]:
     return _WithoutPolicy(problem).proposals()
 
 
 def without_descent(problem: Problem) -> Iterator[Proposal]:
     return _WithoutDescent(problem).proposals()
-
-
-def without_respelling(problem: Problem) -> Iterator[Proposal]:
-    return _WithoutRespelling(problem).proposals()
-
-
-def by_gain_alone(problem: Problem) -> Iterator[Proposal]:
-    return _ByGainAlone(problem).proposals()

@@ -54,6 +54,11 @@ class History:
         pairs = ((trial.ratio, self.scored.space.variant(trial.candidate)) for trial in timed)
         return sorted((ratio, variant) for ratio, variant in pairs if variant is not None)
 
+    @functools.cached_property
+    def failed(self) -> list[Variant]:
+        variants = (self.scored.space.variant(t.candidate) for t in self.latest() if t.outcome is not Outcome.TIMED)
+        return [variant for variant in variants if variant is not None]
+
     def compile_scale(self) -> float:
         """By what factor its candidates have taken longer to compile than predicted."""
         variants = ((self.scored.space.variant(trial.candidate), trial.compile_s) for trial in self.trials)

@@ -66,6 +66,18 @@ class CostModel:
         return _MACHINE**2 + same * self._kernel**2 + (_SHARED**2 + same * _LOCAL**2) * near * self._slack**2
 
 
+def chance_of_running(history: History, variants: Sequence[Variant]) -> np.ndarray:
+    """It falls quickly with the failures near each variant, since they come in groups: tiles too large, for one."""
+    if not history.failed:
+        return np.ones(len(variants))
+    places = history.scored.describe(variants)[1]
+    ran, failed = (
+        nearness(places, history.scored.describe(each)[1]).sum(1)
+        for each in ([variant for _, variant in history.timed], history.failed)
+    )
+    return (1 + ran) / (1 + ran + failed**2)
+
+
 def nearness(points: np.ndarray, others: np.ndarray) -> np.ndarray:
     """For each pair of positions, from 1 for equal ones down to 0: the Matern 3/2 kernel."""
     squares = (points**2).sum(1)[:, None] + (others**2).sum(1) - 2 * points @ others.T

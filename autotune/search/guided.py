@@ -1,7 +1,7 @@
 """The default strategy: lowering is most of a trial's cost, so choose before compiling.
 
 Candidates come from seed tiles, from similar kernels' winners, from the policy, and from local descent on the cost
-model's predictions. They are tried in order of expected gain per second.
+model's predictions. They are tried in order of expected gain.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from autotune.cost.model import CostModel, nearness
+from autotune.cost.model import CostModel, chance_of_running, nearness
 from autotune.search import probes, rl
 from autotune.search.problem import Problem, Proposal
 from autotune.search.trials import leader
@@ -20,7 +20,6 @@ from autotune.space import card_seeds, tiles, transfer
 from autotune.space.moves import Variant
 
 _BEST_TRIALS = 3  # of this kernel and of each relative, as starting points
-_THREAD_MATTERS, _ORDER_MATTERS = 0.3, 0.02  # shares of the predicted gain: most give the same speed or code
 _SECOND_OPINION = 0.04  # the policy and the ranker make different mistakes, so both get a try
 _SURPRISE = 3e-4  # compilers are erratic, so the leader's neighbours always keep this much promise
 _LEAP = 0.5  # a predicted gain, in log time, after which the rest of a batch is ranked afresh
@@ -34,9 +33,6 @@ def propose(problem: Problem) -> Iterator[Proposal]:
 
 class Ranking:
     """Scores the candidates once. Any number can then be taken, each unlike those before it."""
-
-    # A cheap candidate that is soon replaced still has to be timed and promoted, and the better one lowered after all.
-    overhead_s = 1.0
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.history, self.space = problem, problem.history, problem.space
@@ -61,9 +57,8 @@ class Ranking:
         for_cards = card_seeds.seeds(self.space) if self.space.structure.has_local else []
         self.score([*tiles.seeds(self.space), *for_cards, *(variant for _, variant in carried)])
         self.descend()
-        self.vary_the_winner()
         self.ask_the_policy()
-        ranked = sorted(filter(self.problem.is_new, self.gains), key=self.worth, reverse=True)
+        ranked = sorted(filter(self.problem.is_new, self.gains), key=self.gains.__getitem__, reverse=True)
         # A measured winner of the same layer beats any prediction.
         twin = next(
             (variant for other, variant in carried if transfer.is_twin(other.scored.features, self.scored.features)),
@@ -88,17 +83,14 @@ class Ranking:
         if new := [variant for variant in dict.fromkeys(variants) if variant not in self.gains]:
             mean, deviation = self.model.predict(new)
             runs_s = 4 * self.history.default_s * self._best_ratio * np.exp(np.clip(mean - self._best, 0, 3))
-            self.gains.update(zip(new, expected_saving(mean - self._best, deviation).tolist()))
+            gains = expected_saving(mean - self._best, deviation) * chance_of_running(self.history, new)
+            self.gains.update(zip(new, gains.tolist()))
             for variant, run_s in zip(new, runs_s.tolist()):
                 self.costs[variant] = self._compile_scale * self.scored.compile_seconds(variant) + run_s
 
     def rate(self, variant: Variant) -> float:
-        """A variant's expected gain per second of compiling and timing."""
+        """A variant's expected gain per second of compiling and timing. Kernels compete for the budget by this."""
         return self.gains[variant] / self.costs[variant]
-
-    def worth(self, variant: Variant) -> float:
-        """Its expected gain per second, counting the overhead of a trial too. Variants are ranked by this."""
-        return self.gains[variant] / (self.costs[variant] + self.overhead_s)
 
     def descend(self) -> None:
         """Score the neighbours of the best variants, a few times over.
@@ -110,7 +102,7 @@ class Ranking:
         frontier = [variant for _, variant in self.timed[:_BEST_TRIALS]]
         expanded: set[Variant] = set()
         for _ in range(rounds):
-            frontier += sorted(self.gains.keys() - expanded, key=lambda variant: (-self.worth(variant), variant))[
+            frontier += sorted(self.gains.keys() - expanded, key=lambda variant: (-self.gains[variant], variant))[
                 :width
             ]
             self.score([near for variant in frontier for near in tiles.neighbours(self.space, variant)])
@@ -118,16 +110,6 @@ class Ranking:
             frontier = []
         for variant in tiles.neighbours(self.space, self.timed[0][1]) if self.timed else ():
             self.gains[variant] += _SURPRISE
-
-    def vary_the_winner(self) -> None:
-        """Score other spellings of the leader's tile. They rarely differ in speed, so their gains are scaled down."""
-        if not self.timed:
-            return
-        for variations, worth in ((tiles.threadings, _THREAD_MATTERS), (tiles.reorderings, _ORDER_MATTERS)):
-            self.score(similar := variations(self.space, self.timed[0][1]))
-            self.gains.update((variant, worth * self.gains[variant]) for variant in similar)
-        # Any other spelling of a tile that was tried is worth as little as another order.
-        self.gains.update((tile, _ORDER_MATTERS * self.gains[tile]) for tile in self.tried if tile in self.gains)
 
     def ask_the_policy(self) -> None:
         """Score the policy's pick, with a bonus."""
@@ -140,13 +122,13 @@ class Ranking:
     def _spread_out(self, ranked: Sequence[Variant]) -> Iterator[tuple[Variant, float]]:
         """Each variant, with the share of its gain that is left once those before it have been tried."""
         shortlist = ranked[:_SHORTLIST]
-        positions, worth = self.scored.describe(shortlist)[1], np.array([self.worth(variant) for variant in shortlist])
+        positions, gains = self.scored.describe(shortlist)[1], np.array([self.gains[variant] for variant in shortlist])
         shares, taken, at = np.ones(len(shortlist)), np.zeros(len(shortlist), bool), 0
         for _ in shortlist:
             yield shortlist[at], float(shares[at])
             taken[at] = True
             shares *= _LATER_IN_BATCH * (1 - 0.9 * nearness(positions, positions[at : at + 1])[:, 0] ** 2)
-            at = int(np.where(taken, -1, worth * shares).argmax())
+            at = int(np.where(taken, -1, gains * shares).argmax())
         yield from ((variant, float(shares.min())) for variant in ranked[_SHORTLIST:])
 
 

@@ -70,18 +70,6 @@ def _changes(space: Space, variant: Variant) -> Iterator[Variant]:
             yield (*before, move._replace(op="GROUP" if move.op == "GROUPTOP" else "GROUPTOP"), *after)
 
 
-def threadings(space: Space, variant: Variant) -> list[Variant]:
-    """The same tile with another outermost loop. That changes what stays in the cache, and usually little else."""
-    bare = tuple(move for move in variant if move.op != "THREAD")
-    return [bare, *((*bare, move) for move in space.moves(bare) if move.op == "THREAD")] if space.nest(bare) else []
-
-
-def reorderings(space: Space, variant: Variant) -> list[Variant]:
-    """The same tile with its upcasts in another order. That is nearly always the same code, and now and then not."""
-    swapped = ((*variant[:at], variant[at + 1], variant[at], *variant[at + 2 :]) for at in range(len(variant) - 1))
-    return [other for other in swapped if space.nest(other) not in (None, space.nest(variant))]
-
-
 @functools.lru_cache(maxsize=1 << 15)
 def tile_of(variant: Variant) -> Variant:
     """One spelling for each tile: no THREAD, an axis's splits joined, and a fixed order where that changes nothing."""
