@@ -17,6 +17,7 @@ _FIRST, _LATER = 2.0, 0.3  # what a first try that is sure to win promises: befo
 _LIKELY = 0.5  # the chance from which opts wait for a first try
 _NEIGHBOUR, _AFTER_ONE_IN_VAIN = 0.02, 0.6  # first tries are seldom more than a few percent from the best
 _BEYOND_NOISE, _REAL_GAIN = 0.9, 0.97
+_CLEAR_LEAD = 0.8  # over a vector kernel. The best of many timings of each part is too hopeful
 _FALLBACK = 0.02  # one try of plain opts is worth this even if a recipe wins, since the record holds those too
 _FAIR_ROUNDS = 3  # a rewrite's parts get this many, before it counts against them that it is slower
 _FALLING = 3  # promise falls with this power of how far a line of search is behind the best
@@ -31,6 +32,8 @@ class RecipeSearch:
         self._opts_ratio = leader(problem.history.trials).ratio
         of_recipes = min((t.ratio for t in self._trials if t.outcome is Outcome.TIMED), default=1.0)
         self._best = min(self._opts_ratio, of_recipes)
+        whole = (t for t in self._trials if t.outcome is Outcome.TIMED and t.recipe and not t.recipe.parts)
+        self._vector_ratio = min([1.0, *(trial.ratio for trial in whole)])
 
     def offers(self) -> list[Offer]:
         """Best first."""
@@ -54,9 +57,8 @@ class RecipeSearch:
 
     def _room_for(self, seed: Seed) -> float:
         """A rewrite has little left to gain once a vector kernel has won, which does the same within itself."""
-        won = (t.ratio for t in self._trials if t.outcome is Outcome.TIMED and t.recipe and not t.recipe.parts)
         is_coming = any(not each.parts for each in self._problem.pending_recipes)
-        return min(0.01 if is_coming else 1.0, min(won, default=1.0) ** 2) if seed.parts else 1.0
+        return min(0.01 if is_coming else 1.0, self._vector_ratio**_FALLING) if seed.parts else 1.0
 
     def _neighbours(self, seed: Seed) -> Iterator[tuple[Recipe, float]]:
         """The best recipe of this kind, with one number at its next value."""
@@ -90,5 +92,7 @@ class RecipeSearch:
             yield leaders, 1 - ratio / self._best
         recipe, promise = search.next_try(self._best_offer)
         promise *= min(1.0, self._best / ratio) ** _FALLING
+        if self._vector_ratio < self._opts_ratio and ratio > _CLEAR_LEAD * self._vector_ratio:
+            promise *= self._room_for(seed) * _AFTER_ONE_IN_VAIN**search.rounds
         fair = seed.chance * _LATER * self._room_for(seed) if search.rounds <= _FAIR_ROUNDS else 0.0
         yield recipe, max(fair, promise)

@@ -43,6 +43,16 @@ def test_a_vector_kernel_comes_first_and_opts_still_get_one_try(measurer):
     assert kinds.count("tiles") > len(kinds) / 2
 
 
+def test_a_rewrite_that_only_draws_level_with_a_vector_kernel_is_soon_given_up(measurer):
+    def timed(candidate):
+        if candidate.kind == "transpose":
+            return [0.01, 0.3 if candidate.recipe.parts[1].recipe else 1.0]
+        return [0.3 if candidate.kind == "tiles" else 0.7]
+
+    kinds = [trial.candidate.kind for trial in play(measurer, matmul(128, 64, 96), 25, timed)[1:]]
+    assert 0 < kinds.count("transpose") < 10
+
+
 def test_opts_take_over_where_the_vector_kernel_loses(measurer):
     trials = play(measurer, Tensor.empty(64, 256).sum(1), 6, lambda candidate: [3.0 if candidate.recipe else 0.9])
     assert [trial.candidate.kind for trial in trials[1:]].count("opts") >= 4
