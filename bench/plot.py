@@ -18,9 +18,9 @@ _LEVELS = {"untuned": ("untuned", "grey"), "pytorch": ("PyTorch", "tab:green")}
 
 
 def draw(document: dict[str, Any], path: Path) -> None:
-    figure = Figure(figsize=(max(7, 3.3 * len(document)), 3.7), layout="constrained")
+    figure = Figure(figsize=(max(7, 3.3 * len(document)), 4.0), layout="constrained")
     for axes, (title, workload) in zip(figure.subplots(1, len(document), squeeze=False)[0], document.items()):
-        untuned, stock = (runs := workload["runs"])[:2]
+        stock = (runs := workload["runs"])[1]
         stock_ms = stock["model_s"] * 1e3
         for kinds, label, style, colour in _SERIES:
             points = [(run["wall_s"], run["ratio"] * stock_ms) for run in runs if run["kind"] in kinds]
@@ -30,8 +30,8 @@ def draw(document: dict[str, Any], path: Path) -> None:
             axes.axhline(run["ratio"] * stock_ms, color=colour, linestyle="--", label=label)
         axes.set(title=title, xlabel="tuning time, launch to exit (s)", ylabel="model time (ms)")
         axes.title.set_fontsize(10)
-        axes.set(xscale="log", ylim=(0, 1.1 * untuned["ratio"] * stock_ms))
+        axes.set(xscale="log", ylim=(0, 1.1 * max(run["ratio"] for run in runs) * stock_ms))
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter=FormatStrFormatter("%g"))
         axes.xaxis.set_minor_formatter(NullFormatter())
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=110)
