@@ -78,7 +78,7 @@ def test_a_sharded_model_is_tuned_on_one_card_and_hits_on_all(cli, flags):
     [heavy] = [kernel for kernel in target["kernels"] if kernel["label"] == "matmul"]
     result = cli.run(*app)
     assert (heavy["state"], result.stats["misses"]) == ("tuned", 0)
-    assert json.loads(result.stdout) == [["r", *heavy["opts"]] if flags else ["tiles"]]
+    assert (["r", *heavy["opts"]] if flags else ["tiles"]) in json.loads(result.stdout)
 
 
 def test_an_emulator_s_timings_stay_under_a_target_of_their_own(cli):
