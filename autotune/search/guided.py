@@ -38,7 +38,6 @@ class Ranking:
         self.problem, self.history, self.space = problem, problem.history, problem.space
         self.scored, self.timed = self.history.scored, self.history.timed
         self.pending = [variant for variant in map(self.space.variant, problem.pending) if variant is not None]
-        self.tried = {tiles.tile_of(variant) for variant in (*self.pending, *(variant for _, variant in self.timed))}
         self.model = CostModel(self.history, problem.relatives, self.pending)
         self._best_ratio = leader(self.history.trials).ratio
         self._leader = self._best = self.history.log_time(self._best_ratio)
@@ -46,7 +45,7 @@ class Ranking:
             self._best = min(self._best, float(self.model.predict(self.pending)[0].min()))
         self._compile_scale = self.history.compile_scale()
         self.gains: dict[Variant, float] = {}
-        self.costs: dict[Variant, float] = {}
+        self._timing_s: dict[Variant, float] = {}
 
     def proposals(self) -> Iterator[Proposal]:
         carried = [
@@ -69,7 +68,7 @@ class Ranking:
         trust = (1 + self.history.trials_without_gain() / 4) ** -2 * math.exp(self._best - self._leader)
         if first is not None:
             ranked.insert(0, ranked.pop(ranked.index(first)))
-            self.gains[first] = max(map(self.rate, ranked)) * self.costs[first]
+            self.gains[first] = max(map(self.rate, ranked)) * self.cost(first)
         for at, (variant, share) in enumerate(self._spread_out(ranked)):
             yield Proposal(variant, trust * share * self.rate(variant))
             if not at and self.model.predict([variant])[0][0] < self._best - _LEAP:
@@ -85,12 +84,15 @@ class Ranking:
             runs_s = 4 * self.history.default_s * self._best_ratio * np.exp(np.clip(mean - self._best, 0, 3))
             gains = expected_saving(mean - self._best, deviation) * chance_of_running(self.history, new)
             self.gains.update(zip(new, gains.tolist()))
-            for variant, run_s in zip(new, runs_s.tolist()):
-                self.costs[variant] = self._compile_scale * self.scored.compile_seconds(variant) + run_s
+            self._timing_s.update(zip(new, runs_s.tolist()))
+
+    def cost(self, variant: Variant) -> float:
+        """The seconds that compiling and timing a scored variant should take."""
+        return self._compile_scale * self.scored.compile_seconds(variant) + self._timing_s[variant]
 
     def rate(self, variant: Variant) -> float:
         """A variant's expected gain per second of compiling and timing. Kernels compete for the budget by this."""
-        return self.gains[variant] / self.costs[variant]
+        return self.gains[variant] / self.cost(variant)
 
     def descend(self) -> None:
         """Score the neighbours of the best variants, a few times over.
@@ -115,7 +117,8 @@ class Ranking:
         """Score the policy's pick, with a bonus."""
         if self.problem.policy or not self.space.structure.has_local:  # the shipped one knows only CPUs
             pick = rl.first_tile(self.space, self.problem.policy)
-            if pick not in self.tried and self.problem.is_new(pick):
+            tried = (*self.pending, *(variant for _, variant in self.timed))
+            if pick not in map(tiles.tile_of, tried) and self.problem.is_new(pick):
                 self.score([pick])
                 self.gains[pick] += _SECOND_OPINION
 
