@@ -78,7 +78,11 @@ def test_a_sharded_model_is_tuned_on_one_card_and_hits_on_all(cli, flags):
     [heavy] = [kernel for kernel in target["kernels"] if kernel["label"] == "matmul"]
     result = cli.run(*app)
     assert (heavy["state"], result.stats["misses"]) == ("tuned", 0)
-    assert (["r", *heavy["opts"]] if flags else ["tiles"]) in json.loads(result.stdout)
+    compiled = json.loads(result.stdout)
+    if flags:
+        assert compiled == [["r", *heavy["opts"]]]
+    else:  # a rewrite may win, with the vector kernel as one of its parts
+        assert ["tiles"] in compiled
 
 
 def test_an_emulator_s_timings_stay_under_a_target_of_their_own(cli):
