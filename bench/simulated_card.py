@@ -75,9 +75,8 @@ def main(name: str, budget_s: str) -> None:
     Sandbox.SERVICE, stopwatches = "bench.simulated_card:Runner", Stopwatches()
     proposers._LEAST_POOL = 1  # strategies get processes of their own, as on a box with cores to spare
     source = WORKLOADS[name].model or asyncio.run(capture(Command(WORKLOADS[name].program), DeviceName.parse("CUDA")))
-    tune(
-        source, DEVICE, Terms(Search(opts_only=True), float(budget_s)), None, lambda _: None
-    )  # the clock knows only opts
+    terms = Terms(Search(opts_only=True), float(budget_s))  # the clock knows only opts
+    tune(source, DEVICE, terms, None, lambda _: None)
     print(json.dumps(stopwatches.figures()))
 
 

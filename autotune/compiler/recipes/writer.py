@@ -134,12 +134,12 @@ class Writer:
     @contextlib.contextmanager
     def blocks(self, axes: Sequence[UOp], limit: int, unit: int = 1) -> Iterator[list[Span]]:
         """Loop over the blocks that `block_sizes` chooses. The last piece of an axis may be short."""
-        with contextlib.ExitStack() as loops:
+        with contextlib.ExitStack() as scopes:
             spans = []
             for axis, piece in zip(axes, block_sizes(axes, limit, unit)):
                 span, first, length = self.whole(axis), f"{self.name(axis)}_first", f"{self.name(axis)}_count"
                 if piece < span.most:
-                    loops.enter_context(
+                    scopes.enter_context(
                         self.scope(f"for (int {first} = 0; {first} < {span.count}; {first} += {piece})")
                     )
                     if piece == 1 or (span.count.isdigit() and span.most % piece == 0):
@@ -154,15 +154,15 @@ class Writer:
     def each(self, spans: Sequence[Span], vectorise: bool = False) -> Iterator[None]:
         """Loop over a block's positions. With `vectorise`, clang makes vector code of the innermost loop."""
         looping = [span for span in spans if span.count != "1"]
-        with contextlib.ExitStack() as loops:
+        with contextlib.ExitStack() as scopes:
             if fixed := [span for span in spans if span.count == "1"]:
-                loops.enter_context(self.scope())
+                scopes.enter_context(self.scope())
                 self.line(f"const int {', '.join(f'{self.name(span.axis)} = {span.first}' for span in fixed)};")
             for span in looping:
                 if vectorise and span is looping[-1]:
                     self.ask_for_vectors(span.count, span.most)
                 name, end = self.name(span.axis), f"{span.first} + {span.count}".removeprefix("0 + ")
-                loops.enter_context(self.scope(f"for (int {name} = {span.first}; {name} < {end}; {name}++)"))
+                scopes.enter_context(self.scope(f"for (int {name} = {span.first}; {name} < {end}; {name}++)"))
             yield
 
     def pieces(self, start: str, span: Span, step: int) -> Iterator[str]:
