@@ -2,13 +2,14 @@
 
 The baseline compiles the same tuned kernels from a table of opts and recipes' source that it is handed, with no lookup
 of any kind. Two whole starts differ by more than the cost, so its parts are also timed alone: what `run` adds to a
-program that only imports tinygrad, and the time inside the lookup, which writes that source.
+program that only imports tinygrad, and the time inside the lookup, which reads that source from the local cache.
 """
 
 from __future__ import annotations
 
 import pickle
 import runpy
+import shutil
 import statistics
 import sys
 import time
@@ -60,16 +61,18 @@ def main(context: click.Context, names: tuple[str, ...], rounds: int, budget: fl
         env, table, run = environment("CPU", folder), str(folder / "opts.pickle"), (*AUTOTUNE, "run", "--")
         empty = (sys.executable, "-c", "import tinygrad")
         fixed_s = statistics.median(ours - plain for plain, ours in _pairs(empty, (*run, *empty), env, 2 * rounds))
-        lookup_s = float(
-            wall_time([*run, sys.executable, "-m", "bench.startup", "record", name, table], env)[1].split()[-1]
-        )
+        recording = (*run, sys.executable, "-m", "bench.startup", "record", name, table)
+        shutil.rmtree(folder / "home" / "sources", ignore_errors=True)
+        first_lookup_s, lookup_s = (float(wall_time(recording, env)[1].split()[-1]) for _ in range(2))
         pinned = (sys.executable, "-c", _PINNED, table, *workload.module)
         pairs = _pairs(pinned, (*run, *workload.program), env, rounds)
+        untuned = statistics.median(b / a for a, b in _pairs(workload.program, (*run, *workload.program), env, rounds))
         start_s, added = statistics.median(plain for plain, _ in pairs), sorted(b / a - 1 for a, b in pairs)
         click.echo(
             f"{name:9} {start_s:.2f} s pinned; run adds {fixed_s:.3f} s and the lookup {lookup_s:.3f} s, or "
             f"{(fixed_s + lookup_s) / start_s:.1%}; whole starts differ by {statistics.median(added):+.1%} "
-            f"(from {added[0]:+.1%} to {added[-1]:+.1%})"
+            f"(from {added[0]:+.1%} to {added[-1]:+.1%}); the first lookup took {first_lookup_s:.3f} s; "
+            f"a start takes {untuned:.2f} of the untuned program's"
         )
 
 
@@ -78,10 +81,12 @@ def main(context: click.Context, names: tuple[str, ...], rounds: int, budget: fl
 @click.argument("table", type=Path)
 def record(name: str, table: Path) -> None:
     """Under `autotune run`: run the program, keep what the lookup chose, and print the time that it took."""
+    from tinygrad import Device
     from tinygrad.engine import realize
 
     from autotune.compiler import choices
 
+    Device["CPU"]  # every start opens it, so that time is not the lookup's even where the lookup asks first
     wrapper: Any = realize.lower_and_compile
     hook, source = wrapper.__self__._hook, wrapper.__self__._source
     seconds = []
@@ -95,7 +100,8 @@ def record(name: str, table: Path) -> None:
         return call
 
     hook._kernels, source.offers, source.report = map(timed, (hook._kernels, source.offers, source.report))
-    choices.build = timed(choices.build)
+    chooser: Any = choices.Chooser
+    chooser._build = timed(chooser._build)
     sys.argv = list(WORKLOADS[name].module)
     runpy.run_module(sys.argv[0], run_name="__main__")
     made = {each.ast.key: each.choice for each in hook.known.values() if each}

@@ -64,7 +64,7 @@ class Chooser:
             try:
                 if (candidate := self._refitted(offer) if offer.other_size else offer.candidate) is None:
                     continue
-                built = build(self._ast, candidate, self.renderer)
+                built = self._build(candidate, offer.code)
             except KeyError as error:
                 self._reject(offer, f"a record names the unknown opt {error}")
                 continue
@@ -76,6 +76,13 @@ class Chooser:
                 continue
             yield Choice(built, offer, candidate)
         yield Choice(self._ast)
+
+    def _build(self, candidate: Candidate, code: str) -> UOp:
+        if not (candidate.recipe and code):
+            return build(self._ast, candidate, self.renderer)
+        from autotune.compiler import source_cache
+
+        return source_cache.build(self._ast, candidate.recipe, code, self._target, self.renderer)
 
     def _refitted(self, offer: Offer) -> Candidate | None:
         try:

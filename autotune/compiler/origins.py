@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
 import weakref
 from collections import defaultdict, deque
 from pathlib import Path
@@ -19,11 +18,10 @@ from autotune import settings
 from autotune.compiler import capture, parts
 from autotune.db import wire
 from autotune.errors import FormatError
-from autotune.system import files
+from autotune.system import cache_folder, files
 from autotune.types import Recipe, Sighting
 
 MOST_BYTES = 32 << 20  # beyond this, the programs that were used longest ago are forgotten
-_BLOCK_BYTES = 4096  # the least that a file takes on disk
 _kernels_of_parts: weakref.WeakKeyDictionary[UOp, UOp] = weakref.WeakKeyDictionary()
 
 
@@ -38,7 +36,7 @@ def stop_recording() -> None:
 
 def of_program(program: UOp) -> Sighting | None:
     with contextlib.suppress(OSError, FormatError):
-        _mark_used(path := _path(program))
+        cache_folder.mark_used(path := _path(program))
         return wire.unpack(Sighting, path.read_bytes())
     return None
 
@@ -62,34 +60,14 @@ def _compile_and_record(linear: UOp, *args: Any, **kwargs: Any) -> UOp:
         ast = waiting[call.src[1:]].popleft() if waiting[call.src[1:]] else _kernels_of_parts.get(call.src[0])
         if ast is not None and call.src[0].op is Ops.PROGRAM:
             programs[call.src[0]] = ast
-    new = {path: ast for program, ast in programs.items() if not _mark_used(path := _path(program))}
+    new = {path: ast for program, ast in programs.items() if not cache_folder.mark_used(path := _path(program))}
     with contextlib.suppress(OSError):  # a home that cannot be written must not break the program
         sightings = {path: seen for path, ast in new.items() if (seen := capture.sighting(ast))}
         for path, seen in sightings.items():
             files.write_atomically(path, wire.pack(seen), make_folder=True)
         if sightings:
-            _forget_least_used()
+            cache_folder.forget_least_used(_folder(), MOST_BYTES)
     return compiled
-
-
-def _mark_used(path: Path) -> bool:
-    """Update the file's time of last use. Returns False if there is no such file, or it may not be changed."""
-    with contextlib.suppress(OSError):
-        os.utime(path)
-        return True
-    return False
-
-
-def _forget_least_used() -> None:
-    found = []
-    for entry in os.scandir(_folder()):
-        with contextlib.suppress(FileNotFoundError):  # another program is doing the same
-            found.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
-    total = 0
-    for _, size, path in sorted(found, reverse=True):
-        total += max(size, _BLOCK_BYTES)
-        if total > MOST_BYTES:
-            Path(path).unlink(missing_ok=True)
 
 
 def _folder() -> Path:

@@ -14,6 +14,7 @@ from tinygrad.renderer.cstyle import ClangRenderer
 
 from autotune.compiler import codec, version
 from autotune.compiler.build import build_and_compile, code_hash
+from autotune.compiler.recipes.source import VectorSource
 from autotune.cost import rankers
 from autotune.cost.scored_space import ScoredSpace
 from autotune.db import exports, wire
@@ -110,3 +111,13 @@ def test_stored_recipes_still_give_the_code_that_was_verified():
         program = build_and_compile(codec.decode(kernels[record.kernel], "CPU"), record.served, renderer)
         is_other_tinygrad = not version.same_generator(record.target.tinygrad, version.build())
         assert code_hash(program) == record.recipe_code or is_other_tinygrad, record.recipe
+
+
+def test_a_vector_kernel_s_kept_source():
+    """It is that of the record in the sample of recipes."""
+    export = exports.read(SAMPLES / "recipes" / "version-1")
+    [record] = [item.record for item in export.items if item.record.recipe.kind == "rows"]
+    [kernel] = [each for each in export.kernels if each.key == record.kernel]
+    source = wire.unpack(VectorSource, (SAMPLES / "source-1" / "rows").read_bytes())
+    program = source.program(codec.decode(kernel, "CPU"), ClangRenderer(Target("CPU", "CLANG", record.target.arch)))
+    assert (code_hash(program), program.arg.outs) == (record.recipe_code, (0,))

@@ -64,6 +64,11 @@ def build(kernel: UOp, recipe: Recipe, renderer: Renderer) -> UOp:
 
 
 def without_opts(kernel: UOp, recipe: Recipe, renderer: Renderer) -> UOp:
+    return kind_of(recipe).build(loops_of(with_opts(kernel, None), renderer), *recipe.numbers)
+
+
+def kind_of(recipe: Recipe) -> Kind:
+    """Raises Unfit unless this release has the recipe's generator, and each number is in its range."""
     if (kind := KINDS.get(recipe.kind)) is None or recipe.version != kind.VERSION:
         raise Unfit(f"this autotune does not have version {recipe.version} of {recipe.kind[:40]!r}")
     if len(recipe.numbers) != len(kind.NUMBERS):
@@ -71,7 +76,7 @@ def without_opts(kernel: UOp, recipe: Recipe, renderer: Renderer) -> UOp:
     for number, (name, allowed) in zip(recipe.numbers, kind.NUMBERS.items()):
         if type(number) is not int or number not in allowed:
             raise Unfit(f"its {name} is not one of {allowed}")
-    return kind.build(loops_of(with_opts(kernel, None), renderer), *recipe.numbers)
+    return kind
 
 
 def seeds(kernel: UOp, renderer: Renderer, bindings: Bindings, is_part: bool = False) -> tuple[Seed, ...]:

@@ -8,14 +8,14 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tinygrad.renderer import Estimates, Renderer
+from tinygrad.renderer import Renderer
 from tinygrad.renderer.cstyle import ClangRenderer
-from tinygrad.uop import Ops
-from tinygrad.uop.ops import KernelInfo, ProgramInfo, UOp
+from tinygrad.uop.ops import UOp
 
 from autotune.compiler import stack
 from autotune.compiler.recipes import expressions
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size
+from autotune.compiler.recipes.source import VectorSource
 
 LANES = 4, 8, 16  # float32s in a vector of NEON, AVX2 and AVX-512
 _WIDTH_PROBE = """
@@ -204,7 +204,6 @@ class Writer:
             yield
 
     def program(self, kind: str) -> UOp:
-        """The program, which tinygrad only has to compile. It takes the kernel's own arguments."""
         loops, renderer = self.loops, self.loops.renderer
         if (needed := 4 * sum(self._arrays.values())) > stack.MOST_SCRATCH_BYTES:
             raise Unfit(f"its blocks take {needed} bytes of scratch, and the limit is {stack.MOST_SCRATCH_BYTES}")
@@ -226,14 +225,9 @@ class Writer:
         read = tuple(
             each.arg.slot for each in loops.buffers if each is not output or each in loops.store.src[1].toposort()
         )
-        moved = sum(each.max_numel() * each.dtype.itemsize for each in loops.buffers)
-        params = (*loops.buffers, *loops.variables)
-        sink = UOp(Ops.SINK, src=params, arg=KernelInfo(name, estimates=Estimates(loops.operations(), moved, moved)))
-        info = ProgramInfo(
-            name, (1, 1, 1), (1, 1, 1), tuple(loops.variables), slots, (output.arg.slot,), read, renderer.target
-        )
-        text = UOp(Ops.SOURCE, arg="\n".join(source) + "\n")
-        return UOp(Ops.PROGRAM, src=(sink, UOp(Ops.LINEAR, src=params), text), arg=info)
+        text, variables = "\n".join(source) + "\n", tuple(each.arg.name for each in loops.variables)
+        written = VectorSource(name, text, slots, (output.arg.slot,), read, variables, loops.operations())
+        return written.program(loops.ast, renderer)
 
     def _size(self, axis: UOp) -> str:
         if axis.src[0].vmin == axis.src[0].vmax:
