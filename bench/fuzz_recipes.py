@@ -38,10 +38,23 @@ class RecipeFuzzer(fuzz.Fuzzer):
         if (recipe := self._random_recipe(ast, random.Random(seed))) is None:
             return fuzz.Pair(self._name, self._title, "none", failure="no recipe fits")
         program = self._lowerer.lower(self._instance, Candidate.of(recipe))
+        pair = fuzz.Pair(self._name, self._title, str(recipe))
         for each in parts.each(pickle.loads(program.payload)):
             if "typedef float vector" in each.src[2].arg:
                 run_with_bounds_checked(each, [self._kernel.values(size) for size in ("least", "usual", "most")])
-        return self._judged(fuzz.Pair(self._name, self._title, str(recipe)), program)
+            elif self._lacks_a_helper(each):
+                return replace(pair, failure="tinygrad's code for a part calls a helper that this machine lacks")
+        return self._judged(pair, program)
+
+    def _lacks_a_helper(self, program: UOp) -> bool:
+        """For PADTO on bfloat16, clang may call `__truncsfbf2`, which an older libgcc does not have."""
+        try:
+            Device[self._device.name].runtime(program.to_elf())
+        except RuntimeError as error:
+            if "undefined symbol" not in str(error):
+                raise
+            return True
+        return False
 
     def _random_kernel(self, rng: random.Random) -> tuple[str, Tensor]:
         return odd_kernels.random_kernel_for_recipes(rng, self._device.target.device == "CPU")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
@@ -53,10 +54,11 @@ class Chooser:
         self.choice = next(self._choices)
         return False
 
-    def did_not_compile(self, error: Exception) -> None:
+    def did_not(self, step: Literal["compile", "load"], error: Exception) -> None:
+        """The choice failed at this step, so the next offer is taken."""
         assert self.choice.offer is not None
         what = "recipe does" if self.choice.candidate.recipe else "opts do"
-        self._reject(self.choice.offer, f"a record's {what} not compile ({one_line(error)})")
+        self._reject(self.choice.offer, f"a record's {what} not {step} ({one_line(error)})")
         self.choice = next(self._choices)
 
     def _usable(self, answer: Answer) -> Iterator[Choice]:

@@ -81,7 +81,7 @@ class Hook:
         return found
 
     def _compile(self, linear: UOp, kernels: Mapping[UOp, KnownKernel], choosers: Mapping[KnownKernel, Chooser]) -> UOp:
-        """A choice becomes its kernel's only once it has compiled to code that its record vouches for."""
+        """A choice becomes its kernel's only once it has compiled to code that its record vouches for, and loaded."""
         open_ = dict(choosers)
         try:
             while True:
@@ -96,7 +96,7 @@ class Hook:
                     continue
                 for known, chooser in list(open_.items()):
                     program = parts.changed(chooser.choice.ast, functools.partial(_cached, chooser.renderer))
-                    if chooser.accepts(program):
+                    if chooser.accepts(program) and _loads(program, known.device, chooser):
                         known.choice, known.cause = chooser.choice, chooser.cause
                         known.note_work(program)
                         origins.note_parts(known.ast, chooser.choice.candidate.recipe, chooser.renderer, program)
@@ -112,6 +112,20 @@ def _cached(renderer: Renderer, ast: UOp) -> UOp:
     return to_program_cache[to_program_key(ast, renderer)]
 
 
+def _loads(program: UOp, device: str, chooser: Chooser) -> bool:
+    """Code that was verified elsewhere may call a helper that this machine's libraries lack.
+
+    tinygrad keeps what is loaded here, and would load it before the first launch anyway.
+    """
+    try:
+        for part in parts.each(program) if chooser.choice.offer else ():
+            realize.get_runtime(device, part)
+    except Exception as error:
+        chooser.did_not("load", error)
+        return False
+    return True
+
+
 def _compile_one_by_one(choosers: Mapping[KnownKernel, Chooser]) -> bool:
     """One illegal opt aborts tinygrad's whole batch. Find the offers at fault, and return whether any was tried."""
     tried = False
@@ -123,5 +137,5 @@ def _compile_one_by_one(choosers: Mapping[KnownKernel, Chooser]) -> bool:
             try:
                 to_program_cache.update(zip(keys, parts.each(build_and_compile(known.ast, choice.candidate, renderer))))
             except Exception as error:
-                chooser.did_not_compile(error)
+                chooser.did_not("compile", error)
     return tried

@@ -154,7 +154,7 @@ class Compiler:
                 except Exception as error:
                     if choice.offer is None:
                         raise
-                    chooser.did_not_compile(error)
+                    chooser.did_not("compile", error)
                     continue
                 if chooser.accepts(program):
                     at = answer.offers.index(choice.offer) if choice.offer else None

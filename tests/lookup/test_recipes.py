@@ -106,6 +106,21 @@ def test_a_recipe_that_cannot_be_built_leaves_the_opts(hold, cli, recipe, code, 
     assert "used its opts" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("refused", "state", "problem"),
+    [
+        (1, "tuned", "recipe does not load (undefined symbol __helper); used its opts"),
+        (2, "misses", "opts do not load (undefined symbol __helper); used tinygrad's default"),
+    ],
+    ids=["its recipe", "its opts too"],
+)
+def test_a_record_that_does_not_load_on_this_machine_leaves_the_program_running(hold, cli, refused, state, problem):
+    hold(TILES)
+    result = cli.run(*program("gated.py", 20, "refuse", refused))
+    assert (json.loads(result.stdout), result.stats[state], result.stats["errors"]) == (["r"], 1, refused)
+    assert problem in result.stderr
+
+
 def test_the_store_names_the_kind_and_keeps_the_opts_for_other_readers(hold, cli):
     record = hold(SPLIT)
     [listed] = cli.json("store ls")

@@ -1,6 +1,7 @@
 """A layer with two sums, and as many rows as its first argument says. For each line on stdin it runs some steps.
 
 It then prints the kind of each program that ran. `jit` captures it, `save FILE` pickles that, and `load FILE` runs one.
+With `refuse N`, the device fails to load the layer's first N programs, as if a library lacked their helper.
 """
 
 import json
@@ -8,7 +9,7 @@ import pickle
 import sys
 
 import numpy as np
-from tinygrad import Tensor, TinyJit
+from tinygrad import Device, Tensor, TinyJit
 from tinygrad.engine import realize
 
 rng = np.random.default_rng(0)
@@ -26,7 +27,18 @@ def noting(device, program, *args, **options):
     return get_runtime(device, program, *args, **options)
 
 
+def refusing(elf):
+    if elf.name.startswith(("r_", "tiles_")) and len(refused) < int(sys.argv[-1]):
+        refused.append(elf.name)
+    if elf.name in refused:
+        raise RuntimeError("undefined symbol __helper")
+    return runtime(elf)
+
+
 realize.get_runtime = noting
+if "refuse" in sys.argv:
+    refused, runtime = [], Device.default.runtime
+    Device.default.runtime = refusing
 step = TinyJit(step) if {"jit", "save"} & set(sys.argv) else step
 if "load" in sys.argv:
     with open(sys.argv[-1], "rb") as file:

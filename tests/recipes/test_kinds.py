@@ -145,7 +145,7 @@ def test_a_program_with_small_thread_stacks_gets_no_vector_kernel():
 @pytest.mark.parametrize(("device", "kernels"), [("CPU", 4), ("CL", 1)])
 def test_random_recipes_are_right_and_stay_within_their_buffers(device, kernels):
     pairs = fuzz.fuzz(device, range(kernels), False, "bench.fuzz_recipes:RecipeFuzzer")
-    assert {pair.verdict for pair in pairs if pair.failure != "no recipe fits"} == {"right"}
+    assert {pair.verdict for pair in pairs} - {"did not run"} == {"right"}  # in capitals, it would be a recipe's fault
 
 
 def test_the_fuzzer_s_bounds_check_sees_an_array_that_is_too_small(measurer):
