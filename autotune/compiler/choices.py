@@ -19,6 +19,7 @@ from autotune.types import DEFAULT, Candidate, Kernel, Target
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 2.0, 20.0  # between two lookups of one kernel
 _OTHER_CODE = " whose code differs"
+_USED_OPTS = "; used its opts"
 
 
 @dataclass(eq=False)
@@ -100,11 +101,12 @@ class Chooser:
     def _reject(self, offer: Offer, problem: str) -> None:
         """Only a record of this very kernel and target is expected to work, so only its failure is a problem."""
         if offer.candidate.recipe and not self.cause:
-            self.problems.append(f"{problem}; used its opts")
+            self.problems.append(f"{problem}{_USED_OPTS}")
         elif offer.code:
             self.cause = f"{self.cause.removesuffix(_OTHER_CODE)}{_OTHER_CODE}"
         elif not offer.other_size:
             self.cause = UNUSABLE
+            self.problems = [each for each in self.problems if not each.endswith(_USED_OPTS)]  # they failed too
             self.problems.append(f"{problem}; used tinygrad's default")
 
 

@@ -117,7 +117,7 @@ def test_a_recipe_that_cannot_be_built_leaves_the_opts(hold, cli, recipe, code, 
 def test_a_record_that_does_not_load_on_this_machine_leaves_the_program_running(hold, cli, refused, state, problem):
     hold(TILES)
     result = cli.run(*program("gated.py", 20, "refuse", refused))
-    assert (json.loads(result.stdout), result.stats[state], result.stats["errors"]) == (["r"], 1, refused)
+    assert (json.loads(result.stdout), result.stats[state], result.stats["errors"]) == (["r"], 1, 1)
     assert problem in result.stderr
 
 
