@@ -114,8 +114,15 @@ def test_an_export_serves_with_no_redis_and_carries_the_search_elsewhere(cli, tm
 
     elsewhere = {"AUTOTUNE_HOME": str(tmp_path / "elsewhere")}
     cli("store", "import", "all", env=elsewhere)
-    assert sum(len(each["trials"]) - 1 for each in cli.json("store show", env=elsewhere)) == tuned["trials"]
-    assert cli.json("tune", "--budget", "2s", "--", *program("layer.py"), env=elsewhere)["trials"] == 0
+
+    def trials():
+        return {each["kernel"]: len(each["trials"]) - 1 for each in cli.json("store show", env=elsewhere)}
+
+    # On a slow machine the budget may not have reached the lighter kernel, which then gets its turn.
+    searched = {kernel: count for kernel, count in trials().items() if count}
+    assert sum(searched.values()) == tuned["trials"] > 0
+    cli("tune", "--budget", "2s", "--", *program("layer.py"), env=elsewhere)
+    assert searched.items() <= trials().items()
 
 
 @pytest.mark.parametrize("device", ["CPU", "CL"])
