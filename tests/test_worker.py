@@ -104,4 +104,5 @@ def test_an_idle_worker_lets_go_of_its_device_and_opens_it_again_for_the_next_sl
     worker.Worker(store, measurer).serve(burst=True)
     monkeypatch.setattr(worker, "IDLE_S", 60.0)
     assert measurer.sandbox._child is None
-    assert kernel.tune().trials
+    assert kernel.tune().state == "done" and kernel.record.default_s > 0
+    assert measurer.sandbox._child is not None

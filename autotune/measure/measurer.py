@@ -303,9 +303,10 @@ class Measurer:
         instance, program = self.pool.result(Task("smallest_kernel"))
         self.sandbox.overhead_s = 0.0
         with self.pool.paused():
-            smallest_s = statistics.median(self.sandbox.time(instance, program, DEFAULT_RUN_LIMIT_S) for _ in range(5))
+            times = [self.sandbox.time(instance, program, DEFAULT_RUN_LIMIT_S) for _ in range(5)]
         if self.device.on_host_cores:
-            return smallest_s
+            return min(times)  # a busy moment must not raise it, since kernels below it are not searched
+        smallest_s = statistics.median(times)
         self.sandbox.overhead_s = max(0.0, smallest_s - _LAUNCH_IN_A_MODEL_S)
         return _FLOOR_MARGIN * smallest_s - self.sandbox.overhead_s
 
