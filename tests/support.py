@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -26,6 +27,7 @@ PROGRAMS = Path(__file__).parent / "programs"
 QUICK = {"PYTHONPATH": str(PROGRAMS / "quick")}
 SAMPLES = Path(__file__).parent / "samples"
 HARDWARE = Target("CPU", "a made-up CPU", "Clang", "x86_64,native", "clang 19", "0.14.0+00000000")
+_CAPTURE_PROGRESS = re.compile(r"^capturing .*: \d+ s(?:, \d+ kernels so far)?\n", re.MULTILINE)
 
 
 def program(name, *args):
@@ -152,11 +154,14 @@ class Commands:
         return self._started[-1]
 
     def __call__(self, *args, code=0, env=None):
+        """Capture's progress lines are in `progress`, not `stderr`: how many there are depends on the machine."""
         process = self.start(*args, env=env)
         out, err = process.communicate(timeout=300)
         assert process.returncode == code, err
         assert "Traceback" not in err
-        return subprocess.CompletedProcess(args, code, out, err)
+        result = subprocess.CompletedProcess(args, code, out, _CAPTURE_PROGRESS.sub("", err))
+        result.progress = _CAPTURE_PROGRESS.findall(err)
+        return result
 
     def json(self, command, *args, **options):
         return json.loads(self(*command.split(), "--json", *args, **options).stdout)

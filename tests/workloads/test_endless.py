@@ -32,7 +32,7 @@ def test_a_program_that_ignores_signals_is_stopped_with_its_children_and_its_ker
 
 def test_capture_for_submits_what_ran_and_shows_progress(server, cli, tmp_path):
     result = cli("submit", "--capture-for", "8s", "--", *program("endless.py", tmp_path / "running"))
-    assert "capturing " in result.stderr
+    assert "endless.py" in result.progress[0]
     assert len(server.client.keys("autotune:1:kernel:*")) == 1
 
 
