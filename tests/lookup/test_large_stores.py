@@ -1,15 +1,18 @@
 """A store's size costs a program little, and never a hit."""
 
+import math
 import os
 import shutil
 from dataclasses import replace
 
-from autotune.db import exports, wire
+from autotune.cli import output
+from autotune.db import batches, exports, wire
 from autotune.db.connection import Connection
 from autotune.db.export_index import ExportIndex
 from autotune.lookup.reader import WAIT_S, Reader
 from autotune.store import Store, read_record
 from autotune.types import Kernel
+from tests.records import in_process
 from tests.support import ROOT
 
 
@@ -46,3 +49,14 @@ def test_an_embedded_store_that_is_slow_to_load_is_waited_for(put, tmp_path, mon
     [found] = reader.read([record.kernel])
     reader.close()
     assert read_record(found.records[record.target.key], record.pair) == record
+
+
+def test_a_long_pass_over_the_records_shows_its_progress_and_a_short_one_none(put, tmp_path, monkeypatch):
+    put(index=0), put(index=1)
+    monkeypatch.setattr(batches, "_BATCH", 1)
+    monkeypatch.setattr(output, "_QUIET_S", math.inf)
+    assert in_process("ls").stderr == ""
+    monkeypatch.setattr(output, "_QUIET_S", -1.0)
+    assert in_process("ls").stderr == "reading: 0 of 2\nreading: 1 of 2\n"
+    assert "exporting: 1 of 2\n" in in_process("export", tmp_path / "file").stderr
+    assert "importing: 1 of 2\n" in in_process("import", tmp_path / "file").stderr
