@@ -1,4 +1,4 @@
-"""What `autotune run` adds to a program's start with a warm store. It first tunes each workload briefly.
+"""What `autotune run` adds to a program's start with a warm store. It first tunes each workload.
 
 The baseline compiles the same tuned kernels from a table of opts and recipes' source that it is handed, with no lookup
 of any kind. Two whole starts differ by more than the cost, so its parts are also timed alone: what `run` adds to a
@@ -51,12 +51,12 @@ def _pairs(plain: Sequence[str], ours: Sequence[str], env: Mapping[str, str], ro
 @click.group(help=__doc__, invoke_without_command=True)
 @click.option("--workload", "names", multiple=True, default=USUAL, type=click.Choice(list(WORKLOADS)))
 @click.option("--rounds", default=8, show_default=True)
-@click.option("--budget", default=20.0, show_default=True, help="Seconds, for tuning each workload.")
+@click.option("--budget", type=float, help="Seconds of tuning. With too few, untuned kernels lower the share.")
 @click.option("--out", type=Path, default=OUT)
 @click.pass_context
-def main(context: click.Context, names: tuple[str, ...], rounds: int, budget: float, out: Path) -> None:
+def main(context: click.Context, names: tuple[str, ...], rounds: int, budget: float | None, out: Path) -> None:
     for name in () if context.invoked_subcommand else names:
-        Comparison(name, "CPU", out).tune("budget", "startup", budget)
+        Comparison(name, "CPU", out).tune("budget" if budget else "default", "startup", budget)
         workload, folder = WORKLOADS[name], out / f"{name}-CPU" / "startup"
         env, table, run = environment("CPU", folder), str(folder / "opts.pickle"), (*AUTOTUNE, "run", "--")
         empty = (sys.executable, "-c", "import tinygrad")
