@@ -154,13 +154,14 @@ class Commands:
         return self._started[-1]
 
     def __call__(self, *args, code=0, env=None):
-        """Capture's progress lines are in `progress`, not `stderr`: how many there are depends on the machine."""
+        """`stderr` also comes split: capture's `progress` lines, whose number varies, and the other `messages`."""
         process = self.start(*args, env=env)
         out, err = process.communicate(timeout=300)
         assert process.returncode == code, err
         assert "Traceback" not in err
-        result = subprocess.CompletedProcess(args, code, out, _CAPTURE_PROGRESS.sub("", err))
+        result = subprocess.CompletedProcess(args, code, out, err)
         result.progress = _CAPTURE_PROGRESS.findall(err)
+        result.messages = _CAPTURE_PROGRESS.sub("", err).splitlines()
         return result
 
     def json(self, command, *args, **options):

@@ -10,7 +10,7 @@ from tests.support import DUMMY, ROOT, RedisServer, free_port
 
 def one_line(result):
     assert result.stdout == ""
-    [line] = result.stderr.splitlines()
+    [line] = result.messages
     return line
 
 
@@ -66,9 +66,9 @@ def test_bad_input_gets_one_clear_line(cli, args, code, cause):
 
 @pytest.mark.parametrize("args", [("submit", *DUMMY), ("tune", *DUMMY), ("worker",), ("status",), ("store", "ls")])
 def test_an_unreachable_redis_is_named_without_its_password(cli, args):
-    line = one_line(cli(*args, "--redis", f"redis://:hunter2@127.0.0.1:{free_port()}", code=1))
-    assert "cannot reach Redis at redis://***@127.0.0.1" in line
-    assert "hunter2" not in line
+    result = cli(*args, "--redis", f"redis://:hunter2@127.0.0.1:{free_port()}", code=1)
+    assert "cannot reach Redis at redis://***@127.0.0.1" in one_line(result)
+    assert "hunter2" not in result.stderr
 
 
 def test_a_password_is_used_and_a_wrong_one_is_named(cli, tmp_path):

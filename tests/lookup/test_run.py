@@ -248,7 +248,7 @@ def test_a_program_in_another_environment_is_captured_and_gets_nothing_of_ours(
     server, cli, workload, other_python, users_path
 ):
     result = cli("submit", "--", other_python, "-c", BARE, *OUR_PACKAGES, env={"PATH": users_path})
-    seen = json.loads(result.stderr.splitlines()[0])
+    seen = json.loads(result.messages[0])
     assert (seen["found"], seen["path"]) == ({}, users_path)
     assert all(server.client.exists(keys.kernel(entry.kernel)) for entry in workload.entries)
 

@@ -45,7 +45,7 @@ def test_a_missing_dimension_an_unsupported_op_and_another_kind_of_file_are_name
     assert "does not support: Frobnicate" in cli("submit", "--onnx", "model.onnx", code=1).stderr
     for content in (b"", b"name,value\n1,2\n", (tmp_path / "model.onnx").read_bytes()[:99]):
         (tmp_path / "other").write_bytes(content)
-        [line] = cli("submit", "--onnx", "other", code=1).stderr.splitlines()
+        [line] = cli("submit", "--onnx", "other", code=1).messages
         assert "does not read as an ONNX model" in line
 
 
