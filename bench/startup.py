@@ -56,7 +56,7 @@ def _pairs(plain: Sequence[str], ours: Sequence[str], env: Mapping[str, str], ro
 @click.pass_context
 def main(context: click.Context, names: tuple[str, ...], rounds: int, budget: float | None, out: Path) -> None:
     for name in () if context.invoked_subcommand else names:
-        Comparison(name, "CPU", out).tune("budget" if budget else "default", "startup", budget)
+        Comparison(name, "CPU", out).tune("default", "startup", budget)
         workload, folder = WORKLOADS[name], out / f"{name}-CPU" / "startup"
         env, table, run = environment("CPU", folder), str(folder / "opts.pickle"), (*AUTOTUNE, "run", "--")
         empty = (sys.executable, "-c", "import tinygrad")
