@@ -136,6 +136,12 @@ def test_a_secret_reaches_the_program_and_neither_redis_nor_an_export(store, cli
         assert (b"--token ***" in file.read_bytes(), b"SECRET" in file.read_bytes()) == (True, False)
 
 
+def test_a_long_name_is_cut_to_80_characters_after_its_secrets_are_masked():
+    assert str(Command(("app", "x" * 76))) == f"app {'x' * 76}"
+    assert str(Command(("app", "x" * 77))) == f"app {'x' * 73}..."
+    assert str(Command(("app", f"redis://:{'SECRET' * 20}@host"))) == "app redis://***@host"
+
+
 def test_what_only_looks_like_a_secret_stays():
     line = "app --max-tokens 128 --tokenizer gpt2 --num-key-value-heads=8 --no-auth --fast"
     assert str(Command(tuple(line.split()))) == line

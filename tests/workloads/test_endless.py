@@ -3,6 +3,7 @@
 import asyncio
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from autotune.workloads import watching
 from autotune.workloads.capture import Command, capture
-from tests.support import QUICK, eventually, processes_of, program
+from tests.support import PROGRAMS, QUICK, eventually, processes_of, program
 
 
 def test_a_program_that_ignores_signals_is_stopped_with_its_children_and_its_kernels_kept(tmp_path, home, monkeypatch):
@@ -31,8 +32,9 @@ def test_a_program_that_ignores_signals_is_stopped_with_its_children_and_its_ker
 
 
 def test_capture_for_submits_what_ran_and_shows_progress(server, cli, tmp_path):
-    result = cli("submit", "--capture-for", "8s", "--", *program("endless.py", tmp_path / "running"))
-    assert "endless.py" in result.progress[0]
+    shutil.copy(PROGRAMS / "endless.py", tmp_path)  # a name is cut at 80 characters, which full paths can use up
+    result = cli("submit", "--capture-for", "8s", "--", "python", "endless.py", "running")
+    assert result.progress[0].startswith("capturing `python endless.py running`: ")
     assert len(server.client.keys("autotune:1:kernel:*")) == 1
 
 
