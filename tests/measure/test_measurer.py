@@ -234,6 +234,13 @@ def test_on_a_card_the_clock_s_own_time_is_taken_off_and_the_smallest_kernel_is_
     assert measurer.sandbox.times(None, [], 1.0) == pytest.approx([1e-6, 2e-6, 100e-6])
 
 
+def test_a_busy_moment_does_not_raise_the_cpu_s_floor(measurer, monkeypatch):
+    monkeypatch.setattr(measurer, "_floor_s", None)
+    clock = iter([40e-6, 30e-6, 2e-6, 50e-6, 20e-6])
+    monkeypatch.setattr(measurer.sandbox, "time", lambda *_: next(clock))
+    assert measurer.floor_s() == 2e-6
+
+
 def test_cold_caches_do_not_make_a_candidate_look_faster_than_its_equal(measurer, monkeypatch):
     instance = instance_of(matmul())
     _, default, _ = measurer.baseline(instance)
