@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import shlex
 from collections.abc import AsyncIterator, Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -17,15 +18,17 @@ from autotune.compiler import version
 from autotune.compiler.devices import DeviceName
 from autotune.db import clients
 from autotune.db.connection import Connection
-from autotune.errors import UsageError
+from autotune.errors import AutotuneError, UsageError
 from autotune.fleet import presence, status
 from autotune.fleet.planner import Planner
 from autotune.fleet.status import Report
 from autotune.fleet.submissions import Submissions
+from autotune.measure.sandbox import Sandbox
 from autotune.store import Store
 from autotune.system.processes import TINYGRAD_VARIABLE
-from autotune.types import Search, Terms, Workload
+from autotune.types import Search, Target, Terms, Workload
 from autotune.workloads.capture import WorkloadSource, capture
+from autotune.workloads.models import ModelSpec
 
 if TYPE_CHECKING:
     from tinygrad import Tensor
@@ -61,6 +64,13 @@ def _about_the_build(store: Store, workload: Workload, device: str | None) -> st
         f"no live worker has this program's tinygrad build, {build}{others if theirs else ''}; "
         f"start one with: {TINYGRAD_VARIABLE}={shlex.quote(folder)} autotune worker"
     )
+
+
+def _this_cpu() -> Target | None:
+    """None on a machine that cannot run kernels, which may still submit them."""
+    with contextlib.closing(Sandbox(DeviceName.parse("CPU"))) as sandbox, contextlib.suppress(AutotuneError):
+        return sandbox.open().target
+    return None
 
 
 def _read_checkpoint(path: Path) -> bytes:
@@ -124,9 +134,15 @@ class Producer:
     async def _submit(self, source: WorkloadSource | list[Tensor], device: str | None, terms: Terms) -> Ticket:
         self._open()
         name = None if device is None else await asyncio.to_thread(DeviceName.parse, device)
-        workload, kind = await capture(source, name), name.kind if name else None
+        kind = name.kind if name else None
+        if isinstance(source, ModelSpec) and kind in (None, "CPU"):  # capturing it opens no device
+            workload, origin = await asyncio.gather(capture(source, name), asyncio.to_thread(_this_cpu))
+            workload = replace(workload, origin=origin)
+        else:
+            workload = await capture(source, name)
         ticket = Ticket(self, await self._call(lambda: enqueue(self._store, workload, kind, terms)))
-        ticket.caution = await self._call(lambda: _about_the_build(self._store, workload, kind))
+        of_the_build = await self._call(lambda: _about_the_build(self._store, workload, kind))
+        ticket.caution = of_the_build or (await ticket.report()).caution
         return ticket
 
     async def _call(self, function: Callable[[], T]) -> T:

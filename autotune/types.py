@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
@@ -13,7 +14,8 @@ from autotune.errors import UsageError
 STRATEGIES = ("guided", "beam", "mcts", "rl", "random")  # each is a module of autotune.search; the default first
 MOST_PRIORITY = 1000
 FIRST_PROMISE = 0.4  # the share of a kernel's time that its first second of search is taken to save
-CHECK_VERSION = 2  # of the output check. It goes up whenever the check learns to see another kind of fault
+CHECK_VERSION = 3  # of the output check. It goes up whenever the check learns to see another kind of fault
+_FIRST_SOUND_CHECK = 2  # the first version that sees a dropped iteration
 _WORTH_A_RACE = 0.98
 
 Flags = tuple[tuple[str, int | str], ...]  # the codegen settings that differ from tinygrad's defaults, sorted
@@ -39,21 +41,15 @@ class Opt(NamedTuple):
 Opts = tuple[Opt, ...]
 
 
-@dataclass(frozen=True)
-class Part:
-    """How one of the kernels that a recipe makes is compiled: with opts, or by a recipe that has no parts itself."""
+Numbers = tuple[tuple[str, int], ...]  # each with its name, sorted
 
-    opts: Opts = ()
-    recipe: tuple[str, int, tuple[int, ...]] | None = None  # its kind, version and numbers
-
-    @classmethod
-    def of(cls, candidate: Candidate) -> Part:
-        recipe = candidate.recipe
-        return cls(candidate.opts or (), None if recipe is None else (recipe.kind, recipe.version, recipe.numbers))
-
-    @property
-    def candidate(self) -> Candidate:
-        return Candidate.of(Recipe(*self.recipe)) if self.recipe else Candidate(self.opts)
+# Version 1 of records stored these kinds' numbers by position, and reports still show them that way.
+POSITIONAL = {
+    "tiles": ("side", "lanes", "vectors", "rows", "width", "height", "depth", "pack"),
+    "rows": ("lanes", "rows"),
+    "columns": ("axis", "lanes", "vectors", "block", "depth"),
+    "transpose": ("side",),
+}
 
 
 @dataclass(frozen=True)
@@ -62,16 +58,29 @@ class Recipe:
 
     kind: str
     version: int  # of the kind's generator
-    numbers: tuple[int, ...] = ()
-    parts: tuple[Part, ...] = ()  # for a kind that makes several kernels
+    numbers: Numbers = ()  # one that is left out has its kind's default
+    parts: tuple[Candidate, ...] = ()  # for a kind that makes several kernels: opts, or a recipe with no parts itself
+
+    @classmethod
+    def of(cls, kind: str, version: int = 1, parts: Iterable[Candidate] = (), **numbers: int) -> Recipe:
+        return cls(kind, version, tuple(sorted(numbers.items())), tuple(parts))
+
+    def with_numbers(self, **numbers: int) -> Recipe:
+        return replace(self, numbers=tuple(sorted((dict(self.numbers) | numbers).items())))
+
+    @property
+    def positional(self) -> tuple[int, ...]:
+        given = dict(self.numbers)
+        return tuple(given[name] for name in POSITIONAL.get(self.kind, ()) if name in given)
 
     def is_of_a_kind_with(self, other: Recipe | None) -> bool:
-        ours = self.kind, self.version, len(self.numbers), len(self.parts)
-        return other is not None and ours == (other.kind, other.version, len(other.numbers), len(other.parts))
+        ours = self.kind, self.version, len(self.parts)
+        return other is not None and ours == (other.kind, other.version, len(other.parts))
 
     def __str__(self) -> str:
-        parts = "".join(f" [{part.candidate}]" for part in self.parts)
-        return f"{self.kind}({','.join(map(str, self.numbers))})".removesuffix("()") + parts
+        named = (f"{name}={value}" for name, value in self.numbers if name not in POSITIONAL.get(self.kind, ()))
+        numbers = ",".join([*map(str, self.positional), *named])
+        return f"{self.kind}({numbers})".removesuffix("()") + "".join(f" [{part}]" for part in self.parts)
 
 
 @dataclass(frozen=True)
@@ -146,6 +155,34 @@ class Target:
     def with_flags(self, flags: Flags) -> Target:
         return self if flags == self.flags else replace(self, flags=flags)
 
+    def unlike(self, others: Iterable[Target]) -> str:
+        """The first thing in which the most similar of some other targets differs from this one."""
+        return min(map(self._difference, others), key=lambda found: (-found[0], found[1]))[1]
+
+    def unlike_all(self, served: Iterable[Target]) -> str:
+        """Why workers of this kind of device make no records for this target. It is "" if one does, or there is none.
+
+        Workers adopt a workload's flags, and records outlive a tinygrad build, so neither counts.
+        """
+        alike = [
+            replace(each, tinygrad=self.tinygrad, flags=self.flags) for each in served if each.device == self.device
+        ]
+        return self.unlike(alike) if alike and self not in alike else ""
+
+    def _difference(self, theirs: Target) -> tuple[int, str]:
+        """How much two targets have in common, and the first thing that they do not."""
+        if (self.device, self.model) != (theirs.device, theirs.model):
+            hardware = "device" if self.device != theirs.device else "CPU" if self.device == "CPU" else "GPU"
+            return 0, f"another {hardware} ({theirs.device} {theirs.model})"
+        if self.tinygrad != theirs.tinygrad:
+            return 1, f"another tinygrad build ({theirs.tinygrad})"
+        if self.compiler != theirs.compiler:
+            return 2, f"another compiler ({theirs.compiler}, not {self.compiler})"
+        if (self.renderer, self.arch) != (theirs.renderer, theirs.arch):
+            return 3, f"another compiler set-up ({theirs.renderer} {theirs.arch})"
+        flags = " ".join(f"{name}={value}" for name, value in theirs.flags)
+        return 4, f"other codegen flags ({flags or 'the defaults'})"
+
     def __str__(self) -> str:
         flags = "".join(f", {name}={value}" for name, value in self.flags)
         return f"{self.device} ({self.model}, {self.compiler}, tinygrad {self.tinygrad}{flags})"
@@ -187,6 +224,7 @@ class Workload:
     kernels: tuple[Kernel, ...]
     refused: tuple[str, ...] = ()  # why each kernel that the codec would not take was left out
     tinygrad: tuple[str, ...] = ()  # the folder and the build of the copy that it was captured with
+    origin: Target | None = None  # the target that it ran on, if it ran on a real device
 
 
 class Outcome(StrEnum):
@@ -295,6 +333,11 @@ class Record:
     def is_lent(self) -> bool:
         """Whether other sizes of its layer may go by it."""
         return bool(self.layer) and self.verdict is not Verdict.UNSEARCHED
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether its check was too weak for its opts to be reused at another size."""
+        return self.verdict is Verdict.TUNED and self.check < _FIRST_SOUND_CHECK
 
     @property
     def is_outdated(self) -> bool:
@@ -421,6 +464,7 @@ class Submission:
     target: str | None = None  # the key of the only target that may join
     priority: int = 1  # its weight in the fleet's time
     retune: bool = False  # only kernels that lack a record are wanted, and each starts from another target's winner
+    origin: Target | None = None  # the target of the machine that submitted it, where that is known
 
     @cached_property
     def workload_key(self) -> str:

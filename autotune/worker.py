@@ -56,6 +56,7 @@ class Worker:
         """Work until signalled, or with `burst` until the submissions are done. Returns whether it was signalled."""
         plan = functools.partial(self._plan, only, burst)
         self._consumer = consumer = Consumer(self._planner.queue, plan, self._work_on, burst)
+        self._health.examine()
         histories, measurer = HistoryCache(self._store, self._hardware), self._measurer
         with Proposers.beside(measurer) as proposers, consumer.signals(), self._heartbeat, self._device_lock.renewed():
             self._context = WorkerContext(

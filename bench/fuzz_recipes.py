@@ -15,7 +15,6 @@ from typing import Any
 
 import click
 from tinygrad import Device, Tensor
-from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler import codec, inspection, parts, recipes
@@ -25,7 +24,7 @@ from autotune.measure.loaded import Outputs
 from autotune.space.moves import Space
 from autotune.system import tools
 from autotune.system.processes import usable_cores
-from autotune.types import BARE, Candidate, Part, Recipe
+from autotune.types import BARE, Candidate, Recipe
 from bench import fuzz, odd_kernels
 
 _CHECKED = "-O1", "-fsanitize=local-bounds", "-fsanitize-trap=local-bounds"
@@ -71,17 +70,17 @@ class RecipeFuzzer(fuzz.Fuzzer):
         rng.shuffle(kinds)
         for name, kind in sorted(kinds, key=lambda each: each[0] in ("rows", "columns") and rng.random() < 0.8):
             with contextlib.suppress(Unfit):
-                recipe = Recipe(name, kind.VERSION, tuple(map(rng.choice, kind.NUMBERS.values())))
-                built = recipes.without_opts(ast, recipe, renderer)
-                asts = parts.each(built) if built.op is Ops.LINEAR else []
+                numbers = {each: rng.choice(allowed) for each, allowed in kind.NUMBERS.items()}
+                recipes.written(ast, recipe := Recipe(name, kind.VERSION).with_numbers(**numbers), renderer)
+                asts = recipes.parts_of(ast, recipe, renderer)
                 return replace(recipe, parts=tuple(self._random_part(each, rng) for each in asts))
         return None
 
-    def _random_part(self, ast: UOp, rng: random.Random) -> Part:
+    def _random_part(self, ast: UOp, rng: random.Random) -> Candidate:
         if rng.random() < 0.5 and (recipe := self._random_recipe(ast, rng, is_part=True)):
-            return Part.of(Candidate.of(recipe))
+            return Candidate.of(recipe)
         space = Space(inspection.read(ast, Device[self._device.name].renderer, self._instance.bindings))
-        return Part(space.opts(self._random_variant(space, rng)))
+        return Candidate(space.opts(self._random_variant(space, rng)))
 
 
 def run_with_bounds_checked(program: UOp, values: list[dict[str, int]]) -> None:
@@ -95,7 +94,7 @@ def run_with_bounds_checked(program: UOp, values: list[dict[str, int]]) -> None:
     arrays = [f"b{at}" for at in range(len(buffers))]
     lines = [inlined, "void start() {"]
     lines += [
-        f"{device.renderer.render_dtype(each.dtype)} {array}[{each.max_numel()}];"
+        f"{device.renderer.render_dtype(each.dtype)} {array}[{each.max_numel()}] __attribute__((aligned(64)));"
         for each, array in zip(buffers, arrays)
     ]
     in_use = "".join(f'__asm__ volatile("" : : "r"({array}) : "memory");' for array in arrays)

@@ -41,7 +41,7 @@ class Runner(runner.Runner):
         self._scored_spaces: dict[KernelInstance, ScoredSpace] = {}
         return replace(info, target=replace(info.target, model="simulated H100"))
 
-    def self_test(self) -> None:
+    def self_test(self, instance: KernelInstance, program: Program) -> None:
         pass
 
     def cases(self, instance: KernelInstance, reference: Program) -> list[Case]:
@@ -49,6 +49,9 @@ class Runner(runner.Runner):
 
     def error(self, instance: KernelInstance, program: Program, reference: Program, case: Case) -> float:
         return 0.0
+
+    def keeps_nans(self, instance: KernelInstance, program: Program, default: Program) -> bool:
+        return True
 
     def keeps_its_inputs(self, instance: KernelInstance, program: Program) -> bool:
         return True

@@ -17,6 +17,14 @@ class CaptureAudience:
         found = f", {kernels} kernels so far" if kernels else ""
         click.echo(f"capturing {name}: {seconds:.0f} s{found}", err=True)
 
+    def waiting_for_jits(self, name: str, longest_s: float) -> None:
+        waiting = f"going on until it has, for at most {longest_s / 60:g} minutes"
+        click.echo(f"autotune: a TinyJit of {name} has not reached its steady state; {waiting}", err=True)
+
+    def stopped_too_soon(self, name: str) -> None:
+        advice = "its later steps may run other kernels, which a longer --capture-for would tune"
+        click.echo(f"autotune: the steady state of a TinyJit of {name} was not seen; {advice}", err=True)
+
     def interrupted(self, name: str, kernels: int) -> None:
         if self.may_go_on and kernels:
             if sys.stdin is not None and sys.stdin.isatty():

@@ -73,7 +73,8 @@ def _print_plain_table(columns: list[str], cells: list[list[str]]) -> None:
 def headline(report: Report) -> str:
     if report.detail:
         return report.detail
-    return f"{report.state}, {report.trials} trials, {report.speedup:.2f}x{'' if report.ended else ' so far'}"
+    where = " on other machines" if report.caution else ""
+    return f"{report.state}, {report.trials} trials, {report.speedup:.2f}x{where}{'' if report.ended else ' so far'}"
 
 
 def print_report(report: Report, kernels: bool = True) -> None:
@@ -95,6 +96,8 @@ def print_report(report: Report, kernels: bool = True) -> None:
             )
     for refusal in report.refused:
         click.echo(f"refused {refusal}")
+    if report.caution:
+        click.echo(f"Note: {report.caution}")
 
 
 def _print_kernels(target: TargetReport) -> None:

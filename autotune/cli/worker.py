@@ -91,12 +91,12 @@ def _serve_all(flags: _Flags, url: str | None) -> None:
     from autotune.measure.pool import MOST_PROCESSES
 
     with Connection(url):  # a bad URL fails here, once
-        count, commands = supervisor.count_cards(first), {}
-        for index in range(count):
+        cards, commands = supervisor.usable_cards(first), {}
+        for index in cards:
             card = replace(
                 flags,
                 device=(name := _ALL_CARDS.sub(f":{index}", pattern)),
-                compile_processes=flags.compile_processes or min(MOST_PROCESSES, max(1, usable_cores() // count)),
+                compile_processes=flags.compile_processes or min(MOST_PROCESSES, max(1, usable_cores() // len(cards))),
                 metrics_port=flags.metrics_port and flags.metrics_port + index,
                 supervisor=os.getpid(),
             )

@@ -11,7 +11,7 @@ from typing import Any
 
 from tinygrad import Device, Tensor, tensor
 from tinygrad.engine import jit, realize
-from tinygrad.helpers import Context
+from tinygrad.helpers import JIT, Context
 from tinygrad.schedule import create_linear_with_vars
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import PatternMatcher, UOp
@@ -76,6 +76,23 @@ def watch(report: Callable[[list[Sighting]], None]) -> Callable[[], None]:
     patch(undo, jit, "jit_lower", lower)
     patch(undo, jit.CapturedJit, "__call__", call)
     return undo.close
+
+
+def watch_warm_ups(report: Callable[[int, str], None]) -> None:
+    """Report each TinyJit as `running` or `resting` until it has captured its steady state, and then as `done`."""
+    call = jit._TinyJit.__call__
+
+    def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.captured is not None or not JIT:
+            return call(self, *args, **kwargs)
+        report(id(self), "running")
+        try:
+            return call(self, *args, **kwargs)
+        finally:
+            report(id(self), "resting" if self.captured is None else "done")
+
+    patched: Any = jit._TinyJit
+    patched.__call__ = watched
 
 
 def keep_beam_from_searching() -> None:

@@ -11,7 +11,7 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler import codec, label, parts, refit
-from autotune.compiler.build import build, code_hash
+from autotune.compiler.build import build, is_named_by
 from autotune.compiler.known_bad import known_failure
 from autotune.compiler.offers import MISSED, UNUSABLE, Answer, Offer, Runs
 from autotune.errors import FormatError, one_line
@@ -49,7 +49,9 @@ class Chooser:
     def accepts(self, program: UOp) -> bool:
         """Whether the choice's record vouches for this code. If it does not, the next offer is taken."""
         offer = self.choice.offer
-        if not (offer and offer.code) or offer.code == code_hash(program):
+        if not (offer and offer.code) or is_named_by(
+            offer.code, program, self._ast, self.choice.candidate, self.renderer
+        ):
             return True
         self._reject(offer, "a record's recipe now gives other code")
         self.choice = next(self._choices)
@@ -113,9 +115,10 @@ class Chooser:
 class KnownKernel:
     """A kernel that the program has run, on one device and under one set of flags."""
 
-    def __init__(self, ast: UOp, device: str, target: Target, former: Target | None) -> None:
+    def __init__(self, ast: UOp, device: str, target: Target, former: Target | None, is_misaligned: bool) -> None:
         """Raises FormatError for a kernel that the codec refuses."""
         self.ast, self.device, self.target, self.former = ast, device, target, former
+        self.is_misaligned = is_misaligned  # its calls have views that only the default may be given
         self.kernel = codec.encode(ast)
         self.choice, self.cause = Choice(ast), ""
         self.answer: Answer | None = None  # the last one that was acted on

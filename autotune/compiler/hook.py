@@ -7,6 +7,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from tinygrad import Device
 from tinygrad.codegen import to_program_cache, to_program_key
@@ -16,26 +17,37 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler import codec, flags, layers, origins, parts, target
+from autotune.compiler import alignment, codec, flags, layers, origins, parts, scratch, target
 from autotune.compiler.build import build_and_compile
 from autotune.compiler.choices import Chooser, KnownKernel
 from autotune.compiler.offers import Answer, Question, RecordSource
 from autotune.errors import FormatError, one_line
-from autotune.types import Flags, Target
+from autotune.types import DEFAULT, Flags, Target
 
 _stock = realize.lower_and_compile
+_MISALIGNED = Answer(cause="on a misaligned view")
+
+
+class _Use(NamedTuple):
+    ast: UOp
+    device: str
+    flags: Flags
+    is_misaligned: bool
 
 
 class Hook:
     def __init__(self, source: RecordSource, nearby: bool) -> None:
         self.source, self._nearby = source, nearby
-        self.known: dict[tuple[UOp, str, Flags], KnownKernel | None] = {}  # None for one that cannot be tuned
+        self.known: dict[_Use, KnownKernel | None] = {}  # None for one that cannot be tuned
         self.misses_expire = True  # off where a background thread looks them up again
 
-    def compile(self, linear: UOp) -> tuple[UOp, list[KnownKernel], list[KnownKernel]]:
-        """Returns the compiled calls, the kernel of each that can be tuned, and the kernels with a new answer."""
+    def compile(self, linear: UOp, inputs: Mapping[int, int]) -> tuple[UOp, list[KnownKernel], list[KnownKernel]]:
+        """Returns the compiled calls, the kernel of each that can be tuned, and the kernels with a new answer.
+
+        `inputs` says which of a TinyJit's are misaligned.
+        """
         try:
-            kernels = self._kernels(linear)
+            kernels = self._kernels(linear, inputs)
             choosers = {
                 known: Chooser(known.ast, known.kernel, known.target, Device[known.device].renderer, answer)
                 for known, answer in self.news(filter(self._is_wanted, dict.fromkeys(kernels.values())))
@@ -53,7 +65,11 @@ class Hook:
         """Look kernels up, and yield those whose answer has changed. This touches nothing of tinygrad's."""
         groups: defaultdict[tuple[Target, Target | None], list[KnownKernel]] = defaultdict(list)
         for known in kernels:
-            groups[known.target, known.former].append(known)
+            if not known.is_misaligned:
+                groups[known.target, known.former].append(known)
+            elif known.answer != _MISALIGNED:
+                known.answer = _MISALIGNED
+                yield known, _MISALIGNED
         for (where, former), group in groups.items():
             sizes = tuple(layers.layer_of(known.kernel) for known in group) if self._nearby else ()
             question = Question(where, tuple(known.kernel.key for known in group), former, sizes)
@@ -66,16 +82,14 @@ class Hook:
     def _is_wanted(self, known: KnownKernel) -> bool:
         return known.answer is None or (self.misses_expire and not known.choice.is_hit and known.is_due())
 
-    def _kernels(self, linear: UOp) -> dict[UOp, KnownKernel]:
+    def _kernels(self, linear: UOp, inputs: Mapping[int, int]) -> dict[UOp, KnownKernel]:
         calls = [call for call in linear.src if call.op is Ops.CALL and call.src[0].op is Ops.SINK]
         active, found = flags.current() if calls else (), {}
         for call in calls:
-            if (use := (call.src[0], to_tuple(call.device)[0], active)) not in self.known:
-                self.known[use] = None
-                if codec.is_tunable(use[0]):
-                    where, former = target.of_device(use[1]).with_flags(active), target.former(use[1])
-                    with contextlib.suppress(FormatError):  # no record can exist for a kernel that the codec refuses
-                        self.known[use] = KnownKernel(*use[:2], where, former and former.with_flags(active))
+            device = to_tuple(call.device)[0]
+            is_misaligned = alignment.matters_on(device) and alignment.has_misaligned_view(call, inputs)
+            if (use := _Use(call.src[0], device, active, is_misaligned)) not in self.known:
+                self.known[use] = _meet(use)
             if known := self.known[use]:
                 found[call] = known
         return found
@@ -87,25 +101,49 @@ class Hook:
             while True:
                 chosen = {call: open_.get(known, known).choice.ast for call, known in kernels.items()}
                 calls = (parts.calls(chosen[call], call) if call in chosen else [call] for call in linear.src)
-                swapped = linear.replace(src=tuple(itertools.chain.from_iterable(calls)))
+                swapped = linear.replace(src=scratch.supplied(list(itertools.chain.from_iterable(calls))))
                 try:
                     compiled = _stock(swapped)
                 except Exception:
                     if not _compile_one_by_one(open_):
                         raise
                     continue
+                is_final = True
                 for known, chooser in list(open_.items()):
+                    try:
+                        is_final &= not _recompile_for_any_address(chooser)
+                    except Exception as error:
+                        chooser.did_not("compile", error)
+                        continue
                     program = parts.changed(chooser.choice.ast, functools.partial(_cached, chooser.renderer))
                     if chooser.accepts(program) and _loads(program, known.device, chooser):
                         known.choice, known.cause = chooser.choice, chooser.cause
                         known.note_work(program)
                         origins.note_parts(known.ast, chooser.choice.candidate.recipe, chooser.renderer, program)
                         del open_[known]
-                if not open_:
+                if is_final and not open_:
                     return compiled
         finally:
             for known in open_:  # the compile was interrupted, or the program's own kernel does not compile
                 known.answer = None
+
+
+def _meet(use: _Use) -> KnownKernel | None:
+    if codec.is_tunable(use.ast):
+        where, former = target.of_device(use.device).with_flags(use.flags), target.former(use.device)
+        with contextlib.suppress(FormatError):  # no record can exist for a kernel that the codec refuses
+            return KnownKernel(use.ast, use.device, where, former and former.with_flags(use.flags), use.is_misaligned)
+    return None
+
+
+def _recompile_for_any_address(chooser: Chooser) -> bool:
+    """tinygrad's own pool lowers opts, so their source can only be changed afterwards. Returns whether it was."""
+    changed = False
+    for ast in parts.each(chooser.choice.ast) if chooser.choice.candidate != DEFAULT else ():
+        before = to_program_cache[key := to_program_key(ast, chooser.renderer)]
+        to_program_cache[key] = alignment.for_any_address(before, chooser.renderer)
+        changed |= to_program_cache[key] is not before
+    return changed
 
 
 def _cached(renderer: Renderer, ast: UOp) -> UOp:

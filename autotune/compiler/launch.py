@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tinygrad import Device, Tensor
+from tinygrad import Device
 from tinygrad.device import Buffer
 from tinygrad.dtype import AddrSpace, DType, dtypes
 from tinygrad.engine.realize import optimize_local_size
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler import clock, codec, parts, target, version
+from autotune.compiler import clock, codec, parts, scratch, target, version
 from autotune.compiler.operands import Operands
 from autotune.compiler.program import DeviceInfo, KernelInstance, Program
 
@@ -52,12 +52,6 @@ def open_device(name: str | None) -> DeviceInfo:
     return DeviceInfo(name, target.of_device(name), target.driver(name), on_host_cores, renderer, cards, card)
 
 
-def self_test(device: str) -> None:
-    """Compile and run a kernel whose answer is known."""
-    if (answer := (Tensor([1.0, 2.0, 3.0], device=device) * 2).sum().item()) != 12:
-        raise RuntimeError(f"2 * (1 + 2 + 3) came out as {answer}")
-
-
 class KernelBuffers:
     """One kernel's buffers on a device, and the programs that were last launched on them."""
 
@@ -72,6 +66,8 @@ class KernelBuffers:
         self.slots = [
             Slot(p.arg.slot, p.max_numel() + _GUARD * (p in written), dtype_name(p.dtype), p in written) for p in params
         ]
+        by_slot = {each.arg.slot: each for each in params}
+        self._params = [by_slot.get(slot, params[0]) for slot in range(max(by_slot) + 1)]  # a call's arguments
         self.float_types = float_types(ast)
         self.bounds = {variable.expr: _bounds(variable) for variable in ast.variables()}
 
@@ -83,7 +79,7 @@ class KernelBuffers:
             self._buffers = {s.index: Buffer(device, s.size, p.dtype).allocate() for s, p in zip(self.slots, params)}
         except OSError as error:
             raise MemoryError(f"its buffers take {needed / 1e9:.1f} GB: {error}") from None
-        self._loaded: dict[str, list[_Launch]] = {}
+        self._loaded: dict[tuple[str, bool], list[_Launch]] = {}
 
     @functools.cached_property
     def operands(self) -> Operands:
@@ -97,16 +93,15 @@ class KernelBuffers:
         buffer.allocator._copyout(into, buffer._buf)
 
     def load(self, program: Program) -> list[_Launch]:
-        if (loaded := self._loaded.pop(program.binary, None)) is None:
-            built, buffers = pickle.loads(program.payload), dict(self._buffers)  # from our own compile pool
-            if built.op is not Ops.LINEAR:
-                loaded = [self._load_part(built, buffers)]
-            else:
-                for param in {each for call in built.src for each in call.src[1:] if each.arg.name == parts.SCRATCH}:
-                    buffers[param.arg.slot] = Buffer(self._device.device, param.max_numel(), param.dtype).allocate()
-                given = (dict(enumerate(buffers[each.arg.slot] for each in call.src[1:])) for call in built.src)
-                loaded = list(map(self._load_part, parts.each(built), given))
-        self._loaded[program.binary] = loaded
+        if (loaded := self._loaded.pop(program.key, None)) is None:
+            found = parts.with_arguments(pickle.loads(program.payload), self._params)  # from our own compile pool
+            wanted = {each for _, arguments in found for each in arguments if scratch.is_wanted_by(each)}
+            buffers = {each: self._buffers.get(each.arg.slot) for each in self._params} | {
+                each: scratch.allocate(self._device.device, each.max_numel(), each.dtype).ensure_allocated()
+                for each in wanted
+            }
+            loaded = [self._load_part(part, [buffers[each] for each in arguments]) for part, arguments in found]
+        self._loaded[program.key] = loaded
         if len(self._loaded) > _MOST_LOADED:
             del self._loaded[next(iter(self._loaded))]
         return loaded
@@ -119,7 +114,7 @@ class KernelBuffers:
         with _noticing_refusals():
             return [max(self._clock(launch(values)), 1e-9) for launch in self.load(program)]
 
-    def _load_part(self, lowered: UOp, buffers: dict[int, Buffer]) -> _Launch:
+    def _load_part(self, lowered: UOp, buffers: list[Any]) -> _Launch:
         if (sized := optimize_local_size(UOp(Ops.CALL, src=(lowered,)), lowered)) is not None:
             lowered = sized.src[0]  # under NOLOCALS, tinygrad picks the workgroup by trying them all
         with _noticing_refusals():

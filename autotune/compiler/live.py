@@ -18,11 +18,11 @@ from typing import Any
 
 from tinygrad import Device
 from tinygrad.engine import jit, realize
-from tinygrad.helpers import JIT, JIT_BATCH_SIZE, getenv
+from tinygrad.helpers import JIT, JIT_BATCH_SIZE
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler import codec, flags, parts, stack, version
+from autotune.compiler import codec, flags, parts, version
 from autotune.compiler.build import build_and_compile, launchable
 from autotune.compiler.choices import Choice, Chooser, KnownKernel
 from autotune.compiler.hook import Hook
@@ -69,19 +69,18 @@ class Updates:
             threading.Thread(target=self._poll, daemon=True).start()
         if self._seen != len(self._hook.known):
             self._seen = len(self._hook.known)
-            for device in {use[1] for use in self._hook.known} - self._renderers.keys():
+            for device in {use.device for use in list(self._hook.known)} - self._renderers.keys():
                 with contextlib.suppress(Exception):  # its kernels then keep their programs
                     self._renderers[device] = pickle.dumps(Device[device].renderer)
         changed = []
-        while self._ready:
-            changed += [update[0] for update in self._ready.popleft() if self._load(*update)]
+        with contextlib.suppress(IndexError):  # another thread took the last batch
+            while self._ready:
+                changed += [update[0] for update in self._ready.popleft() if self._load(*update)]
         return changed
 
     def _load(self, known: KnownKernel, answer: Answer, compiled: Compiled) -> bool:
         offer = None if compiled.offer is None else answer.offers[compiled.offer]
         try:
-            if compiled.candidate.recipe and known.target.device == "CPU" and not stack.has_room():
-                raise AutotuneError(stack.TOO_SMALL)  # the child process knows nothing of this one's threads
             program = pickle.loads(compiled.program) if compiled.program else known.choice.ast
             for part in parts.each(program) if compiled.program else ():
                 realize.get_runtime(known.device, part)
@@ -165,8 +164,6 @@ class Compiler:
 
 def lower_again(uncompiled: UOp, active: Flags, inputs: Sequence[UOp]) -> UOp:
     """A JIT's calls with their kernels' present programs, as graphs that are ready to run."""
-    if getenv("HCQ2"):
-        raise AutotuneError("with HCQ2, a step would have to wait for the compiler")
     with flags.applied(active):
         linear = jit.compile_linear(uncompiled, beam=0)
     if JIT < 2:

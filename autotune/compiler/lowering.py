@@ -6,13 +6,14 @@ import contextlib
 import gc
 import os
 import pickle
+from dataclasses import replace
 
 from tinygrad import Tensor
-from tinygrad.helpers import ansistrip
-from tinygrad.runtime.support.compiler_cuda import NVRTCCompiler
+from tinygrad.helpers import DEV, ansistrip
 
 from autotune.compiler import capture, codec, flags, inspection, miscompiles, parts, recipes
-from autotune.compiler.build import build_and_compile, code_hash, launchable
+from autotune.compiler.build import build_and_compile, compiles_to_ptx, launchable
+from autotune.compiler.code_hashes import code_hash
 from autotune.compiler.opts import from_native
 from autotune.compiler.program import KernelInstance, Program, Seed
 from autotune.types import DEFAULT, Candidate, Kernel, KernelStructure
@@ -31,17 +32,21 @@ class Lowerer:
     def use(self, device: str, renderer: bytes) -> None:
         """`renderer` is a pickle from our own sandbox process, never from Redis."""
         self._device, self._renderer = device, pickle.loads(renderer)
-        if isinstance(self._renderer.compiler, NVRTCCompiler):
-            self._renderer.compiler.ptx = False  # the driver would compile PTX in the sandbox, one candidate at a time
+        # A Python number in a tensor expression asks for the default device, and this process may not look for one.
+        DEV.value = self._renderer.target.device
         # tinygrad compiles each rewrite rule when it is first tried. Pay for that before a search is waiting.
         x = Tensor.empty(8, 8, device=device)
-        with contextlib.suppress(Exception):
-            self.lower(KernelInstance(Kernel(capture.of_tensors([(x @ x.T + 1).relu()])[0].data)), DEFAULT)
+        self.lower(_instance_of((x @ x.T + 1).relu()), DEFAULT)
 
     def smallest_kernel(self) -> tuple[KernelInstance, Program]:
         """It reads one number and writes one, so no other kernel can take less time."""
-        instance = KernelInstance(Kernel(capture.of_tensors([Tensor.empty(1, device=self._device) + 1])[0].data))
+        instance = _instance_of(Tensor.empty(1, device=self._device) + 1)
         return instance, self.lower(instance, DEFAULT)
+
+    def known_kernel(self) -> tuple[KernelInstance, Program]:
+        """The self-test's kernel. It adds up its input."""
+        instance = _instance_of(Tensor.empty(3, device=self._device).sum())
+        return instance, self.lower_as_served(instance, DEFAULT)
 
     def structure(self, instance: KernelInstance) -> KernelStructure:
         with flags.applied(instance.flags):
@@ -55,6 +60,15 @@ class Lowerer:
         return codec.decode(instance.kernel, self._device).pyrender()
 
     def lower(self, instance: KernelInstance, candidate: Candidate) -> Program:
+        """For a trial. On CUDA it gives a cubin, since the driver would compile PTX in the sandbox, one at a time."""
+        compiler = self._renderer.compiler
+        with contextlib.ExitStack() as undo:
+            if is_early := compiles_to_ptx(self._renderer):
+                capture.patch(undo, compiler, "ptx", False)
+            return replace(self.lower_as_served(instance, candidate), is_as_served=not is_early)
+
+    def lower_as_served(self, instance: KernelInstance, candidate: Candidate) -> Program:
+        """Exactly what a user's program would load."""
         if gc.get_count()[0] > _COLLECT_AFTER_OBJECTS:
             gc.collect()
         start = _cpu_seconds()
@@ -72,6 +86,10 @@ class Lowerer:
             miscompile=miscompile,
             compile_s=_cpu_seconds() - start,
         )
+
+
+def _instance_of(tensor: Tensor) -> KernelInstance:
+    return KernelInstance(Kernel(capture.of_tensors([tensor])[0].data))
 
 
 def _cpu_seconds() -> float:

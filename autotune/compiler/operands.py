@@ -64,6 +64,7 @@ class Operands:
         # Zero would kill the process as a divisor, and a shift by a large amount is undefined.
         self.restricted = {slot for node in nodes if node.op in _NEED_SMALL_POSITIVE for slot in _slots(node.src[1])}
         self.has_product = any(node.arg[0] is Ops.MUL for node in reductions)
+        self.has_maximum = any(node.arg[0] is Ops.MAX for node in reductions)
         self._axes = [node for node in nodes if node.op is Ops.RANGE]
         self._outputs = [list(node.src[0].ranges) for node in nodes if node.op is Ops.STORE]
 

@@ -42,11 +42,13 @@ def of_program(program: UOp) -> Sighting | None:
 
 
 def note_parts(kernel: UOp, recipe: Recipe | None, renderer: Renderer, compiled: UOp) -> None:
-    """In a saved JIT, each part of a rewritten kernel stands as a kernel of its own."""
+    """A recipe's calls take scratch, so they are known by their programs. Each part stands as a kernel of its own."""
+    if recipe and not recipe.parts:
+        _kernels_of_parts[compiled] = kernel
     if recipe and recipe.parts:
         from autotune.compiler import recipes
 
-        _kernels_of_parts.update(zip(parts.each(compiled), parts.each(recipes.without_opts(kernel, recipe, renderer))))
+        _kernels_of_parts.update(zip(parts.each(compiled), recipes.parts_of(kernel, recipe, renderer)))
 
 
 def _compile_and_record(linear: UOp, *args: Any, **kwargs: Any) -> UOp:

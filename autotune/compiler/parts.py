@@ -1,22 +1,21 @@
-"""A kernel that is built as several, with scratch buffers between them.
+"""A built kernel's parts, and the calls that run them.
 
-It is a LINEAR of calls. Their arguments are PARAMs: the kernel's own, and those that are named as scratch. Every
-function here also takes a kernel that is in one piece.
+A kernel in several parts is a LINEAR of calls. Their arguments are PARAMs: the kernel's own, and scratch. A vector
+kernel takes scratch of its own too, as its last buffer. Every function here also takes a kernel that is in one piece.
 """
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tinygrad.engine.realize import get_call_arg_uops
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.buffer_numbers import far_number
+from autotune.compiler import scratch
 
-SCRATCH = "scratch"
-_in_use: weakref.WeakValueDictionary[tuple[object, ...], UOp] = weakref.WeakValueDictionary()
+_OWN_SCRATCH_SLOT = -1  # all vector kernels ask for this one, so that they share it
 
 
 def each(built: UOp) -> list[UOp]:
@@ -30,22 +29,27 @@ def changed(built: UOp, change: Callable[[UOp], UOp]) -> UOp:
     return built.replace(src=tuple(call.replace(src=(change(call.src[0]), *call.src[1:])) for call in built.src))
 
 
+def with_arguments(built: UOp, buffers: Sequence[UOp]) -> list[tuple[UOp, list[UOp]]]:
+    """Each part with its buffers: some of the kernel's own, and PARAMs that stand for scratch."""
+    if built.op is Ops.LINEAR:
+        return [
+            found
+            for call in built.src
+            for found in with_arguments(
+                call.src[0], [each if scratch.is_wanted_by(each) else buffers[each.arg.slot] for each in call.src[1:]]
+            )
+        ]
+    if built.op is Ops.PROGRAM and (own := next(filter(scratch.is_wanted_by, built.src[1].src), None)) is not None:
+        return [(built, [*buffers[: own.arg.slot], own.replace(arg=replace(own.arg, slot=_OWN_SCRATCH_SLOT))])]
+    return [(built, list(buffers))]
+
+
 def calls(built: UOp, call: UOp) -> list[UOp]:
-    """What takes the place of one call of the kernel."""
-    if built.op is not Ops.LINEAR:
-        return [call.replace(src=(built, *call.src[1:]))]
-    buffers, bound = get_call_arg_uops(call), [each for each in call.src[1:] if each.is_bound_var]
+    """What takes the place of one call of the kernel. Pass all of a step's calls through `scratch.supplied`."""
+    bound = [each for each in call.src[1:] if each.is_bound_var]
 
-    def argument(param: UOp) -> UOp:
-        return _scratch(call.device, param) if param.arg.name == SCRATCH else buffers[param.arg.slot]
+    def placed(each: UOp) -> UOp:
+        return each.replace(arg=replace(each.arg, device=call.device)) if scratch.is_wanted_by(each) else each
 
-    return [call.replace(src=(part.src[0], *map(argument, part.src[1:]), *bound)) for part in built.src]
-
-
-def _scratch(device: str | tuple[str, ...], param: UOp) -> UOp:
-    """Kernels run one after another, so they can share. A buffer lives for as long as a TinyJit or a step uses it."""
-    size = 1 << (param.max_numel() - 1).bit_length()
-    key = device, param.dtype, size, param.arg.slot
-    if (buffer := _in_use.get(key)) is None:
-        buffer = _in_use[key] = UOp.new_buffer(device, size, param.dtype, far_number())
-    return buffer
+    found = with_arguments(built, get_call_arg_uops(call))
+    return [call.replace(src=(part, *map(placed, buffers), *bound)) for part, buffers in found]

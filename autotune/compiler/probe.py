@@ -6,6 +6,7 @@ import pickle
 
 from tinygrad import Tensor, dtypes
 from tinygrad.codegen import do_to_program
+from tinygrad.helpers import DEV
 
 
 class Probe:
@@ -13,6 +14,7 @@ class Probe:
 
     def compile_half(self, device: str, renderer: bytes) -> None:
         """`renderer` is a pickle from our own sandbox process, never from Redis."""
+        DEV.value = device.partition(":")[0]  # or tinygrad would open each back end in turn, to find its default
         x = Tensor.empty(16, dtype=dtypes.half, device=device)
         [call] = (x * x).schedule_linear().src
         do_to_program(call.src[0], pickle.loads(renderer))

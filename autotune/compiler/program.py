@@ -28,6 +28,12 @@ class Program:
     payload: bytes = field(repr=False)
     miscompile: str = ""  # why these opts are known to give wrong code, if they are
     recipe: Recipe | None = None
+    is_as_served: bool = True  # False for a cubin, where users' programs load PTX
+
+    @property
+    def key(self) -> tuple[str, bool]:
+        """Tells apart programs that may run differently."""
+        return self.binary, self.is_as_served
 
     @property
     def candidate(self) -> Candidate:
@@ -41,7 +47,7 @@ class Seed:
 
     recipe: Recipe
     chance: float  # of winning, roughly
-    allowed: tuple[tuple[int, ...], ...]  # the values of each of its numbers
+    allowed: tuple[tuple[str, tuple[int, ...]], ...]  # each number's name and values. The first is its default
     parts: tuple[tuple[KernelStructure, tuple[Seed, ...]], ...] = ()  # what the search of each part starts from
 
 

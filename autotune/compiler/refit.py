@@ -11,7 +11,7 @@ from tinygrad.helpers import Context
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import AxisType, UOp
 
-from autotune.compiler import inspection, miscompiles, parts
+from autotune.compiler import inspection, miscompiles
 from autotune.compiler.opts import to_native
 from autotune.types import Opt, Opts, Recipe
 
@@ -53,10 +53,10 @@ def refit_recipe(recipe: Recipe, theirs: UOp, ours: UOp, renderer: Renderer) -> 
         return recipe
     from autotune.compiler import recipes
 
-    their_parts, our_parts = (parts.each(recipes.without_opts(each, recipe, renderer)) for each in (theirs, ours))
+    their_parts, our_parts = (recipes.parts_of(each, recipe, renderer) for each in (theirs, ours))
     fitted = []
     for part, their_ast, our_ast in zip(recipe.parts, their_parts, our_parts, strict=True):
-        if (opts := () if part.recipe else refit(part.opts, their_ast, our_ast, renderer)) is None:
+        if (opts := () if part.recipe else refit(part.opts or (), their_ast, our_ast, renderer)) is None:
             return None
         fitted.append(replace(part, opts=opts))
     return replace(recipe, parts=tuple(fitted))

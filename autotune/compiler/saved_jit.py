@@ -16,9 +16,9 @@ from tinygrad.helpers import JIT_BATCH_SIZE, ansistrip, to_tuple
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import ParamArg, UOp, graph_rewrite
 
-from autotune.compiler import codec, flags, launch, parts
+from autotune.compiler import alignment, codec, flags, launch, parts, scratch
 from autotune.compiler.buffer_numbers import far_number
-from autotune.compiler.build import build_and_compile
+from autotune.compiler.build import build_and_compile, is_named_by
 from autotune.compiler.launch import Slot
 from autotune.compiler.opts import from_native
 from autotune.errors import AutotuneError, one_line
@@ -92,6 +92,16 @@ class SavedJit:
         with flags.applied(origin.flags):
             return build_and_compile(ast, candidate, Device[self.device].renderer)
 
+    def has_misaligned_view(self, program: UOp) -> bool:
+        """Whether only the default may take this program's place."""
+        its_calls = (call for call in self.calls if call.src[0] is program)
+        return alignment.matters_on(self.device) and any(alignment.has_misaligned_view(call, {}) for call in its_calls)
+
+    def is_named_by(self, code: str, program: UOp, origin: Any, candidate: Candidate) -> bool:
+        ast = codec.decode(Kernel(origin.data), self.device)
+        with flags.applied(origin.flags):
+            return is_named_by(code, program, ast, candidate, Device[self.device].renderer)
+
     def make_inputs(self, fill: Callable[[Slot], memoryview]) -> None:
         """Make up the JIT's inputs, since a pickle holds only its weights."""
         nodes = (node for call in self.calls for arg in call.src[1:] for node in arg.toposort())
@@ -106,7 +116,7 @@ class SavedJit:
 
     def outputs(self, call: UOp) -> list[Buffer]:
         arguments = realize.resolve_params(call, self._inputs)
-        return [buffer for index in call.src[0].arg.outs for buffer in _buffers(arguments[index])]
+        return [buffer for index in _outputs(call.src[0]) for buffer in _buffers(arguments[index])]
 
     def run_call(self, call: UOp, program: UOp) -> float:
         linear = _launchable([call], {call.src[0]: program})
@@ -152,13 +162,18 @@ def _flatten(linear: UOp) -> Iterator[UOp]:
         yield from _flatten(call.src[0].src[0]) if is_graph else (call,)
 
 
+def _outputs(program: UOp) -> list[int]:
+    own_scratch = [each.arg.slot for each in program.src[1].src if scratch.is_wanted_by(each)]
+    return [slot for slot in program.arg.outs if slot not in own_scratch]
+
+
 def _launchable(calls: list[UOp], programs: Mapping[UOp, UOp]) -> UOp:
-    swapped = tuple(
+    swapped = [
         each
         for call in calls
         for each in (parts.calls(programs[call.src[0]], call) if call.src[0] in programs else [call])
-    )
-    return graph_rewrite(UOp(Ops.LINEAR, src=swapped), realize.pm_optimize_local_size, walk=True)
+    ]
+    return graph_rewrite(UOp(Ops.LINEAR, src=scratch.supplied(swapped)), realize.pm_optimize_local_size, walk=True)
 
 
 def _buffers(uop: UOp) -> list[Buffer]:

@@ -8,38 +8,43 @@ import hashlib
 from pathlib import Path
 
 from tinygrad.renderer import Renderer
-from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune import settings
-from autotune.compiler import recipes, stack
-from autotune.compiler.build import code_hash
+from autotune.compiler import nans, recipes
+from autotune.compiler.build import build as build_afresh
 from autotune.compiler.recipes.source import VectorSource
 from autotune.db import wire
 from autotune.errors import FormatError
 from autotune.system import cache_folder, files
-from autotune.types import Recipe, Target
+from autotune.types import Candidate, Recipe, Target
 
 MOST_BYTES = 32 << 20  # beyond this, the sources that were used longest ago are forgotten
 
 
 def build(kernel: UOp, recipe: Recipe, code: str, target: Target, renderer: Renderer) -> UOp:
-    """The same as `recipes.build`. Only source whose hash is `code`, the verified one, is kept or used."""
-    recipes.kind_of(recipe)  # a generator that this release has dropped must not live on in here
-    # The kernel is part of the name, so that no record can lead it to another kernel's source.
-    name = hashlib.sha256(repr((kernel.key, target.key, recipe, code)).encode()).hexdigest()[:32]
-    path = settings.home() / "sources" / name
+    """The same as `build.build`. Only source whose hash is `code`, the verified one, is kept or used."""
+    # `kind_of` raises for a generator that this release has dropped, which must not live on in here.
+    if recipes.kind_of(recipe).HAS_PARTS or recipe.parts or nans.default_keeps_them(kernel, renderer):
+        return build_afresh(kernel, Candidate.of(recipe), renderer)
+    path = settings.home() / "sources" / _name(kernel, recipe, code, target)
     with contextlib.suppress(OSError, FormatError, KeyError):
-        kept = wire.unpack(VectorSource, path.read_bytes()).program(kernel, renderer)
-        if code_hash(kept) == code and stack.has_room():
+        if (kept := wire.unpack(VectorSource, path.read_bytes())).code == code:
             cache_folder.mark_used(path)
-            return kept
-    built = recipes.build(kernel, recipe, renderer)
-    if built.op is Ops.PROGRAM and code_hash(built) == code:
+            return kept.program(kernel, renderer)
+    source = recipes.written(kernel, recipe, renderer)
+    assert isinstance(source, VectorSource)
+    if source.code == code:
         with contextlib.suppress(OSError):  # a home that cannot be written must not break the program
-            files.write_atomically(path, wire.pack(VectorSource.of(built)), make_folder=True)
+            files.write_atomically(path, wire.pack(source), make_folder=True)
             _tidy_once(path.parent)
-    return built
+    return source.program(kernel, renderer)
+
+
+def _name(kernel: UOp, recipe: Recipe, code: str, target: Target) -> str:
+    """It holds the kernel, so that no record can lead to another kernel's source. Its spelling is a stored format."""
+    spelled = f"Recipe(kind={recipe.kind!r}, version={recipe.version}, numbers={recipe.positional}, parts=())"
+    return hashlib.sha256(f"({kernel.key!r}, {target.key!r}, {spelled}, {code!r})".encode()).hexdigest()[:32]
 
 
 @functools.cache

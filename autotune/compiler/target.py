@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
 import platform
 import re
+import sqlite3
 import subprocess
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tinygrad import Device
+from tinygrad.helpers import CCACHE, DEV, diskcache_get, diskcache_put
 
 from autotune.compiler import process_settings, version
 from autotune.types import Target, digest
 
 _PCI_DEVICE_ID_OFFSET = 2  # in a card's configuration space
 _MOST_CARDS = 1024
+_NOTES_TABLE = "autotune_notes_1"
 
 
 def of_device(name: str) -> Target:
     """The target of a device, without flags. Opens the device."""
     device = Device[name]
     return _describe(device, device.renderer)[0]
+
+
+def of_program() -> Target | None:
+    """The target of the default device, if the program has opened it and no CPU stands in for it."""
+    name = Device.canonicalize(DEV.device or os.environ.get("DEV", "").partition(";")[0] or "NULL")
+    return of_device(name) if name in Device._opened_devices and _kind(Device[name]) == name else None
 
 
 def former(name: str) -> Target | None:
@@ -174,8 +184,7 @@ def _compiler(device: Any, compiler: Any) -> str:
         return f"OpenCL driver {_major(device.driver_version)}"
     name = type(compiler).__name__.removesuffix("Compiler")
     if name == "Clang":
-        banner = _output(os.environ.get("CC", "clang"), "--version")
-        return f"{'Apple ' if 'Apple' in banner else ''}clang {_major(banner.partition('version')[2])}"
+        return _clang()
     if name.endswith("LLVM"):
         from tinygrad.runtime.autogen import llvm
 
@@ -193,6 +202,19 @@ def _compiler(device: Any, compiler: Any) -> str:
     if name == "Metal":
         return f"Metal on macOS {_major(platform.mac_ver()[0])}"
     return name or "built-in"
+
+
+def _clang() -> str:
+    """Without clang, tinygrad runs what is in its compile cache. So that cache also notes which clang has filled it."""
+    try:
+        banner = _output(os.environ.get("CC", "clang"), "--version")
+    except OSError:
+        return diskcache_get(_NOTES_TABLE, "clang") or "no clang"
+    found = f"{'Apple ' if 'Apple' in banner else ''}clang {_major(banner.partition('version')[2])}"
+    with contextlib.suppress(sqlite3.Error, OSError):  # the cache may be read-only
+        if CCACHE and diskcache_get(_NOTES_TABLE, "clang") != found:
+            diskcache_put(_NOTES_TABLE, "clang", found)
+    return found
 
 
 def _ask_version(function: Any, integer: Any, count: int) -> int:

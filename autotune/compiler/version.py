@@ -26,11 +26,11 @@ NEEDED = {
     "codegen.opt.postrange": "Scheduler.apply_opt Scheduler.convert_loop_to_global Scheduler.real_axis apply_opts",
     "device": "Buffer Compiler MultiBuffer",
     "dtype": "AddrSpace ConstFloat DTYPES_DICT DType Invalid InvalidType dtypes.weaks fp8_to_float to_dtype",
-    "engine.jit": "CapturedJit compile_linear graph_split_rewrite jit_lower run_linear",
+    "engine.jit": "CapturedJit _TinyJit compile_linear graph_split_rewrite jit_lower run_linear",
     "engine.realize": "ExecContext compile_linear get_call_arg_uops get_graph_runtime get_runtime lower_and_compile "
     "optimize_local_size pm_beam pm_exec pm_optimize_local_size resolve_params run_linear",
-    "helpers": "CACHEDB Context ContextVar JIT JIT_BATCH_SIZE NOLOCALS NUM_CPU_THREADS Target USE_TC VERSION ansistrip "
-    "db_connection diskcache_put getenv to_tuple",
+    "helpers": "CACHEDB CCACHE Context ContextVar DEV JIT JIT_BATCH_SIZE NOLOCALS NUM_CPU_THREADS Target USE_TC "
+    "VERSION ansistrip db_connection diskcache_get diskcache_put getenv to_tuple",
     "renderer": "Estimates Renderer",
     "renderer.cstyle": "ClangRenderer.render_dtype",
     "schedule": "create_linear_with_vars",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import resource
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -84,10 +85,16 @@ class Connection:
         if "'maxmemory'" in str(error):
             return AutotuneError(f"{self.name} is full; raise its maxmemory, or make room with `autotune store prune`")
         if "MISCONF" in str(error):
-            return AutotuneError(f"{self.name} cannot write to its disk, which may be full; make room there")
+            return AutotuneError(f"{self.name} cannot write to its disk{self._why_unwritable(error)}")
         if "permission" in str(error).lower():
             return AutotuneError(f"{self.name} does not let this user do that; use a role that may ({_cause(error)})")
         return AutotuneError(f"{self.name} refused a command: {_cause(error)}")
+
+    def _why_unwritable(self, error: redis.RedisError) -> str:
+        """Redis reports any short write as a full disk, so the embedded one's limit on file size is looked at first."""
+        if self._embedded and (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
+            return f", where its files are limited to {limit} bytes; raise the file size limit (`ulimit -f`)"
+        return f" ({str(error).partition('AOF file: ')[2] or 'it may be full'}); make room there"
 
     def _client(self, **options: Any) -> redis.Redis:
         try:

@@ -21,6 +21,7 @@ from autotune.system.relay import private_socket_folder
 
 _START_LIMIT_S, _STOP_LIMIT_S = 60.0, 10.0
 _LONGEST_SOCKET_PATH = 100
+_MOST_REVIVALS, _REVIVALS_WITHIN_S = 3, 60.0
 _DID_NOT_START = "the embedded Redis did not start"
 _SETTINGS = {
     "port": "0",
@@ -57,6 +58,7 @@ class Embedded:
         self._folder = str(folder())
         self._keeper: subprocess.Popen[bytes] | None = None
         self._hold: int | None = None
+        self._revivals: list[float] = []
         try:
             with self._explained():
                 folder().mkdir(0o700, parents=True, exist_ok=True)
@@ -72,8 +74,13 @@ class Embedded:
 
     def revive(self) -> None:
         """Start the server again after a failed connection. It comes back at the same address, with its data."""
+        cause = f" ({words})" if (words := self._last_words()).startswith(keeper.KILLED) else ""
+        self._revivals = [each for each in self._revivals if each > time.monotonic() - _REVIVALS_WITHIN_S]
+        if len(self._revivals) >= _MOST_REVIVALS:
+            raise self._failure("the embedded Redis keeps stopping")
         if self._ensure_running():
-            log.warning("autotune: the embedded Redis had stopped, and was started again")
+            self._revivals.append(time.monotonic())
+            log.warning("autotune: the embedded Redis had stopped%s, and was started again", cause)
 
     def close(self) -> None:
         if self._hold is None:
@@ -164,10 +171,13 @@ class Embedded:
             return keeper.command(self.address, "PING", 5).startswith(b"+PONG")
         return False
 
-    def _failure(self) -> AutotuneError:
-        output = Path(self._folder, "log")
-        last_words = output.read_text(errors="replace").strip().rpartition("\n")[2]
-        return AutotuneError(_printable(f"{_DID_NOT_START}: {last_words or 'no answer'} (see {output})"))
+    def _failure(self, what: str = _DID_NOT_START) -> AutotuneError:
+        return AutotuneError(_printable(f"{what}: {self._last_words() or 'no answer'} (see {self._folder}/log)"))
+
+    def _last_words(self) -> str:
+        with contextlib.suppress(OSError):
+            return Path(self._folder, "log").read_text(errors="replace").strip().rpartition("\n")[2]
+        return ""
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -11,12 +11,14 @@ import contextlib
 import fcntl
 import os
 import select
+import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator
 
 _POLL_S = 0.5
+KILLED = "it died of the signal: "  # the log's last line, if so
 
 
 def open_lock(folder: str, name: str) -> int:
@@ -79,7 +81,8 @@ def _unused(folder: str) -> bool:
 
 def main(folder: str, address: str, lock: str, *server_command: str) -> None:
     ended, running = os.pipe()
-    server = subprocess.Popen(server_command, cwd=folder, pass_fds=[int(lock), running])
+    # Python ignores SIGXFSZ. The server must too, so that a limit on file size is an error that it reports.
+    server = subprocess.Popen(server_command, cwd=folder, pass_fds=[int(lock), running], restore_signals=False)
     os.close(running)
     while not select.select([ended], [], [], _POLL_S)[0]:
         if _unused(folder):
@@ -90,7 +93,8 @@ def main(folder: str, address: str, lock: str, *server_command: str) -> None:
                 server.kill()
             remove_socket(folder, address)
             break
-    server.wait()
+    if (code := server.wait()) < 0:
+        print(f"{KILLED}{signal.strsignal(-code)}", flush=True)
     os._exit(0)
 
 

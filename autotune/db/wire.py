@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import msgpack
 
+from autotune.db.stored_forms import FORMS
 from autotune.errors import FormatError, one_line
 
 T = TypeVar("T")
@@ -69,6 +70,8 @@ def is_newer(kind: type, data: bytes) -> bool:
 
 
 def fields(value: Any) -> dict[str, Any]:
+    if form := FORMS.get(value.__class__):
+        value = form.of(value)
     return {name: getattr(value, name) for name in _field_names(value.__class__)}
 
 
@@ -105,6 +108,9 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     if origin is dict:
         item = _reader(args[1])
         return lambda value: {key: item(part) for key, part in _expect(value, dict).items()}
+    if kind in FORMS:
+        stored = _reader(FORMS[kind])
+        return lambda value: stored(value).loaded()
     if dataclasses.is_dataclass(kind):
         return _dataclass_reader(kind)
     if issubclass(kind, tuple):

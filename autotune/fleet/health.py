@@ -26,6 +26,13 @@ class Health:
         self._sickness: DeviceSick | None = None
         self._pause_s, self._checked = _FIRST_PAUSE_S, 0.0
 
+    def examine(self) -> None:
+        """The self-test at start-up. It comes before the first heartbeat, so nobody counts on a sick worker."""
+        try:
+            self._measurer.check_device()
+        except DeviceSick as error:
+            self.fell_sick(error)
+
     def fell_sick(self, error: DeviceSick) -> None:
         log.error("left the queue: %s", error)
         self._pause_s, self._checked = _FIRST_PAUSE_S, time.monotonic()

@@ -54,6 +54,7 @@ class Report:
     speedup: float  # the least among its targets
     refused: tuple[str, ...]
     targets: tuple[TargetReport, ...]
+    caution: str = ""  # why its records will not serve the machine that submitted it
 
     @property
     def ended(self) -> bool:
@@ -77,6 +78,7 @@ def report(store: Store, submissions: Submissions, submission_id: str) -> Report
         speedup=min((target.speedup for target in targets), default=1.0),
         refused=submission.refused,
         targets=targets,
+        caution=_caution(submission, ledger),
     )
 
 
@@ -101,8 +103,21 @@ def waits_for(submission: Submission, ledger: Ledger, live: Mapping[Target, int]
         return ""
     if unfinished:
         return f"a worker on {unfinished[0]}"
+    if (
+        submission.target
+        and submission.origin
+        and (others := [each for each in live if each.device == submission.device])
+    ):
+        return f"a worker on {submission.origin}; the live ones have {submission.origin.unlike(others)}"
     start = f"start one with: autotune worker --device {submission.device or 'DEVICE'}"
     return f"a worker on {submission.device or 'any device'}; {start}"
+
+
+def _caution(submission: Submission, ledger: Ledger) -> str:
+    origin = submission.origin
+    if origin and (difference := origin.unlike_all(account.target for account in ledger.accounts.values())):
+        return f"its records will not serve the machine that submitted it: its workers have {difference}"
+    return ""
 
 
 def _target(store: Store, submission: Submission, account: Account, workers: int) -> TargetReport:

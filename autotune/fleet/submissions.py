@@ -75,6 +75,7 @@ class Submissions:
             target=target,
             priority=terms.priority,
             retune=terms.retune,
+            origin=workload.origin,
         )
         self._store.put_kernels(workload.kernels)
         if not terms.retune:
@@ -102,7 +103,9 @@ class Submissions:
         for entry in workload.entries:
             pipeline.set(keys.asked(Pair.of(entry, hardware)), 1, nx=True, ex=keys.ASKED_KEPT_S)
         if entries := tuple(entry for entry, is_new in zip(workload.entries, pipeline.execute()) if is_new):
-            self.add(replace(workload, entries=entries), hardware.device, Terms(Search()), hardware.key)
+            self.add(
+                replace(workload, entries=entries, origin=hardware), hardware.device, Terms(Search()), hardware.key
+            )
         return len(entries)
 
     def all(self) -> list[Submission]:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import signal
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autotune.compiler.devices import DeviceName
-from autotune.measure.sandbox import Sandbox
+from autotune.measure.sandbox import DeviceSick, Sandbox
 from autotune.system.processes import describe_exit
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
 _LEAVING_S = 9.5
+_UNSUPPORTED = "Unsupported arch"  # tinygrad's words
 log = logging.getLogger("autotune")
 
 
@@ -27,12 +29,28 @@ class _Card:
     pause_s: float = _FIRST_PAUSE_S
 
 
-def count_cards(device: DeviceName) -> int:
-    sandbox = Sandbox(device)
-    try:
-        return sandbox.open().cards
-    finally:
-        sandbox.close()  # some drivers let only one process open a card
+def usable_cards(first: DeviceName) -> list[int]:
+    """The indices of the cards that tinygrad supports. A driver also lists integrated GPUs, even as its first card.
+
+    A card that fails for any other reason stays on the list, since it may recover.
+    """
+    found, count = [], None
+    for index in itertools.count():
+        if index == count:
+            break
+        sandbox = Sandbox(replace(first, index=index))
+        try:
+            count = sandbox.open().cards
+        except DeviceSick as error:
+            if _UNSUPPORTED in str(error):
+                log.warning("left out a card: %s", error)
+                continue
+            if count is None:
+                raise
+        finally:
+            sandbox.close()  # some drivers let only one process open a card
+        found.append(index)
+    return found
 
 
 def supervise(commands: Mapping[str, Sequence[str]], environment: Mapping[str, str], burst: bool) -> bool:

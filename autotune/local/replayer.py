@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from autotune.compiler import launch, origins, saved_jit, target
-from autotune.compiler.build import code_hash
 from autotune.compiler.saved_jit import SavedJit
 from autotune.local.replay import Listed, Replayed
 from autotune.measure import inputs, outputs
@@ -73,10 +72,14 @@ class Replayer:
 
     def _compile_record(self, program: Any, record: Record) -> tuple[Any, Recipe | None]:
         """A recipe that cannot be built, or that gives other code than was verified, leaves the record's opts."""
+        if self._jit.has_misaligned_view(program):
+            return self._compile(program, DEFAULT), None
         if record.served.recipe:
             with contextlib.suppress(Exception):
                 built = self._compile(program, record.served)
-                if record.recipe_code in ("", code_hash(built)):
+                if not record.recipe_code or self._jit.is_named_by(
+                    record.recipe_code, built, self._origins[program], record.served
+                ):
                     return built, record.recipe
         return self._compile(program, record.choices[-1]), None
 

@@ -136,7 +136,7 @@ class Resolver:
         keys = list({kernel for kernels in closest for kernel in kernels})
         offers: dict[str, list[Offer]] = {}
         for key, held, kernel in zip(keys, self._reader.read(keys), self._reader.kernels(keys)):
-            records = [each for each in _of_family(key, target, held.records) if not each.is_outdated]
+            records = [each for each in _of_family(key, target, held.records) if not each.is_doubtful]
             if records and kernel.data:
                 gains = (
                     o for o in _offers(records[0], target) if o.verdict is Verdict.TUNED and o.tuned_s < o.default_s
@@ -180,18 +180,4 @@ def _why_missing(target: Target, stored: KernelRecords) -> str:
     others = [record.target for data in stored.records.values() if (record := readable(Record, data))]
     if not others:
         return "submitted but not tuned yet" if stored.submitted else "never submitted"
-    return f"tuned only for {min((_differences(target, other) for other in others), key=lambda d: (-d[0], d[1]))[1]}"
-
-
-def _differences(ours: Target, theirs: Target) -> tuple[int, str]:
-    """How much two targets have in common, and the first thing that they do not."""
-    if (ours.device, ours.model) != (theirs.device, theirs.model):
-        hardware = "device" if ours.device != theirs.device else "CPU" if ours.device == "CPU" else "GPU"
-        return 0, f"another {hardware} ({theirs.device} {theirs.model})"
-    if ours.tinygrad != theirs.tinygrad:
-        return 1, f"another tinygrad build ({theirs.tinygrad})"
-    if ours.compiler != theirs.compiler:
-        return 2, f"another compiler ({theirs.compiler}, not {ours.compiler})"
-    if (ours.renderer, ours.arch) != (theirs.renderer, theirs.arch):
-        return 3, f"another compiler set-up ({theirs.renderer} {theirs.arch})"
-    return 4, f"other codegen flags ({' '.join(f'{name}={value}' for name, value in theirs.flags) or 'the defaults'})"
+    return f"tuned only for {target.unlike(others)}"

@@ -16,6 +16,7 @@ class Fill(IntEnum):
     NEGATIVE = 2  # padding with zeros would win a maximum
     WIDE = 3  # zeros, large values, and values around the kernel's own thresholds
     NOT_FINITE = 4  # the same with infinities and NaNs, for a kernel that responds to nothing else
+    NAN = 5  # every float, as in a model that has diverged
 
 
 class Needles(NamedTuple):

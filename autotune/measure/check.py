@@ -50,6 +50,8 @@ class Check:
             if wrong := self.why_wrong_on(program, cases[found[0]]):
                 return wrong
             cases = cases[found[0] + 1 :]
+        if not sandbox.keeps_nans(instance, program, default, self._limit(1)):
+            return "it loses NaNs that the default keeps"
         return "" if sandbox.keeps_its_inputs(instance, program, self._limit(1)) else "it writes to an input"
 
     def why_wrong_on(self, program: Program, case: Case) -> str:

@@ -85,6 +85,8 @@ def _block(index: int, dtype: str, kind: Fill, seed: int, thresholds: tuple[floa
 
 
 def _floats(kind: Fill, thresholds: Sequence[float]) -> list[float]:
+    if kind is Fill.NAN:
+        return [np.nan]
     if kind is Fill.SIGNED:
         return [step / 32 for step in range(-10, 11) if step]
     if kind < Fill.WIDE:

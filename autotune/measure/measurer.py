@@ -7,7 +7,7 @@ import math
 import re
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Self, TypeVar
 
@@ -34,6 +34,7 @@ _FLOOR_MARGIN = 1.25  # a kernel within this of the smallest one's time waits on
 _HEALTH_TRIES, _RECOVERY_S = 3, 1.0
 _SIDE_BY_SIDE_ROUNDS = 5
 _MOST_SEEDED = 256
+_KNOWN_KERNEL = Task("known_kernel")
 
 
 class Untunable(AutotuneError):
@@ -64,6 +65,7 @@ class Measurer:
         info = self.sandbox.open()
         if not self.was_opened:
             self.pool.use(info)
+            self.pool.request(_KNOWN_KERNEL)
             self.pool.request(Task("smallest_kernel"))
         self.device, self.was_opened = info, True
         return self.device
@@ -84,19 +86,26 @@ class Measurer:
         The first call also finds the clock's own overhead, so make it before any other timing.
         """
         if self._floor_s is None:
-            try:
-                self._floor_s = self._measure_floor()
-            except ChildError as error:
-                raise self._blame(Untunable(f"the smallest kernel failed: {error}")) from None
+            self._floor_s = self._while_healthy(self._measure_floor, _HEALTH_TRIES)
         return self._floor_s
 
     def check_device(self, tries: int = _HEALTH_TRIES) -> None:
-        """Run a known kernel, in a fresh sandbox after each failure. Raises DeviceSick if it keeps failing."""
-        for left in reversed(range(tries)):
+        """Compile a known kernel in the pool, and run it in the sandbox. Raises DeviceSick if that keeps failing."""
+
+        def self_test() -> None:
+            compiled = self.pool.result(_KNOWN_KERNEL)
+            self.pool.forget(_KNOWN_KERNEL)  # the compiler may be what fails next
+            self.sandbox.self_test(*compiled)
+
+        self._while_healthy(self_test, tries)
+
+    def _while_healthy(self, step: Callable[[], T], tries: int) -> T:
+        """A step on a kernel of our own. Its failure is this worker's, and never that of a user's kernel."""
+        while True:
             try:
-                return self.sandbox.self_test()
+                return step()
             except (ChildError, DeviceSick) as error:
-                if not left:
+                if not (tries := tries - 1):
                     raise DeviceSick(f"device {self.device.name} is sick: a known kernel fails ({error})") from None
             time.sleep(_RECOVERY_S)
 
@@ -114,6 +123,11 @@ class Measurer:
 
     def program(self, instance: KernelInstance, candidate: Candidate) -> Program:
         return self.pool.result(Task("lower", instance, candidate))
+
+    def served(self, instance: KernelInstance, candidate: Candidate) -> Program:
+        """The program in the form that users get. Finalists are checked and raced in that form."""
+        program = self.program(instance, candidate)
+        return program if program.is_as_served else self.pool.result(Task("lower_as_served", instance, candidate))
 
     def prepare_seeds(self, instance: KernelInstance) -> None:
         if instance not in self._seeds:
@@ -200,7 +214,7 @@ class Measurer:
         """Check the output on every case. If it fails, returns a trial that overrules its earlier one."""
         self.prepare_reference(instance)
         try:
-            finalist = self.program(instance, candidate)
+            finalist = self.served(instance, candidate)
             if wrong := self.check(instance, default_s).why_wrong(finalist):
                 return self._blame(Trial.of(candidate, Outcome.WRONG, binary=finalist.binary, detail=wrong))
         except Uncheckable as error:
@@ -218,8 +232,8 @@ class Measurer:
         self.floor_s()
         try:
             programs = [
-                self.program(instance, candidate),
-                self.program(instance, DEFAULT),
+                self.served(instance, candidate),
+                self.served(instance, DEFAULT),
                 *self._if_it_compiles(instance, holder),
             ]
             ours, *theirs = (functools.partial(self.sandbox.time, instance, p, run_limit(default_s)) for p in programs)
@@ -235,7 +249,7 @@ class Measurer:
         """Race a candidate that has been verified before. None if it cannot be built or run here."""
         try:
             ours, theirs = (
-                functools.partial(self.sandbox.time, instance, self.program(instance, each), run_limit(default_s))
+                functools.partial(self.sandbox.time, instance, self.served(instance, each), run_limit(default_s))
                 for each in (candidate, rival)
             )
             with self.pool.paused():
@@ -257,7 +271,7 @@ class Measurer:
         return {binary: statistics.median(samples) for binary, samples in times.items()}
 
     def check(self, instance: KernelInstance, default_s: float) -> Check:
-        return Check(self.sandbox, instance, lambda candidate: self.program(instance, candidate), default_s)
+        return Check(self.sandbox, instance, functools.partial(self.served, instance), default_s)
 
     def _blame(self, failure: T) -> T:
         """Return this failure, after making sure that the device is healthy. Raises DeviceSick if it is not."""
@@ -324,7 +338,7 @@ class Measurer:
 
     def _if_it_compiles(self, instance: KernelInstance, candidate: Candidate | None) -> list[Program]:
         try:
-            return [] if candidate is None else [self.program(instance, candidate)]
+            return [] if candidate is None else [self.served(instance, candidate)]
         except Raised:
             return []  # nobody can use such a record, so it need not be beaten
 

@@ -25,17 +25,21 @@ _TASKS_PER_PROCESS = 256  # tinygrad's caches keep a little of every kernel that
 
 @dataclass(frozen=True)
 class Task:
-    method: Literal["lower", "structure", "seeds", "text", "smallest_kernel"]  # of compiler.lowering.Lowerer
+    """A call of one of the methods of compiler.lowering.Lowerer."""
+
+    method: Literal["lower", "lower_as_served", "structure", "seeds", "text", "smallest_kernel", "known_kernel"]
     instance: KernelInstance = KernelInstance(Kernel(b""))  # noqa: RUF009 - it is frozen
     candidate: Candidate = DEFAULT
 
     def __post_init__(self) -> None:
-        if self.method == "lower":  # one program serves every value of its variables
+        if self.method.startswith("lower"):  # one program serves every value of its variables
             object.__setattr__(self, "instance", replace(self.instance, bindings=()))
 
     @property
     def arguments(self) -> tuple[object, ...]:
-        return {"lower": (self.instance, self.candidate), "smallest_kernel": ()}.get(self.method, (self.instance,))
+        if self.method.startswith("lower"):
+            return self.instance, self.candidate
+        return (self.instance,) if self.method in ("structure", "seeds", "text") else ()
 
 
 class Pool:
@@ -98,6 +102,10 @@ class Pool:
             self._results = {
                 task: result for task, result in self._results.items() if task.candidate in (DEFAULT, BARE)
             }
+
+    def forget(self, task: Task) -> None:
+        with self._changed:
+            self._results.pop(task, None)
 
     def forget_all(self) -> None:
         with self._changed:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
+import numpy as np
+
 from autotune.compiler import launch
 from autotune.compiler.program import DeviceInfo, KernelInstance, Program
 from autotune.measure import choose_cases
-from autotune.measure.cases import USUAL, Case
+from autotune.measure.cases import USUAL, Case, Fill
 from autotune.measure.loaded import LoadedKernel, Outputs
 
 _OUTPUT_CACHE_BYTES, _MOST_OUTPUTS = 128 << 20, 512
@@ -20,15 +22,19 @@ _SAMPLE_S, _MOST_LAUNCHES = 1e-3, 20
 class Runner:
     def __init__(self) -> None:
         self._kernels: dict[KernelInstance, LoadedKernel] = {}  # the last used comes last
-        self._outputs: dict[tuple[KernelInstance, str, Case], Outputs] = {}
+        self._outputs: dict[tuple[KernelInstance, tuple[str, bool], Case], Outputs] = {}
 
     def open(self, device: str | None) -> DeviceInfo:
         info = launch.open_device(device)
         self._device, self._most_kept_bytes = info.name, _KEPT_BUFFER_BYTES[info.on_host_cores]
         return info
 
-    def self_test(self) -> None:
-        launch.self_test(self._device)
+    def self_test(self, instance: KernelInstance, program: Program) -> None:
+        """The program must add up its input."""
+        kernel = LoadedKernel(launch.KernelBuffers(self._device, instance))
+        [terms] = (kernel.contents(slot, USUAL) for slot in kernel.buffers.slots if not slot.written)
+        if (answer := kernel.run(program, USUAL)[0][0][0]) != terms.sum():
+            raise RuntimeError(f"the sum of {terms.tolist()} came out as {answer}")
 
     def load(self, instance: KernelInstance, program: Program) -> None:
         """Allocate and fill the buffers and load the program, so that the run limit covers only the run."""
@@ -41,7 +47,7 @@ class Runner:
 
     def remember(self, instance: KernelInstance, program: Program, case: Case) -> float | None:
         """Run on a case and keep the outputs. Returns the time, or None if they were already kept."""
-        key, seconds = (instance, program.binary, case), None
+        key, seconds = (instance, program.key, case), None
         if (found := self._outputs.pop(key, None)) is None:
             found, seconds = self._loaded(instance).run(program, case)
         self._outputs[key] = found
@@ -61,7 +67,7 @@ class Runner:
         for each in (program, reference):
             kernel.distrust_inputs()
             fresh.append(kernel.run(each, case)[0])
-            self._outputs[instance, each.binary, case] = fresh[-1]
+            self._outputs[instance, each.key, case] = fresh[-1]
         kernel.distrust_inputs()
         return kernel.error(fresh[0], fresh[1], case)
 
@@ -71,6 +77,13 @@ class Runner:
         """The first of the cases on which their outputs differ by more than the tolerance, and by how much."""
         errors = ((at, self.error(instance, program, reference, case)) for at, case in enumerate(cases))
         return next(((at, error) for at, error in errors if error > 1), None)
+
+    def keeps_nans(self, instance: KernelInstance, program: Program, default: Program) -> bool:
+        """Whether inputs that are all NaN give a NaN wherever the default gives one. Only a maximum can lose them."""
+        if not self._loaded(instance).buffers.operands.has_maximum:
+            return True
+        ours, theirs = (self._output(instance, each, Case(Fill.NAN)) for each in (program, default))
+        return all(np.isnan(mine[np.isnan(other)]).all() for mine, other in zip(ours, theirs))
 
     def keeps_its_inputs(self, instance: KernelInstance, program: Program) -> bool:
         kernel = self._loaded(instance)
@@ -101,7 +114,7 @@ class Runner:
 
     def _output(self, instance: KernelInstance, program: Program, case: Case) -> Outputs:
         self.remember(instance, program, case)
-        return self._outputs[instance, program.binary, case]
+        return self._outputs[instance, program.key, case]
 
     def _kept_bytes(self) -> int:
         return sum(array.nbytes for found in self._outputs.values() for array in found)

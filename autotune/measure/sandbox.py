@@ -13,6 +13,7 @@ from autotune.errors import AutotuneError
 from autotune.measure.cases import USUAL, Case
 from autotune.system.child import Child, ChildError, Raised
 from autotune.system.tools import explain_device_error
+from autotune.types import Target
 
 OPEN_LIMIT_S = 120.0
 LOAD_LIMIT_S = 60.0
@@ -46,6 +47,7 @@ class Sandbox:
         self._environment = environment or {}
         self._child: Child | None = self._spawn()
         self._info: DeviceInfo | None = None
+        self._target: Target | None = None  # what the device was when it first opened
         self._instance: KernelInstance | None = None
         self._cases: dict[KernelInstance, list[Case]] = {}
         self.busy_s = 0.0
@@ -61,7 +63,18 @@ class Sandbox:
                 self.close()
                 version.require_supported()
                 raise DeviceSick(explain_device_error(self._name, str(error))) from None
+            self._pin(self._info)
         return self._info
+
+    def _pin(self, info: DeviceInfo) -> None:
+        """Left to choose again, tinygrad would pass over a card or a compiler that has failed, and take the next."""
+        if self._device is None:
+            kind, _, index = info.name.partition(":")
+            self._device, self._name = DeviceName(kind, int(index or 0), kind), info.name
+        self._target = self._target or info.target
+        if info.target != self._target:
+            self.close()
+            raise DeviceSick(f"device {self._name} was {self._target} and is now {info.target}; restart the worker")
 
     def close(self) -> None:
         """End the sandbox's process.
@@ -72,11 +85,11 @@ class Sandbox:
             self._child.finish(EXIT_LIMIT_S if self._info and not self._info.on_host_cores else 0)
         self._child = self._info = None
 
-    def self_test(self) -> None:
+    def self_test(self, instance: KernelInstance, program: Program) -> None:
         self.open()
         assert self._child is not None
         try:
-            self._child.call("self_test", timeout=LOAD_LIMIT_S)
+            self._child.call("self_test", instance, program, timeout=LOAD_LIMIT_S)
         except ChildError:
             self.close()
             raise
@@ -106,6 +119,9 @@ class Sandbox:
         self, instance: KernelInstance, program: Program, reference: Program, cases: Sequence[Case], limit_s: float
     ) -> tuple[int, float] | None:
         return self._call("first_difference", instance, program, reference, cases, timeout=limit_s)
+
+    def keeps_nans(self, instance: KernelInstance, program: Program, default: Program, limit_s: float) -> bool:
+        return self._call("keeps_nans", instance, program, default, timeout=limit_s)
 
     def keeps_its_inputs(self, instance: KernelInstance, program: Program, limit_s: float) -> bool:
         return self._call("keeps_its_inputs", instance, program, timeout=limit_s)

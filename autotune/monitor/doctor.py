@@ -6,7 +6,7 @@ import importlib.metadata
 import os
 import platform
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from autotune.compiler import version
@@ -15,10 +15,11 @@ from autotune.compiler.program import DeviceInfo
 from autotune.db.connection import Connection
 from autotune.errors import AutotuneError
 from autotune.fleet import presence
-from autotune.measure.sandbox import Sandbox
+from autotune.measure.measurer import Measurer
 from autotune.store import Store
 from autotune.system import tools
 from autotune.system.child import Child, ChildError
+from autotune.types import Target, show_seconds
 
 _LEAST_REDIS = (6, 2)
 _BF16_PROGRAM = "void copy(__bf16 *to, __bf16 *from) { *to = *from; }"
@@ -43,11 +44,12 @@ class _Warning(AutotuneError):
 
 def run(url: str | None, device: DeviceName | None) -> list[Diagnosis]:
     on_cpu = device is None or device.kind == "CPU"
+    served: list[Target] = []  # by each live worker
     checks: dict[str, Callable[[], str]] = {
         "versions": _versions,
-        "redis": lambda: _redis(url),
+        "redis": lambda: _redis(url, served),
         **({"compiler": _compiler} if on_cpu else {}),
-        "device": lambda: _device(device),
+        "device": lambda: _device(device, served),
     }
     results = []
     for name, check in checks.items():
@@ -64,16 +66,17 @@ def _versions() -> str:
     return f"tinygrad {version.build()}, Python {platform.python_version()}, {libraries}"
 
 
-def _redis(url: str | None) -> str:
+def _redis(url: str | None, served: list[Target]) -> str:
     with Connection(url) as connection:
         store = Store(connection.redis)
-        info, workers = store.redis.info(), presence.live_targets(store).total()
+        info = store.redis.info()
+        served += presence.live_targets(store).elements()
     found = f"{connection.name}, version {info['redis_version']}"
     if tuple(map(int, str(info["redis_version"]).split(".")[:2])) < _LEAST_REDIS:
         raise AutotuneError(f"{found}, is older than 6.2; {tools.install_hint('redis-server')}")
     if info.get("maxmemory") and info.get("maxmemory_policy") != "noeviction":
         raise _Warning(f"{found}, may evict records or leases; set maxmemory-policy to noeviction")
-    return f"{found}, {workers} live workers"
+    return f"{found}, {len(served)} live workers"
 
 
 def _compiler() -> str:
@@ -90,19 +93,19 @@ def _compiler() -> str:
     return banner
 
 
-def _device(device: DeviceName | None) -> str:
-    sandbox = Sandbox(device)
-    try:
-        opened = sandbox.open()
-        sandbox.self_test()
-    except ChildError as error:
-        raise AutotuneError(f"{opened.target} opens but cannot run a kernel: {error}") from None
-    except AutotuneError as error:
-        raise AutotuneError(f"{error}{_access_hint(device)}") from None
-    finally:
-        sandbox.close()
+def _device(device: DeviceName | None, served: Sequence[Target]) -> str:
+    """Compile, check and time a kernel as a worker does, through its compile pool and its sandbox."""
+    with Measurer(device, pool_size=1) as measurer:
+        try:
+            opened = measurer.open()
+        except AutotuneError as error:
+            raise AutotuneError(f"{error}{_access_hint(device)}") from None
+        measurer.check_device(tries=1)
+        found = f"{opened.target}; its smallest kernel takes {show_seconds(measurer.floor_s())}"
     require_half(opened)
-    return str(opened.target)
+    if difference := opened.target.unlike_all(served):
+        raise _Warning(f"{found}. The fleet's records will not serve it: its workers have {difference}")
+    return found
 
 
 def _access_hint(device: DeviceName | None) -> str:

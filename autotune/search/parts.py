@@ -12,7 +12,7 @@ from autotune.cost.history import History
 from autotune.cost.scored_space import cached_scored_space
 from autotune.search.problem import Offer, Problem
 from autotune.search.trials import fastest
-from autotune.types import Outcome, Part, Recipe, Trial
+from autotune.types import Outcome, Recipe, Trial
 
 BestOffer = Callable[[Problem], Offer | None]
 
@@ -34,7 +34,7 @@ class PartsSearch:
 
     def leaders(self) -> tuple[Recipe, float]:
         """The recipe with the best of each part, and the ratio that it should have."""
-        parts = tuple(Part.of(best.candidate) for _, best, _ in self._parts)
+        parts = tuple(best.candidate for _, best, _ in self._parts)
         ratio = sum(seconds for _, _, seconds in self._parts) / self._whole.history.default_s
         return replace(self._seed.recipe, parts=parts), ratio
 
@@ -44,8 +44,8 @@ class PartsSearch:
         for at, (history, best, seconds) in enumerate(self._parts):
             relatives = history.nearest([whole.history, *whole.relatives])
             problem = Problem(history, whole.search, relatives, policy=whole.policy, seeds=self._seed.parts[at][1])
-            offer = best_offer(problem.with_pending([parts[at].candidate for parts in self._pending]))
-            chosen.append(Part.of((offer or best).candidate))
+            offer = best_offer(problem.with_pending([parts[at] for parts in self._pending]))
+            chosen.append((offer or best).candidate)
             saved_s += offer.promise * seconds if offer else 0.0
         return replace(self._seed.recipe, parts=tuple(chosen)), saved_s / sum(each for _, _, each in self._parts)
 
@@ -62,7 +62,7 @@ class PartsSearch:
         ratios = {default: 0.0} | {parts[at]: 0.0 for parts, _ in self._trials}
         ratios |= {parts[at]: trial.ratio * trial.shares[at] for parts, trial in self._trials if _has_shares(trial)}
         trials = [
-            Trial.of(part.candidate, Outcome.TIMED if ratio else Outcome.ILLEGAL, ratio / ratios[default] or math.inf)
+            Trial.of(part, Outcome.TIMED if ratio else Outcome.ILLEGAL, ratio / ratios[default] or math.inf)
             for part, ratio in ratios.items()
         ]
         structure = replace(self._seed.parts[at][0], clang=whole.scored.space.structure.clang)

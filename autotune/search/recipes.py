@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import replace
 
 from autotune.compiler.program import Seed
 from autotune.search.parts import BestOffer, PartsSearch
@@ -72,17 +71,17 @@ class RecipeSearch:
             in_vain, least = 0 if trial.ratio < _BEYOND_NOISE * least else in_vain + 1, min(least, trial.ratio)
         in_vain += len(self._problem.pending_recipes)
         promise = _NEIGHBOUR * (self._best / best.ratio) ** _FALLING * _AFTER_ONE_IN_VAIN**in_vain
+        numbers = dict(best.recipe.numbers)
         steps = [
-            (at, allowed[step])
-            for at, (number, allowed) in enumerate(zip(best.recipe.numbers, seed.allowed))
-            if number in allowed
+            {name: allowed[step]}
+            for name, allowed in seed.allowed
+            if (number := numbers.get(name, allowed[0])) in allowed
             for step in (allowed.index(number) - 1, allowed.index(number) + 1)
             if step in range(len(allowed))
         ]
         random.Random(digest(self._problem.search.seed, best.recipe)).shuffle(steps)
-        for at, number in steps:
-            numbers = (*best.recipe.numbers[:at], number, *best.recipe.numbers[at + 1 :])
-            yield replace(best.recipe, numbers=numbers), promise
+        for changed in steps:
+            yield best.recipe.with_numbers(**changed), promise
 
     def _other_parts(self, seed: Seed) -> Iterator[tuple[Recipe, float]]:
         if not (search := PartsSearch(self._problem, seed, self._trials)).has_begun:

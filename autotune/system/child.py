@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from autotune.errors import one_line
-from autotune.system.processes import TINYGRAD_VARIABLE, describe_exit, die_with_parent
+from autotune.system.processes import TINYGRAD_VARIABLE, describe_exit, die_with_parent, peak_memory
 
 # The compile cache would serve another compiler's binaries, and its lock could be held by a paused process.
 _ENVIRONMENT = {"CCACHE": "0", "BEAM": "0", "DEBUG": "0", "VIZ": "0", "PROFILE": "0", "HCQ2": "0", "PARALLEL": "0"}
@@ -146,5 +146,4 @@ def _serve(service: str, descriptor: str, parent: str) -> None:
             reply = "", getattr(served, method)(*args)
         except Exception as error:
             reply = type(error).__name__, one_line(error)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        connection.send((*reply, peak))
+        connection.send((*reply, peak_memory()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import resource
 import signal
 import sys
 
@@ -39,6 +40,14 @@ def one_math_thread() -> None:
         del os.environ[name]
     else:
         os.environ[name] = before
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held. Linux's `ru_maxrss` would count its parent's peak too."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with open("/proc/self/status", "rb") as status:
+        return 1024 * int(status.read().partition(b"VmHWM:")[2].split()[0])
 
 
 def usable_cores() -> int:

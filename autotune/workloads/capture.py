@@ -91,6 +91,7 @@ def _schedule(tally: Tally, tensors: Sequence[Tensor]) -> None:
     version.require_supported()
     from tinygrad import Tensor
 
+    from autotune.compiler import target
     from autotune.compiler.capture import of_tensors
 
     if strays := [type(each).__name__ for each in tensors if not isinstance(each, Tensor)]:
@@ -98,3 +99,4 @@ def _schedule(tally: Tally, tensors: Sequence[Tensor]) -> None:
     tally.tinygrad = dataclasses.astuple(version.installation())
     with _scheduling:
         tally.add(of_tensors(tensors))
+        tally.origin = target.of_program()

@@ -24,13 +24,20 @@ def start(address: str) -> None:
         return
     from autotune.compiler import capture, origins
 
-    with contextlib.suppress(OSError, ValueError):
-        relay.ask(address, {"tinygrad": dataclasses.astuple(version.installation())}, _REPLY_S)
+    _tell(address, {"tinygrad": dataclasses.astuple(version.installation())})
     if (kind := os.environ.get(DEVICE_VARIABLE, "CPU")) != "CPU":
         capture.stand_in(kind)
     capture.keep_beam_from_searching()
     origins.start_recording()
-    capture.watch(lambda sightings: report(address, sightings))
+    is_told = False
+
+    def on_kernels(sightings: list[Sighting]) -> None:
+        nonlocal is_told
+        report(address, sightings)
+        is_told = is_told or report_target(address)
+
+    capture.watch(on_kernels)
+    capture.watch_warm_ups(lambda jit, state: _tell(address, {"jit": f"{os.getpid()}:{jit}", "state": state}))
 
 
 def refuse(address: str, error: AutotuneError) -> None:
@@ -38,5 +45,18 @@ def refuse(address: str, error: AutotuneError) -> None:
 
 
 def report(address: str, sightings: list[Sighting]) -> None:
+    _tell(address, {"sightings": [wire.pack(seen) for seen in sightings]})
+
+
+def report_target(address: str) -> bool:
+    """Returns whether there was one to report."""
+    from autotune.compiler import target
+
+    if found := target.of_program():
+        _tell(address, {"target": wire.pack(found)})
+    return found is not None
+
+
+def _tell(address: str, news: dict[str, object]) -> None:
     with contextlib.suppress(OSError, ValueError):  # a process that outlives its capture just goes on
-        relay.ask(address, {"sightings": [wire.pack(seen) for seen in sightings]}, _REPLY_S)
+        relay.ask(address, news, _REPLY_S)

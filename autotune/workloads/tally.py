@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
-from autotune.types import Entry, Flags, Kernel, Sighting, Workload
+from autotune.types import Entry, Flags, Kernel, Sighting, Target, Workload
 
 
 class Tally:
@@ -15,7 +15,8 @@ class Tally:
         self._calls: Counter[tuple[bytes, Flags]] = Counter()
         self._values: defaultdict[tuple[bytes, Flags], dict[str, Counter[int]]] = defaultdict(dict)
         self._refused: dict[str, None] = {}
-        self.tinygrad: tuple[str, ...] = ()  # as in Workload
+        self.tinygrad: tuple[str, ...] = ()  # these two are as in Workload
+        self.origin: Target | None = None
 
     @property
     def kernels(self) -> int:
@@ -40,7 +41,7 @@ class Tally:
             kernel = kernels[seen.data] = Kernel(seen.data)
             bindings = tuple(sorted((variable, _median(counts)) for variable, counts in self._values[key].items()))
             entries.append(Entry(kernel.key, self._calls[key], seen.label, seen.shape, seen.flags, bindings))
-        return Workload(name, tuple(entries), tuple(kernels.values()), tuple(self._refused), self.tinygrad)
+        return Workload(name, tuple(entries), tuple(kernels.values()), tuple(self._refused), self.tinygrad, self.origin)
 
 
 def _median(counts: Counter[int]) -> int:

@@ -18,8 +18,8 @@ from autotune.errors import AutotuneError, UsageError, one_line
 from autotune.system import tools
 from autotune.system.processes import describe_exit
 from autotune.system.relay import Relay
-from autotune.types import Sighting
-from autotune.workloads import recorder
+from autotune.types import Sighting, Target
+from autotune.workloads import recorder, warm_ups
 from autotune.workloads.tally import Tally
 
 _FIRST_PROGRESS_S, _PROGRESS_EVERY_S = 3.0, 5.0
@@ -30,6 +30,12 @@ class Audience(Protocol):
     """Whoever started the capture from a command line."""
 
     def progress(self, name: str, seconds: float, kernels: int) -> None: ...
+
+    def waiting_for_jits(self, name: str, longest_s: float) -> None:
+        """Its time is up, but a TinyJit has not reached its steady state."""
+
+    def stopped_too_soon(self, name: str) -> None:
+        """It is stopped all the same."""
 
     def interrupted(self, name: str, kernels: int) -> None:
         """Ctrl-C has stopped the program. Return to go on with what it ran, or raise."""
@@ -43,11 +49,16 @@ async def watch(
 ) -> None:
     """The program's output goes to our stderr. Its errors are kept in a file if it fails."""
     problems: list[AutotuneError] = []
+    warming = warm_ups.WarmUps()
 
     def answer(request: dict[str, Any]) -> None:
         tally.add(wire.unpack(Sighting, packed) for packed in request.get("sightings", ()))
         if "tinygrad" in request and not tally.kernels:
             tally.tinygrad = tuple(request["tinygrad"])
+        if "target" in request:
+            tally.origin = wire.unpack(Target, request["target"])
+        if "jit" in request:
+            warming.note(request["jit"], request["state"])
         if "error" in request:
             problems.append((UsageError if request["usage"] else AutotuneError)(request["error"]))
 
@@ -63,7 +74,9 @@ async def watch(
             except OSError as error:
                 raise AutotuneError(f"cannot run {words[0]}: {error.strerror or one_line(error)}") from None
             try:
-                await _wait(process, interrupted, limit_s, name, tally)
+                await _wait(process, interrupted, limit_s, name, tally, warming)
+                if user and warming.unfinished and (process.returncode is None or interrupted.is_set()):
+                    user.stopped_too_soon(name)
                 if process.returncode is None:
                     await _stop(process.pid)
                 elif not interrupted.is_set():
@@ -85,7 +98,12 @@ async def watch(
 
 
 async def _wait(
-    process: asyncio.subprocess.Process, interrupted: asyncio.Event, limit_s: float | None, name: str, tally: Tally
+    process: asyncio.subprocess.Process,
+    interrupted: asyncio.Event,
+    limit_s: float | None,
+    name: str,
+    tally: Tally,
+    warming: warm_ups.WarmUps,
 ) -> None:
     async def show_progress(user: Audience) -> None:
         start = time.monotonic()
@@ -98,6 +116,11 @@ async def _wait(
     others = [asyncio.create_task(show_progress(user))] if (user := audience.get()) else []
     try:
         await asyncio.wait(endings, timeout=limit_s, return_when=asyncio.FIRST_COMPLETED)
+        end = time.monotonic() + warm_ups.LONGEST_WAIT_S
+        if user and warming.is_worth_a_wait and not any(each.done() for each in endings):
+            user.waiting_for_jits(name, warm_ups.LONGEST_WAIT_S)
+        while warming.is_worth_a_wait and time.monotonic() < end and not any(each.done() for each in endings):  # noqa: ASYNC110 - another thread hears of the JITs
+            await asyncio.sleep(0.05)
     finally:
         for task in (*endings, *others):
             task.cancel()

@@ -1,20 +1,19 @@
 """A vector kernel's source is written once on a machine, and what is kept never changes what a program runs."""
 
 import os
-import threading
 
 import pytest
 from tinygrad import Device, dtypes
 
 from autotune.compiler import codec, recipes, source_cache, target
-from autotune.compiler.build import code_hash
+from autotune.compiler.code_hashes import code_hash
 from autotune.compiler.recipes import tiles
 from autotune.compiler.recipes.loops import Unfit
 from autotune.types import Recipe
 from bench import odd_kernels
 from tests.support import instance_of
 
-TILES = Recipe("tiles", 1, (0, 8, 2, 6, 32, 64, 64, 0))
+TILES = Recipe.of("tiles", side=0, lanes=8, vectors=2, rows=6, width=32, height=64, depth=64, pack=0)
 
 
 def kernel(name="matmul", rows=33):
@@ -62,12 +61,6 @@ def test_a_home_that_cannot_be_written_only_costs_time(home):
 
 def test_kept_source_is_refused_when_the_generator_would_refuse(home, monkeypatch):
     code = code_hash(through_the_cache(kernel()))
-    before = threading.stack_size(1 << 20)
-    try:
-        with pytest.raises(Unfit, match="stack"):
-            through_the_cache(kernel(), code=code)
-    finally:
-        threading.stack_size(before)
     monkeypatch.setattr(tiles, "VERSION", 2)
     with pytest.raises(Unfit, match="version 1"):
         through_the_cache(kernel(), code=code)

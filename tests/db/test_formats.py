@@ -12,8 +12,9 @@ from tinygrad import Tensor
 from tinygrad.helpers import Target
 from tinygrad.renderer.cstyle import ClangRenderer
 
-from autotune.compiler import codec, version
-from autotune.compiler.build import build_and_compile, code_hash
+from autotune.compiler import codec
+from autotune.compiler.build import build_and_compile, is_named_by
+from autotune.compiler.code_hashes import code_hash
 from autotune.compiler.recipes.source import VectorSource
 from autotune.cost import rankers
 from autotune.cost.scored_space import ScoredSpace
@@ -102,15 +103,14 @@ def test_the_same_layer_still_has_the_same_key():
 
 
 def test_stored_recipes_still_give_the_code_that_was_verified():
-    """One record of each kind, at version 1 of its generator."""
+    """One record of each kind. If a new tinygrad fails this, users' recipes fall back to their opts under it."""
     export = exports.read(SAMPLES / "recipes" / "version-1")
     kernels, records = {kernel.key: kernel for kernel in export.kernels}, [item.record for item in export.items]
     assert {record.recipe.kind for record in records} == {"tiles", "rows", "columns", "split", "hoist", "transpose"}
     for record in records:
         renderer = ClangRenderer(Target("CPU", "CLANG", record.target.arch))
-        program = build_and_compile(codec.decode(kernels[record.kernel], "CPU"), record.served, renderer)
-        is_other_tinygrad = not version.same_generator(record.target.tinygrad, version.build())
-        assert code_hash(program) == record.recipe_code or is_other_tinygrad, record.recipe
+        program = build_and_compile(kernel := codec.decode(kernels[record.kernel], "CPU"), record.served, renderer)
+        assert is_named_by(record.recipe_code, program, kernel, record.served, renderer), record.recipe
 
 
 def test_a_vector_kernel_s_kept_source():
@@ -120,4 +120,4 @@ def test_a_vector_kernel_s_kept_source():
     [kernel] = [each for each in export.kernels if each.key == record.kernel]
     source = wire.unpack(VectorSource, (SAMPLES / "source-1" / "rows").read_bytes())
     program = source.program(codec.decode(kernel, "CPU"), ClangRenderer(Target("CPU", "CLANG", record.target.arch)))
-    assert (code_hash(program), program.arg.outs) == (record.recipe_code, (0,))
+    assert (code_hash(program), program.arg.outs[0]) == (record.recipe_code, 0)

@@ -9,7 +9,7 @@ import pytest
 from autotune.compiler.devices import DeviceName
 from autotune.db import wire
 from autotune.measure.measurer import Measurer
-from autotune.types import Kernel, Opt, Part, Recipe, Record, Sighting, Verdict
+from autotune.types import BARE, Kernel, Opt, Recipe, Record, Sighting, Verdict
 from tests.support import Commands, program
 
 
@@ -59,7 +59,7 @@ def test_buffers_that_replay_adds_are_never_taken_for_the_loading_program_s_own(
     with Measurer(DeviceName.parse("CL")) as measurer:
         target = measurer.open().target
     for origin in (wire.unpack(Sighting, path.read_bytes()) for path in (home / "programs").iterdir()):
-        recipe = Recipe("transpose", 1, (1,), (Part(), Part())) if origin.label == "matmul" else None
+        recipe = Recipe.of("transpose", 1, (BARE, BARE), side=1) if origin.label == "matmul" else None
         store.replace_record(Record(Kernel(origin.data).key, target, Verdict.TUNED, (), 2, 1, recipe=recipe), b"")
     result = cli.json("replay", saved, "--device", "CL", "-o", "moved.pkl")
     assert [row["kind"] for row in result["kernels"]] == ["opts", "transpose", "transpose"]

@@ -11,11 +11,11 @@ import pytest
 
 from autotune.compiler.layers import with_layer
 from autotune.db import wire
-from autotune.types import CHECK_VERSION, Candidate, Opt, Part, Recipe, Record, Verdict
+from autotune.types import BARE, CHECK_VERSION, Candidate, Opt, Recipe, Record, Verdict
 from tests.support import Serving, gated, instance_of, program
 
-TILES = Recipe("tiles", 1, (0, 8, 2, 6, 32, 64, 64, 0))
-SPLIT = Recipe("split", 1, (), (Part((Opt("UPCAST", 0, 4), Opt("UPCAST", 1, 8))), Part.of(Candidate.of(TILES))))
+TILES = Recipe.of("tiles", side=0, lanes=8, vectors=2, rows=6, width=32, height=64, depth=64, pack=0)
+SPLIT = Recipe("split", 1, (), (Candidate((Opt("UPCAST", 0, 4), Opt("UPCAST", 1, 8))), Candidate.of(TILES)))
 BOTH = pytest.mark.parametrize(
     ("recipe", "runs"), [(TILES, ["tiles"]), (SPLIT, ["r", "tiles"])], ids=["tiles", "split"]
 )
@@ -94,7 +94,7 @@ def test_the_parts_in_a_saved_jit_can_be_replayed(hold, cli):
     [
         (replace(TILES, version=99), "", "does not have version 99"),
         (TILES, "0" * 16, "gives other code"),
-        (replace(SPLIT, parts=(Part((Opt("UPCAST", 0, 7),)), Part())), "", "does not compile"),
+        (replace(SPLIT, parts=(Candidate((Opt("UPCAST", 0, 7),)), BARE)), "", "does not compile"),
     ],
     ids=["a later version", "other code", "illegal opts"],
 )

@@ -238,7 +238,7 @@ def test_a_program_in_another_environment_is_kept_from_miscompiled_opts(store, m
 
 
 def test_a_program_in_another_environment_builds_a_recipe(put, store, cli, other_python, users_path):
-    record = replace(put(), recipe=Recipe("rows", 1, (8, 4)))
+    record = replace(put(), recipe=Recipe.of("rows", lanes=8, rows=4))
     assert store.replace_record(record, store.records([record.pair])[0][1])
     result = cli.run(other_python, "-c", BARE, env={"PATH": users_path})
     assert (LISTED in compiled(result), result.stats["tuned"], result.stats["errors"]) == (False, 1, 0)

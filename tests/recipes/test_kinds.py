@@ -3,7 +3,6 @@
 import pickle
 import subprocess
 import sys
-import threading
 from dataclasses import replace
 
 import numpy as np
@@ -19,19 +18,19 @@ from autotune.compiler.build import build_and_compile
 from autotune.compiler.recipes.loops import Unfit
 from autotune.measure.cases import Case, Fill
 from autotune.measure.loaded import LoadedKernel
-from autotune.types import BARE, Candidate, Opt, Part, Recipe
+from autotune.types import BARE, Candidate, Opt, Recipe
 from bench import fuzz, odd_kernels
 from tests import broken_kernels
 from tests.support import ROOT, instance_of, matmul
 
-TILES = Recipe("tiles", 1, (0, 8, 2, 6, 32, 64, 64, 0))
+TILES = Recipe.of("tiles", side=0, lanes=8, vectors=2, rows=6, width=32, height=64, depth=64, pack=0)
 EXAMPLES = {  # a kernel for each kind of recipe, and numbers
-    "tiles": ("convolution", (1, 8, 2, 5, 32, 64, 64, 1)),
-    "rows": ("softmax sum", (8, 4)),
-    "columns": ("column sum", (0, 8, 2, 256, 8)),
-    "split": ("gated", ()),
-    "hoist": ("attention", ()),
-    "transpose": ("matmul", (0,)),
+    "tiles": ("convolution", dict(side=1, lanes=8, vectors=2, rows=5, width=32, height=64, depth=64, pack=1)),
+    "rows": ("softmax sum", dict(lanes=8, rows=4)),
+    "columns": ("column sum", dict(axis=0, lanes=8, vectors=2, block=256, depth=8)),
+    "split": ("gated", {}),
+    "hoist": ("attention", {}),
+    "transpose": ("matmul", {"side": 0}),
 }
 
 
@@ -70,8 +69,8 @@ def test_a_kernel_that_the_generators_cannot_handle_gets_none():
 def test_the_check_passes_each_kind_and_catches_it_when_it_is_broken(measurer, kind):
     name, numbers = EXAMPLES[kind]
     instance = instance_of(odd_kernels.make(name, dtypes.float, 67, 21, 75))
-    parts = (Part(), Part()) if recipes.KINDS[kind].HAS_PARTS else ()
-    program = measurer.program(instance, Candidate.of(Recipe(kind, 1, numbers, parts)))
+    parts = (BARE, BARE) if recipes.KINDS[kind].HAS_PARTS else ()
+    program = measurer.program(instance, Candidate.of(Recipe.of(kind, 1, parts, **numbers)))
     check = measurer.check(instance, 1e-4)
     assert check.why_wrong(program) == ""
     damages = broken_kernels.of_recipe(program)
@@ -79,7 +78,11 @@ def test_the_check_passes_each_kind_and_catches_it_when_it_is_broken(measurer, k
     assert [name for name, damaged in damages.items() if not check.why_wrong(damaged)] == []
 
 
-@pytest.mark.parametrize("recipe", [TILES, Recipe("rows", 1, (8, 2)), Recipe("columns", 1, (0, 8, 1, 256, 8))], ids=str)
+@pytest.mark.parametrize(
+    "recipe",
+    [TILES, Recipe.of("rows", lanes=8, rows=2), Recipe.of("columns", axis=0, lanes=8, vectors=1, block=256, depth=8)],
+    ids=str,
+)
 def test_nan_and_infinity_keep_their_meaning(measurer, recipe):
     instance = instance_of(matmul(5, 19, 11))
     kernel, found = LoadedKernel(launch.KernelBuffers("CPU", instance)), []
@@ -101,17 +104,19 @@ def test_one_generator_serves_avx2_avx512_and_neon(arch):
     ast = ast_of(odd_kernels.make("convolution", dtypes.half, 33, 37, 9))
     renderer = ClangRenderer(Target("CPU", "CLANG", arch))
     first = recipes.seeds(ast, renderer, ())[0].recipe
-    assert first.numbers[1] == {"x86_64,znver3": 8, "x86_64,skylake-avx512": 16, "arm64,neoverse-n1": 4}[arch]
+    assert (
+        dict(first.numbers)["lanes"] == {"x86_64,znver3": 8, "x86_64,skylake-avx512": 16, "arm64,neoverse-n1": 4}[arch]
+    )
     assert build_and_compile(ast, Candidate.of(first), renderer).src[3].arg.startswith(b"\x7fELF")
 
 
 @settings(max_examples=60)
 @given(st.integers(0, 7), st.integers(-(2**63), 2**64) | st.integers(-2, 70) | st.booleans())
 def test_any_number_outside_its_list_is_refused(at, number):
-    allowed = list(recipes.KINDS["tiles"].NUMBERS.values())[at]
+    name, allowed = list(recipes.KINDS["tiles"].NUMBERS.items())[at]
     if type(number) is bool or number not in allowed:
         with pytest.raises(Unfit, match="is not one of"):
-            build(matmul(), replace(TILES, numbers=(*TILES.numbers[:at], number, *TILES.numbers[at + 1 :])))
+            build(matmul(), TILES.with_numbers(**{name: number}))
 
 
 @pytest.mark.parametrize(
@@ -119,12 +124,12 @@ def test_any_number_outside_its_list_is_refused(at, number):
     [
         Recipe("os.system", 1),
         Recipe("loops", 1),
-        replace(TILES, numbers=TILES.numbers[1:]),
-        replace(TILES, parts=(Part(),)),
-        Recipe("split", 1, (), (Part(),)),
-        Recipe("split", 1, (), (Part(), Part(recipe=("transpose", 1, (0,))))),
-        Recipe("split", 1, (), (Part((Opt("PADTO", 2, 8), Opt("UNROLL", 0, 8))), Part())),
-        Recipe("tiles", 1, (0, 16, 4, 6, 512, 1024, 1024, 0)),
+        TILES.with_numbers(unheard_of=1),
+        replace(TILES, parts=(BARE,)),
+        Recipe("split", 1, (), (BARE,)),
+        Recipe("split", 1, (), (BARE, Candidate.of(Recipe.of("transpose", side=0)))),
+        Recipe("split", 1, (), (Candidate((Opt("PADTO", 2, 8), Opt("UNROLL", 0, 8))), BARE)),
+        Recipe.of("tiles", side=0, lanes=16, vectors=4, rows=6, width=512, height=1024, depth=1024, pack=0),
     ],
     ids=str,
 )
@@ -133,13 +138,8 @@ def test_a_malformed_miscompiling_or_too_large_recipe_is_refused(recipe):
         build(odd_kernels.make("gated", dtypes.float, 1024, 1024, 1021), recipe)
 
 
-def test_a_program_with_small_thread_stacks_gets_no_vector_kernel():
-    threading.stack_size(1 << 20)
-    try:
-        with pytest.raises(Unfit, match="stack"):
-            build(matmul(), TILES)
-    finally:
-        assert threading.stack_size(0) == 1 << 20
+def test_a_number_that_is_left_out_has_its_default():
+    assert build(matmul(), Recipe.of("rows", lanes=8)) is build(matmul(), Recipe.of("rows", lanes=8, rows=1))
 
 
 @pytest.mark.parametrize(("device", "kernels"), [("CPU", 4), ("CL", 1)])
@@ -150,7 +150,7 @@ def test_random_recipes_are_right_and_stay_within_their_buffers(device, kernels)
 
 def test_the_fuzzer_s_bounds_check_sees_an_array_that_is_too_small(measurer):
     program = measurer.program(instance_of(matmul()), Candidate.of(TILES))
-    lowered = pickle.loads(broken_kernels.edited(program, r"float packed\[\d+\]", "float packed[2048]").payload)
+    lowered = pickle.loads(broken_kernels.edited(program, r"aligned \+ (\d+)\);", r"aligned + \1 + 4096);").payload)
     script = "import pickle, sys; from bench import fuzz_recipes as f; "
     script += "f.run_with_bounds_checked(pickle.load(sys.stdin.buffer), [{}])"
     assert subprocess.run([sys.executable, "-c", script], input=pickle.dumps(lowered), cwd=ROOT).returncode < 0

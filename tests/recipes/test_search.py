@@ -16,7 +16,7 @@ from autotune.types import CHECK_VERSION, Candidate, Outcome, Recipe, Search, Tr
 from tests.records import RIGHT, StoredSum
 from tests.support import DUMMY, gated, instance_of, matmul
 
-ROWS, OTHER_ROWS = (Candidate.of(Recipe("rows", 1, (8, rows))) for rows in (4, 2))
+ROWS, OTHER_ROWS = (Candidate.of(Recipe.of("rows", lanes=8, rows=rows)) for rows in (4, 2))
 
 
 def play(measurer, tensor, rounds, timed, kinds=None):

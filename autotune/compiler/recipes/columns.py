@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tinygrad.uop.ops import UOp
-
 from autotune.compiler.recipes import sums
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 from autotune.compiler.recipes.products import suits_plain_vectors
+from autotune.compiler.recipes.source import VectorSource
 from autotune.compiler.recipes.writer import LANES, Writer, vector_unit
 
 VERSION, HAS_PARTS = 1, False
@@ -37,7 +36,7 @@ def first_tries(loops: KernelLoops) -> Iterator[tuple[dict[str, int], float]]:
         yield numbers, (1.0 if fits else 0.02) * (1 if total is None else suits_plain_vectors(loops, total))
 
 
-def build(loops: KernelLoops, axis: int, lanes: int, vectors: int, block: int, depth: int) -> UOp:
+def build(loops: KernelLoops, axis: int, lanes: int, vectors: int, block: int, depth: int) -> VectorSource:
     if axis >= len(loops.outputs):
         raise Unfit("it has no such output axis")
     code, order = Writer(loops, lanes), list(loops.outputs)
@@ -46,4 +45,4 @@ def build(loops: KernelLoops, axis: int, lanes: int, vectors: int, block: int, d
         for total in loops.sums:
             sums.along_outputs(code, total, spans, vectors, depth)
         sums.store(code, sorted(spans, key=lambda span: loops.outputs.index(span.axis)))
-    return code.program("columns")
+    return code.source("columns")

@@ -11,7 +11,7 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import AxisType, UOp
 
-from autotune.compiler import inspection
+from autotune.compiler import inspection, nans
 
 COSTLY = Ops.EXP2, Ops.LOG2, Ops.SIN, Ops.POW, Ops.SQRT, Ops.RECIPROCAL, Ops.THREEFRY
 _LONGEST_AXIS = 1 << 30  # so that a loop's counter and its step fit an int
@@ -26,8 +26,9 @@ class Unfit(ValueError):
 class KernelLoops:
     """Raises Unfit for a kernel that is not one nest of rectangular loops around one store."""
 
-    def __init__(self, ast: UOp, renderer: Renderer) -> None:
-        self.ast, self.renderer = _without_unused_sums(inspection.simplified(ast)), renderer
+    def __init__(self, ast: UOp, renderer: Renderer, keeps_nans: bool) -> None:
+        ast = _without_unused_sums(inspection.simplified(ast))
+        self.ast, self.renderer = nans.keeping_them(ast) if keeps_nans else ast, renderer
         nodes = self.ast.toposort()
         stores, axes = ([node for node in nodes if node.op is op] for op in (Ops.STORE, Ops.RANGE))
         if len(stores) != 1 or any(node.op is Ops.AFTER for node in nodes):
@@ -95,8 +96,8 @@ class KernelLoops:
 
 
 @functools.lru_cache(maxsize=64)
-def loops_of(ast: UOp, renderer: Renderer) -> KernelLoops:
-    return KernelLoops(ast, renderer)
+def loops_of(ast: UOp, renderer: Renderer, keeps_nans: bool) -> KernelLoops:
+    return KernelLoops(ast, renderer, keeps_nans)
 
 
 def _without_unused_sums(ast: UOp) -> UOp:

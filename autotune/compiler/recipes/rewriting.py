@@ -9,7 +9,7 @@ from tinygrad.dtype import AddrSpace, dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import AxisType, KernelInfo, UOp
 
-from autotune.compiler.parts import SCRATCH
+from autotune.compiler import scratch
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 
 MOST_SCRATCH_BYTES, MOST_PARTS = 256 << 20, 4  # of one kernel
@@ -33,7 +33,7 @@ class Rewrite:
         offset = UOp.const(0)
         for axis in axes:
             offset = offset * size(axis) + axis
-        place = UOp.param(slot, value.dtype, (volume(axes),), device, name=SCRATCH).index(offset)
+        place = UOp.param(slot, value.dtype, (volume(axes),), device, name=scratch.NAME).index(offset)
         self._add_part(place.store(value), axes)
         return place
 

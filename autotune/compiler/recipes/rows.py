@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tinygrad.uop.ops import UOp
-
 from autotune.compiler.recipes import sums
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 from autotune.compiler.recipes.products import suits_plain_vectors
+from autotune.compiler.recipes.source import VectorSource
 from autotune.compiler.recipes.writer import LANES, Writer, vector_unit
 
 VERSION, HAS_PARTS = 1, False
@@ -26,7 +25,7 @@ def first_tries(loops: KernelLoops) -> Iterator[tuple[dict[str, int], float]]:
             yield {"lanes": lanes, "rows": 4}, (1.0 if fits else 0.02) * suits_plain_vectors(loops, total)
 
 
-def build(loops: KernelLoops, lanes: int, rows: int) -> UOp:
+def build(loops: KernelLoops, lanes: int, rows: int) -> VectorSource:
     if not loops.sums:
         raise Unfit("it has no float sum or maximum")
     code = Writer(loops, lanes)
@@ -34,4 +33,4 @@ def build(loops: KernelLoops, lanes: int, rows: int) -> UOp:
         for total in loops.sums:
             sums.along_terms(code, total, block, rows)
         sums.store(code, block)
-    return code.program("rows")
+    return code.source("rows")

@@ -16,6 +16,7 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler.recipes import expressions, packing, sums
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 from autotune.compiler.recipes.products import Operand, operands
+from autotune.compiler.recipes.source import VectorSource
 from autotune.compiler.recipes.writer import LANES, Span, Writer, block_sizes, count, most, round_up, vector_unit
 
 VERSION, HAS_PARTS = 1, False
@@ -48,7 +49,7 @@ def first_tries(loops: KernelLoops) -> Iterator[tuple[dict[str, int], float]]:
 
 def build(
     loops: KernelLoops, side: int, lanes: int, vectors: int, rows: int, width: int, height: int, depth: int, pack: int
-) -> UOp:
+) -> VectorSource:
     if not (products := _products(loops, side)):
         raise Unfit("none of its sums is a matrix product")
     code, (wide, tall) = Writer(loops, lanes), next(iter(products.values()))
@@ -65,7 +66,7 @@ def build(
             else:
                 sums.along_terms(code, total, [*down, *across], 4)
         block.store(list(products), is_transposed=bool(side))
-    return code.program("tiles")
+    return code.source("tiles")
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from tinygrad.renderer import Renderer
 from tinygrad.renderer.cstyle import ClangRenderer
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler import stack
 from autotune.compiler.recipes import expressions
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size
 from autotune.compiler.recipes.source import VectorSource
 
 LANES = 4, 8, 16  # float32s in a vector of NEON, AVX2 and AVX-512
+MOST_SCRATCH_BYTES = 1 << 20
 _WIDTH_PROBE = """
 #if defined(__AVX512F__)
 char width[] = "lanes 16 registers 32.";
@@ -91,8 +91,6 @@ def count(spans: Sequence[Span]) -> str:
 class Writer:
     def __init__(self, loops: KernelLoops, lanes: int) -> None:
         require_clang(loops.renderer)
-        if not stack.has_room():
-            raise Unfit(stack.TOO_SMALL)
         self.loops, self.lanes = loops, lanes
         self.addresses: dict[UOp, str] = {}  # of each sum's value at the present position
         self.helpers: dict[str, str] = {}  # the functions that the kernel calls, by name
@@ -203,10 +201,10 @@ class Writer:
                 self.line(f"const int {self.name(span.axis)} = {span.first} + (int)({offset});")
             yield
 
-    def program(self, kind: str) -> UOp:
+    def source(self, kind: str) -> VectorSource:
         loops, renderer = self.loops, self.loops.renderer
-        if (needed := 4 * sum(self._arrays.values())) > stack.MOST_SCRATCH_BYTES:
-            raise Unfit(f"its blocks take {needed} bytes of scratch, and the limit is {stack.MOST_SCRATCH_BYTES}")
+        if (needed := 4 * sum(self._arrays.values())) > MOST_SCRATCH_BYTES:
+            raise Unfit(f"its blocks take {needed} bytes of scratch, and the limit is {MOST_SCRATCH_BYTES}")
         name = "_".join([kind, *(str(size(axis)) for axis in loops.axes), "kernel"])
         assert isinstance(renderer, ClangRenderer)
         parameters = [f"{renderer.render_dtype(each.dtype)}* restrict {self.name(each)}" for each in loops.buffers]
@@ -226,8 +224,7 @@ class Writer:
             each.arg.slot for each in loops.buffers if each is not output or each in loops.store.src[1].toposort()
         )
         text, variables = "\n".join(source) + "\n", tuple(each.arg.name for each in loops.variables)
-        written = VectorSource(name, text, slots, (output.arg.slot,), read, variables, loops.operations())
-        return written.program(loops.ast, renderer)
+        return VectorSource(name, text, slots, (output.arg.slot,), read, variables, loops.operations())
 
     def _size(self, axis: UOp) -> str:
         if axis.src[0].vmin == axis.src[0].vmax:

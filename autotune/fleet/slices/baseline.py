@@ -78,6 +78,7 @@ def _time_default(kernel: LeasedKernel, submission: Submission, coming: Sequence
         measurer.prepare(instance)
         if submission.search.tries_recipes:
             measurer.prepare_seeds(instance)
+    measurer.floor_s()  # if this fails the worker is sick, which must leave no mark on the kernel
     if not kernel.begin("default"):
         raise Untunable(f"its default failed: {KILLS_WORKERS}")
     structure, trial, seconds = measurer.baseline(kernel.instance)
