@@ -11,7 +11,11 @@ from tinygrad.dtype import AddrSpace, Invalid, dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp, graph_rewrite
 
+from autotune.compiler import codec
 from autotune.compiler.launch import dtype_name
+from autotune.measure import inputs
+from autotune.measure.cases import Case
+from autotune.measure.loaded import LoadedKernel, Outputs
 
 _FUNCTIONS: dict[Ops, Callable[..., Any]] = {
     Ops.ADD: np.add, Ops.MUL: np.multiply, Ops.MAX: np.maximum, Ops.FLOORDIV: np.floor_divide, Ops.FLOORMOD: np.mod,
@@ -19,6 +23,14 @@ _FUNCTIONS: dict[Ops, Callable[..., Any]] = {
     Ops.XOR: np.bitwise_xor, Ops.WHERE: np.where, Ops.EXP2: np.exp2, Ops.LOG2: np.log2, Ops.SQRT: np.sqrt,
     Ops.RECIPROCAL: np.reciprocal, Ops.CAST: np.asarray,
 }  # fmt: skip
+
+
+def outputs(kernel: LoadedKernel, case: Case) -> Outputs:
+    slots = kernel.buffers.slots
+    buffers = {slot.index: kernel.contents(slot, case) for slot in slots}
+    with np.errstate(all="ignore"):
+        run(codec.decode(kernel.buffers.instance.kernel, "CPU"), buffers, kernel.values(case.size))
+    return [inputs.as_numbers(buffers[slot.index], slot.dtype) for slot in slots if slot.written]
 
 
 def run(ast: UOp, buffers: Mapping[int, np.ndarray], variables: Mapping[str, int]) -> None:

@@ -18,11 +18,11 @@ import numpy as np
 from tinygrad import Tensor
 from tinygrad.codegen.opt import KernelOptError
 
-from autotune.compiler import capture, codec, launch
+from autotune.compiler import capture, launch
 from autotune.compiler.devices import DeviceName
 from autotune.compiler.lowering import Lowerer
 from autotune.compiler.program import KernelInstance, Program
-from autotune.measure import choose_cases, inputs
+from autotune.measure import choose_cases
 from autotune.measure.cases import Case, Fill
 from autotune.measure.loaded import LoadedKernel, Outputs
 from autotune.space.moves import LoopNest, Move, Space, Variant
@@ -122,11 +122,7 @@ class Fuzzer:
         return self._kernel.error(found, expected, case) > 1
 
     def _exact(self, case: Case) -> Outputs:
-        kernel, slots = self._kernel, self._kernel.buffers.slots
-        buffers = {slot.index: kernel.contents(slot, case) for slot in slots}
-        with np.errstate(all="ignore"):
-            exact.run(codec.decode(self._instance.kernel, self._device.name), buffers, kernel.values(case.size))
-        return [inputs.as_numbers(buffers[slot.index], slot.dtype) for slot in slots if slot.written]
+        return exact.outputs(self._kernel, case)
 
     def _random_variant(self, space: Space, rng: random.Random) -> Variant:
         """Each kind of opt is as likely as any other, however many amounts it has."""

@@ -51,7 +51,10 @@ def test_a_ranker_is_rebuilt(tmp_path):
         ("memory --trials 8 --width 6000 --port {port}", r"trials +\d+ MB"),
         ("scale --workers 2 --kernels 4 --seconds 1.2 --records 4000", r"linear throughput(?s:.*)a record takes"),
         ("ablation --kernels 1 --seconds 0", r"without local descent"),
-        ("own_ranker --device CPU --layers 1 --seconds 0.1 --kernels 1 --trials 0", r"over the rules alone: 1\.00x"),
+        (
+            "own_ranker --device CPU --layers 1 --seconds 0.1 --kernels 1 --trials 1",
+            r"trials of 1 kernels(?s:.*)over the rules alone: \d",
+        ),
         ("nearby dummy 8 16 --budget 0.1", r"of the gain is kept; \d+ of \d+ refitted"),
         ("live tiny --budget 0.1 --limit 0 --out {out}", r"a restarted loop's time at first"),
         ("large_store --records 50 --rounds 1", r"show, with it running: \d"),

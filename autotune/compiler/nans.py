@@ -72,4 +72,4 @@ def _terms(reduction: UOp) -> int:
 
 
 def _is_unrolled(reduction: UOp) -> bool:
-    return all(axis.arg[-1] is AxisType.UNROLL for axis in _axes(reduction))
+    return all(axis.arg[-1] is AxisType.UNROLL or axis.vmax == 0 for axis in _axes(reduction))

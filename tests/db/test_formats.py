@@ -12,7 +12,7 @@ from tinygrad import Tensor
 from tinygrad.helpers import Target
 from tinygrad.renderer.cstyle import ClangRenderer
 
-from autotune.compiler import codec
+from autotune.compiler import codec, recipes, source_cache
 from autotune.compiler.build import build_and_compile, is_named_by
 from autotune.compiler.code_hashes import code_hash
 from autotune.compiler.recipes.source import VectorSource
@@ -25,7 +25,7 @@ from autotune.lookup.resolver import Resolver
 from autotune.rl import policy
 from autotune.rl.actions import Observer
 from autotune.space.moves import Move
-from autotune.types import Kernel, Sighting
+from autotune.types import BARE, Candidate, Kernel, Outcome, Recipe, Sighting, Trial
 from tests.support import SAMPLES, free_port, instance_of
 
 FIRST = SAMPLES / "1"
@@ -121,3 +121,28 @@ def test_a_vector_kernel_s_kept_source():
     source = wire.unpack(VectorSource, (SAMPLES / "source-1" / "rows").read_bytes())
     program = source.program(codec.decode(kernel, "CPU"), ClangRenderer(Target("CPU", "CLANG", record.target.arch)))
     assert (code_hash(program), program.arg.outs[0]) == (record.recipe_code, 0)
+
+
+def test_released_kept_source_is_still_found_and_used(home, monkeypatch):
+    shutil.copytree(SAMPLES / "recipes-1" / "home", home)
+    export = exports.read(SAMPLES / "recipes-1" / "export")
+    record, kernel = export.items[-1].record, codec.decode(export.kernels[-1], "CPU")
+    monkeypatch.delattr(recipes, "written")
+    renderer = ClangRenderer(Target("CPU", "CLANG", record.target.arch))
+    assert (
+        code_hash(source_cache.build(kernel, record.recipe, record.recipe_code, record.target, renderer))
+        == record.recipe_code
+    )
+
+
+def test_a_recipe_s_numbers_are_stored_by_name_and_also_where_the_last_release_reads_them():
+    rows = Recipe.of("rows", rows=4, lanes=8, later=3)
+    trial = Trial((), Outcome.TIMED, recipe=Recipe.of("transpose", 1, (Candidate.of(rows), BARE), side=1))
+    stored = msgpack.unpackb(wire.checked_body(Trial, wire.pack(trial)))["recipe"]
+    assert (stored["named"], stored["numbers"]) == ({"side": 1}, [1])
+    assert stored["parts"][0] == {
+        "opts": [],
+        "recipe": ["rows", 1, [8, 4]],
+        "named": {"lanes": 8, "later": 3, "rows": 4},
+    }
+    assert (wire.unpack(Trial, wire.pack(trial)), str(rows)) == (trial, "rows(8,4,later=3)")

@@ -5,9 +5,11 @@ import json
 import os
 import signal
 import socket
+import subprocess
 import tempfile
 import time
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import msgpack
@@ -22,15 +24,18 @@ from autotune.fleet import jobs, presence, status
 from autotune.fleet.submissions import Submissions
 from autotune.producer import enqueue
 from autotune.store import Store
-from autotune.types import Outcome, Search, Terms
+from autotune.types import Outcome, Progress, Search, Terms
+from tests.records import StoredSum
 from tests.support import (
     DUMMY,
+    QUICK,
     all_trials,
     eventually,
     fake_compiler,
     free_port,
     matmul,
     processes_of,
+    program,
     scrape,
     use_up_budgets,
     workload_of,
@@ -324,3 +329,41 @@ def test_a_redis_that_cannot_write_to_its_disk_gets_a_clear_error(store, cli, tm
     store.redis.bgsave()
     eventually(lambda: store.redis.info()["rdb_last_bgsave_status"] == "err")
     assert "cannot write to its disk" in cli("submit", "--model", "dummy", code=1).stderr
+
+
+def test_a_worker_whose_pool_cannot_compile_is_sick_from_the_start_and_a_sound_one_does_its_work(store, cli, tmp_path):
+    (compiler := tmp_path / "cc").write_text('#!/bin/sh\n[ "$ALLOW_DEVICE_USAGE" != 0 ] && exec clang "$@"\n')
+    compiler.chmod(0o755)
+    env, submission = {"CC": str(compiler)}, submit(store, matmul(), budget_s=0.1)
+    sick = cli.start("worker", env=env)
+    assert [each.sick for each in eventually(lambda: presence.workers(store))] == [True]
+    assert "a known kernel fails" in cli.json("doctor", env=env, code=1)[-1]["detail"]
+    assert (state(store, submission), store.redis.keys(f"{keys.PREFIX}progress:*")) == ("waiting", [])
+    cli("worker", "--burst")
+    assert (state(store, submission), len(all_trials(store)) > 1, sick.poll()) == ("done", True, None)
+
+
+def test_kernels_that_a_released_worker_skipped_for_its_own_fault_are_searched_next_time(store, measurer):
+    kernel = StoredSum(store, measurer)
+    kernel.rewrite(Progress(store.now(), failure="the smallest kernel failed: no usable devices"), [])
+    assert kernel.tune().targets[0].kernels[0].reason == "" and kernel.record is not None
+
+
+def test_an_embedded_redis_that_may_not_write_stops_tune_with_the_cause(tmp_path):
+    command = "ulimit -f 16; exec autotune tune --model dummy --budget 1m"
+    done = subprocess.run(["bash", "-c", command], cwd=tmp_path, env=os.environ | QUICK, capture_output=True, text=True)
+    assert (done.returncode, "started again" in done.stderr) == (1, False)
+    assert done.stderr.endswith("limited to 16384 bytes; raise the file size limit (`ulimit -f`)\n")
+
+
+def test_workers_with_another_compiler_are_named_by_submit_status_and_doctor(store, cli, measurer):
+    ours = measurer.device.target
+    difference = f"another compiler (clang 7, not {ours.compiler})"
+    with presence.Heartbeat(store, presence.Presence(replace(ours, compiler="clang 7"), "CPU", "elsewhere")):
+        for workload in (DUMMY, ("--", *program("layer.py"))):
+            submitted = cli("submit", *workload)
+            assert difference in submitted.stderr
+        assert difference in cli("status", submitted.stdout.strip()).stdout
+        Submissions(store).add_misses(workload_of(matmul()), ours)
+        assert cli.json("status")[-1]["detail"].endswith(f"the live ones have {difference}")
+        assert [each["status"] for each in cli.json("doctor") if difference in each["detail"]] == ["warning"]

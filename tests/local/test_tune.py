@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ import pytest
 
 from autotune.db.connection import Connection
 from autotune.store import Store
+from autotune.types import Verdict
+from tests.records import OPTS
 from tests.support import QUICK, all_trials, eventually, processes_of, program, use_up_budgets
 
 ROOT = Path(__file__).parents[2]
@@ -49,11 +52,14 @@ def test_a_tuned_workload_is_searched_again_only_for_a_larger_budget_another_str
     assert searches("--budget", first["targets"][0]["spent_s"] + 0.1)  # a round of trials may have run past its budget
     assert searches("--budget", "0.5s", "--strategy", "beam")
     assert not searches("--budget", "0.5s", "--strategy", "beam")
-    [before] = cli.json("store ls")
+    with Connection() as connection:
+        [record] = (store := Store(connection.redis)).all_records()
+        planted = replace(record.without_recipe, verdict=Verdict.TUNED, opts=OPTS, tuned_s=record.default_s / 2)
+        assert store.replace_record(planted, store.records([record.pair])[0][1])
     assert searches("--budget", "0.5s", "--force")
     [after] = cli.json("store ls")
     assert {"kernel", "target", "opts", "default_s", "tuned_s"} <= set(after)
-    assert before["verdict"] != "tuned" or after["verdict"] == "tuned"
+    assert after["verdict"] == "tuned"  # --force drops the trials, and keeps a record until it is beaten
 
 
 def test_ctrl_c_keeps_what_was_found_and_the_next_run_resumes(cli, home):
@@ -71,39 +77,31 @@ def test_ctrl_c_keeps_what_was_found_and_the_next_run_resumes(cli, home):
     assert resumed["targets"][0]["kernels"][0]["trials"] == stopped["trials"] + resumed["trials"] > stopped["trials"]
 
 
+def tuned_until_a_record_wins(cli, *workload):
+    """However slow the machine. Returns the report's one kernel."""
+    tuning = cli.start("tune", "--json", "--budget", "10m", *workload)
+    with Connection() as connection:
+        eventually(lambda: list(Store(connection.redis).all_records()), 180)
+        use_up_budgets(Store(connection.redis))
+    [kernel] = json.loads(tuning.communicate(timeout=120)[0])["targets"][0]["kernels"]
+    assert kernel["state"] == "tuned"
+    return kernel
+
+
 def test_a_symbolic_jitted_program_is_tuned_and_stays_right_at_every_size(cli):
-    [kernel] = cli.json("tune", "--budget", "2s", "--", *program("growing.py"))["targets"][0]["kernels"]
+    kernel = tuned_until_a_record_wins(cli, "--", *program("growing.py"))
     assert (kernel["calls"], kernel["shape"]) == (7, "128x128 / <=96")
     result = cli.run(*program("growing.py"))
-    assert (result.stdout, result.stats["hits"]) == ("right\n", 1)
+    assert (result.stdout, result.stats["tuned"], result.stats["errors"]) == ("right\n", 1, 0)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_other_dtypes_are_tuned_and_hit(cli, dtype):
+def test_other_dtypes_are_tuned_and_give_the_same_output(cli, dtype, tmp_path):
     size = ("--dtype", dtype, "--batch-size", "8")
-    assert cli.json("tune", *DUMMY, *size, "--budget", "0.5s")["targets"][0]["kernels"][0]["shape"] == "8x256 / 256"
-    assert cli.run(sys.executable, ROOT / "examples" / "run_model.py", "dummy", *size).stats["hits"] == 1
-
-
-def test_a_wheel_runs_the_main_job_outside_the_checkout(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    subprocess.run(
-        f"mkdir {source} && cp -r autotune pyproject.toml README.md {source}", shell=True, cwd=ROOT, check=True
-    )
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile", "--target", site, source],
-        check=True,
-    )
-
-    def installed(*args):
-        env = os.environ | {"PYTHONPATH": str(site)}
-        return subprocess.run(
-            [sys.executable, *args], cwd=tmp_path, env=env, capture_output=True, text=True, check=True
-        )
-
-    assert installed("-c", "import autotune; print(autotune.__file__)").stdout.startswith(str(site))
-    assert json.loads(installed("-m", "autotune", "tune", *DUMMY, "--budget", "0.1s", "--json").stdout)["trials"] > 0
-    assert (
-        "1 of 1 kernels hit"
-        in installed("-m", "autotune", "run", "--", sys.executable, ROOT / "examples" / "run_model.py", "dummy").stderr
-    )
+    assert tuned_until_a_record_wins(cli, *DUMMY, *size)["shape"] == "8x256 / 256"
+    model = [sys.executable, ROOT / "examples" / "run_model.py", "dummy", *size, "--save"]
+    subprocess.run([*model, tmp_path / "plain.npy"], env=os.environ | QUICK, check=True, capture_output=True)
+    stats = cli.run(*model, tmp_path / "tuned.npy").stats
+    assert (stats["tuned"], stats["errors"]) == (1, 0)
+    plain, tuned = (np.load(tmp_path / name) for name in ("plain.npy", "tuned.npy"))
+    np.testing.assert_allclose(tuned, plain, rtol=0.02, atol=0.02 * plain.std())

@@ -5,9 +5,11 @@ from dataclasses import replace
 import pytest
 from tinygrad import Tensor, dtypes
 
+from autotune.compiler import launch
 from autotune.measure.check import Uncheckable
+from autotune.measure.loaded import LoadedKernel
 from autotune.types import BARE, Opt
-from bench import odd_kernels
+from bench import exact, odd_kernels
 from tests import broken_kernels
 from tests.support import candidate, instance_of, matmul
 
@@ -25,7 +27,28 @@ def test_every_broken_kernel_is_caught_and_no_right_one_is_refused(measurer, ker
     check, bare = measurer.check(instance, 1e-4), measurer.program(instance, BARE)
     damages = broken_kernels.damages_of(kernel)
     assert [each for each in damages if not check.why_wrong(broken_kernels.damaged(bare, each))] == []
-    assert check.why_wrong(measurer.program(instance, candidate(Opt("UNROLL", 0, 5), Opt("UPCAST", 0, 3)))) == ""
+    # A compiler may get these opts wrong, as clang 19 does one of them for AVX512-FP16. So a reference decides.
+    tiled = measurer.program(instance, candidate(Opt("UNROLL", 0, 5), Opt("UPCAST", 0, 3)))
+    cases = measurer.sandbox.cases(instance, bare, 60)
+    assert check.why_wrong(tiled) == "" or is_wrong(instance, tiled, bare, cases)
+
+
+def is_wrong(instance, program, bare, cases):
+    """Whether it differs from the exact result on a case that the kernel with no opts gets right."""
+    kernel = LoadedKernel(launch.KernelBuffers("CPU", instance))
+
+    def differs(each, case):
+        return kernel.error(kernel.run(each, case)[0], exact.outputs(kernel, case), case) > 1
+
+    return any(differs(program, case) and not differs(bare, case) for case in cases)
+
+
+def test_the_exact_reference_tells_a_wrong_kernel_from_a_right_one(measurer):
+    instance = instance_of(odd_kernels.make("all", dtypes.half, 21, 5, 255))
+    bare = measurer.program(instance, BARE)
+    cases = measurer.sandbox.cases(instance, bare, 60)
+    assert is_wrong(instance, broken_kernels.damaged(bare, "skips its last output"), bare, cases)
+    assert not is_wrong(instance, measurer.program(instance, candidate(Opt("UPCAST", 0, 7))), bare, cases)
 
 
 @pytest.mark.parametrize("kernel", ["max", "argmax", "count", "hinge", "product"])

@@ -1,5 +1,6 @@
 """GPU boxes: what can be checked without a card, and the main job on each card that is there."""
 
+import contextlib
 import json
 import os
 import pickle
@@ -16,13 +17,30 @@ import pytest
 from tinygrad.helpers import Target
 from tinygrad.renderer.cstyle import CUDARenderer
 
+from autotune.compiler.devices import DeviceName
 from autotune.compiler.program import DeviceInfo
 from autotune.errors import AutotuneError
-from autotune.fleet import presence
+from autotune.fleet import presence, supervisor
+from autotune.measure.check import Check
 from autotune.measure.device_lock import DeviceLock
+from autotune.measure.measurer import Measurer
+from autotune.measure.pool import Task
+from autotune.measure.sandbox import DeviceSick, Sandbox
 from autotune.monitor import doctor
-from autotune.types import Outcome
-from tests.support import HARDWARE, PROGRAMS, all_trials, eventually, free_port, processes_of, program, scrape
+from autotune.system.child import Child
+from autotune.types import BARE, Opt, Outcome, Recipe, Verdict
+from tests.support import (
+    HARDWARE,
+    PROGRAMS,
+    all_trials,
+    eventually,
+    free_port,
+    instance_of,
+    matmul,
+    processes_of,
+    program,
+    scrape,
+)
 
 TWO_CARDS = {"PYTHONPATH": str(PROGRAMS / "two_cards")}
 # The headers that pip installed match the NVRTC that it installed. Without them, tinygrad looks for a CUDA toolkit.
@@ -33,20 +51,18 @@ NEEDS_LLVM_20 = pytest.mark.skipif("LLVM_PATH" not in os.environ, reason="script
 
 def test_all_supervises_a_worker_for_each_card_and_they_share_a_queue(store, cli, home):
     port = free_port()
-    supervisor = cli.start(
-        "worker", "--device", "CPU:all", "--metrics-port", port, "--log-format", "json", env=TWO_CARDS
-    )
+    parent = cli.start("worker", "--device", "CPU:all", "--metrics-port", port, "--log-format", "json", env=TWO_CARDS)
     eventually(lambda: len(presence.workers(store)) == 2)
     assert sorted(each.device for each in presence.workers(store)) == ["CPU", "CPU:1"]
     assert list(presence.live_targets(store).values()) == [2]
     assert 'device="CPU:1"' in "".join(eventually(lambda: scrape(port + 1)))
 
-    with open(f"/proc/{supervisor.pid}/task/{supervisor.pid}/children") as file:
+    with open(f"/proc/{parent.pid}/task/{parent.pid}/children") as file:
         os.kill(int(file.read().split()[0]), signal.SIGKILL)
     eventually(lambda: len(presence.workers(store)) == 3)  # the dead one's heartbeat has not run out yet
-    supervisor.terminate()
-    events = [json.loads(line) for line in supervisor.communicate(timeout=10)[1].splitlines()]
-    assert supervisor.returncode == 0
+    parent.terminate()
+    events = [json.loads(line) for line in parent.communicate(timeout=10)[1].splitlines()]
+    assert parent.returncode == 0
     assert [event["level"] for event in events if "ended with Killed" in event["message"]] == ["error"]
     eventually(lambda: set(processes_of(home)) <= {store.redis.info()["process_id"]})
 
@@ -71,18 +87,65 @@ def test_two_workers_never_hold_one_device_at_once():
     assert overlaps == [False] * 60
 
 
-@pytest.mark.parametrize("flags", [(), ("--opts-only",)])
-def test_a_sharded_model_is_tuned_on_one_card_and_hits_on_all(cli, flags):
+def test_a_sharded_model_is_tuned_on_one_card_and_hits_on_all(cli, store):
     app = program("sharded.py")
-    [target] = cli.json("tune", "--budget", "2s", *flags, "--", *app)["targets"]
-    [heavy] = [kernel for kernel in target["kernels"] if kernel["label"] == "matmul"]
-    result = cli.run(*app)
-    assert (heavy["state"], result.stats["misses"]) == ("tuned", 0)
-    compiled = json.loads(result.stdout)
-    if flags:
-        assert compiled == [["r", *heavy["opts"]]]
-    else:  # a rewrite may win, with the vector kernel as one of its parts
-        assert ["tiles"] in compiled
+    [target] = cli.json("tune", "--budget", "0.1s", "--", *app)["targets"]
+    assert target["trials"] and cli.run(*app).stats["misses"] == 0
+    [record] = [each for each in store.all_records() if each.label == "matmul"]
+    opts = replace(record.without_recipe, verdict=Verdict.TUNED, opts=(Opt("UPCAST", 0, 2),))
+    tiles = replace(opts, recipe=Recipe.of("tiles", lanes=8, vectors=2, rows=4))
+    for planted, compiled in ((opts, ["r", "UPCAST(0,2)"]), (tiles, ["tiles"])):
+        assert store.replace_record(planted, store.records([record.pair])[0][1])
+        result = cli.run(*app)
+        assert (json.loads(result.stdout), result.stats["errors"]) == ([compiled], 0)
+
+
+def test_a_card_that_tinygrad_does_not_support_gets_no_worker(monkeypatch, caplog):
+    monkeypatch.setenv("PYTHONPATH", TWO_CARDS["PYTHONPATH"])
+    for unsupported, usable in (("CPU", [1]), ("CPU:1", [0])):
+        monkeypatch.setenv("UNSUPPORTED_CARD", unsupported)
+        assert supervisor.usable_cards(DeviceName.parse("CPU")) == usable
+    assert "Unsupported arch: gfx1036" in caplog.text
+
+
+def test_a_sandbox_that_restarts_opens_the_same_device_or_is_sick(monkeypatch):
+    monkeypatch.setenv("DEV", "PYTHON")
+    with contextlib.closing(Sandbox(None)) as sandbox:
+        first = sandbox.open().target
+        sandbox.close()
+        monkeypatch.setenv("DEV", "CPU")  # as when the card is gone, and tinygrad's default is the next back end
+        assert sandbox.open().target == first
+        sandbox.close()
+        monkeypatch.setenv("ALIGNED", "0")
+        with pytest.raises(DeviceSick, match=r"is now PYTHON.*ALIGNED=0"):
+            sandbox.open()
+
+
+def test_on_cuda_trials_get_cubins_and_finalists_get_the_ptx_that_users_run(monkeypatch):
+    monkeypatch.setenv("CUDA_PATH", CUDA_HEADERS["CUDA_PATH"])
+    renderer, instance, raced = pickle.dumps(CUDARenderer(Target("CUDA", arch="sm_90"))), instance_of(matmul()), []
+
+    def is_ptx(compiled):
+        return b".target sm_90" in pickle.loads(compiled.payload).src[3].arg[:400]
+
+    with Measurer(DeviceName.parse("CPU"), 1) as measurer:
+        measurer.pool.use(DeviceInfo("CUDA", HARDWARE, "", False, renderer))
+        monkeypatch.setattr(measurer, "floor_s", lambda: 0.0)
+        monkeypatch.setattr(measurer.sandbox, "cases", lambda *_: [])
+        monkeypatch.setattr(measurer.sandbox, "time", lambda _, compiled, *__: raced.append(compiled) or 1.0)
+        monkeypatch.setattr(Check, "why_wrong", lambda _, compiled: raced.append(compiled) or "")
+        assert not is_ptx(measurer.program(instance, BARE))
+        measurer.judge(instance, BARE, None, 1.0)
+        assert is_ptx(measurer.pool.result(Task("known_kernel"))[1])
+    assert len(raced) > 2 and all(map(is_ptx, raced))
+
+
+def test_a_child_s_peak_memory_is_its_own():
+    ballast = bytearray(b"x") * (600 << 20)
+    child = Child("collections:Counter", {})
+    child.call("total", timeout=60)
+    child.kill()
+    assert 1 << 20 < child.peak_memory < len(ballast) / 2
 
 
 def test_an_emulator_s_timings_stay_under_a_target_of_their_own(cli):

@@ -9,7 +9,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from autotune.workloads import watching
+import pytest
+
+from autotune.cli.capturing import CaptureAudience
+from autotune.workloads import warm_ups, watching
 from autotune.workloads.capture import Command, capture
 from tests.support import PROGRAMS, QUICK, eventually, processes_of, program
 
@@ -59,3 +62,27 @@ def test_ctrl_c_offers_to_go_on_at_a_terminal_and_names_the_flag_elsewhere(serve
     os.close(keyboard)
     os.close(terminal)
     assert len(server.client.keys("autotune:1:kernel:*")) == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "labels", "warns"), [((), ["elementwise+exp", "matmul"], False), (("once",), ["elementwise+exp"], True)]
+)
+def test_a_capture_goes_on_until_a_jit_reaches_its_steady_state_or_warns(
+    tmp_path, monkeypatch, capsys, flags, labels, warns
+):
+    flag, wait = tmp_path / "go", asyncio.wait
+
+    async def until_the_first_step(tasks, **options):
+        await asyncio.to_thread(eventually, (tmp_path / "go.begun").exists)
+        asyncio.get_running_loop().call_later(0.3, flag.touch)
+        return await wait(tasks, **options)
+
+    async def as_a_command():
+        watching.audience.set(CaptureAudience(may_go_on=True))
+        return await capture(Command(tuple(program("slow_start.py", flag, *flags)), limit_s=0.01), None)
+
+    monkeypatch.setattr(asyncio, "wait", until_the_first_step)
+    monkeypatch.setattr(warm_ups, "_LONGEST_REST_S", 0.5 if warns else 60)
+    assert [entry.label for entry in asyncio.run(as_a_command()).entries] == labels
+    said = capsys.readouterr().err
+    assert ("going on until it has" in said, "steady state of a TinyJit" in said) == (True, warns)

@@ -1,8 +1,16 @@
-"""Makes the CPU say that it is two cards. tinygrad opens CPU:1 like any second card."""
+"""Makes the CPU say that it is two cards. tinygrad opens CPU:1 like any second card.
 
+The one that UNSUPPORTED_CARD names fails to open, in the words that tinygrad has for an integrated AMD GPU.
+"""
+
+import os
 import sys
 
 if "autotune.measure.runner:Runner" in sys.orig_argv:
     from tinygrad.device import Compiled
 
-    Compiled.count = lambda self: 2
+    def init(self, device, *args, stock=Compiled.__init__, **options):
+        assert device != os.environ.get("UNSUPPORTED_CARD"), "Unsupported arch: gfx1036"
+        stock(self, device, *args, **options)
+
+    Compiled.count, Compiled.__init__ = lambda self: 2, init
