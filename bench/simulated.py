@@ -54,6 +54,9 @@ class Measurer:
     def floor_s(self) -> float:
         return 0.0
 
+    def check_device(self) -> None:
+        pass
+
     def prepare(self, instance: KernelInstance) -> None:
         pass
 

@@ -26,15 +26,15 @@ from bench.workloads import AUTOTUNE, OUT, USUAL, WORKLOADS, environment, wall_t
 _PINNED = """
 import dataclasses, pickle, runpy, sys
 from tinygrad.engine import realize
+from autotune.compiler import parts, scratch
 with open(sys.argv[1], "rb") as file: table, stock = pickle.load(file), realize.lower_and_compile
 def pin(call):
     if (built := table.get((ast := call.src[0]).key, ast)) is None or isinstance(built, tuple):
         built = ast.replace(arg=dataclasses.replace(ast.arg, opts_to_apply=built))
-    if built is not ast and built.op.name == "LINEAR":
-        from autotune.compiler import parts
-        return parts.calls(built, call)
-    return [call.replace(src=(built, *call.src[1:]))]
-realize.lower_and_compile = lambda linear: stock(linear.replace(src=tuple(c for call in linear.src for c in pin(call))))
+    return [call] if built is ast else parts.calls(built, call)
+def pinned(linear):
+    return stock(linear.replace(src=scratch.supplied([each for call in linear.src for each in pin(call)])))
+realize.lower_and_compile = pinned
 sys.argv = sys.argv[2:]
 runpy.run_module(sys.argv[0], run_name="__main__")
 """

@@ -53,7 +53,7 @@ def test_a_ranker_is_rebuilt(tmp_path):
         ("ablation --kernels 1 --seconds 0", r"without local descent"),
         (
             "own_ranker --device CPU --layers 1 --seconds 0.1 --kernels 1 --trials 1",
-            r"trials of 1 kernels(?s:.*)over the rules alone: \d",
+            r"over the rules alone: \d.*; better on \d",
         ),
         ("nearby dummy 8 16 --budget 0.1", r"of the gain is kept; \d+ of \d+ refitted"),
         ("live tiny --budget 0.1 --limit 0 --out {out}", r"a restarted loop's time at first"),

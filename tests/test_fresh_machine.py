@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -73,3 +74,9 @@ def test_a_wheel_in_a_new_environment_does_every_job(tmp_path, wheel_environment
             worker.communicate(timeout=30)
         assert is_searched(json.loads(report)) and not json.loads(report)["caution"]
         assert "2 of 2 kernels hit" in machine("autotune", "run", "--", *APP, **url)[1]
+
+
+def test_the_variables_of_a_user_who_runs_beam_change_no_command(tmp_path):
+    machine, habits = Machine(tmp_path, Path(sys.executable).parent), {"BEAM": "2", "JITBEAM": "2", "DEBUG": "2"}
+    assert is_searched(json.loads(machine("autotune", "tune", "--budget", "0.1s", "--json", "--", *APP, **habits)[0]))
+    assert json.loads(machine("autotune", "store", "export", "--tinygrad-cache", "--json", **habits)[0])[0]["records"]

@@ -16,7 +16,7 @@ from autotune.compiler.devices import DeviceName
 from autotune.errors import AutotuneError, UsageError
 from autotune.rl.ppo_settings import Settings
 from autotune.system import files
-from autotune.system.processes import one_math_thread
+from autotune.system.processes import drop_beam_and_debug, one_math_thread
 from autotune.types import show_seconds
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ def _setting_flags(command: Callable[..., Any]) -> Callable[..., Any]:
 @click.group()
 def policy() -> None:
     """Train and evaluate the policy of `--strategy rl`."""
+    drop_beam_and_debug()
 
 
 @policy.command()

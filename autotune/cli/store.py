@@ -20,6 +20,7 @@ from autotune.errors import AutotuneError, UsageError
 from autotune.maintenance import catalog, copies
 from autotune.maintenance.catalog import Filter
 from autotune.store import Store
+from autotune.system.processes import drop_beam_and_debug
 from autotune.types import Candidate, Opts, Outcome, Record, Trial, Verdict, Withdrawal, show_seconds
 
 _target = click.option("--target", metavar="TEXT", help="A device kind, or any part of a target as `ls` prints it.")
@@ -29,6 +30,7 @@ _workload = click.option("--workload", metavar="NAME", help="A model's name, par
 @click.group()
 def store() -> None:
     """Look at the stored records, check them, move them, or remove them."""
+    drop_beam_and_debug()
     gc.disable()  # it would go over a large store's records again and again, and they hold no cycles
 
 

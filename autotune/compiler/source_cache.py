@@ -25,14 +25,15 @@ MOST_BYTES = 32 << 20  # beyond this, the sources that were used longest ago are
 def build(kernel: UOp, recipe: Recipe, code: str, target: Target, renderer: Renderer) -> UOp:
     """The same as `build.build`. Only source whose hash is `code`, the verified one, is kept or used."""
     # `kind_of` raises for a generator that this release has dropped, which must not live on in here.
-    if recipes.kind_of(recipe).HAS_PARTS or recipe.parts or nans.default_keeps_them(kernel, renderer):
+    if recipes.kind_of(recipe).HAS_PARTS or recipe.parts:
         return build_afresh(kernel, Candidate.of(recipe), renderer)
-    path = settings.home() / "sources" / _name(kernel, recipe, code, target)
+    keeps_nans = nans.default_keeps_them(kernel, renderer)  # release 0.1.0 kept such kernels' source without that rule
+    path = settings.home() / "sources" / (_name(kernel, recipe, code, target) + "-nans" * keeps_nans)
     with contextlib.suppress(OSError, FormatError, KeyError):
         if (kept := wire.unpack(VectorSource, path.read_bytes())).code == code:
             cache_folder.mark_used(path)
             return kept.program(kernel, renderer)
-    source = recipes.written(kernel, recipe, renderer)
+    source = recipes.written(kernel, recipe, renderer, keeps_nans)
     assert isinstance(source, VectorSource)
     if source.code == code:
         with contextlib.suppress(OSError):  # a home that cannot be written must not break the program

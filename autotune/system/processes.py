@@ -42,6 +42,12 @@ def one_math_thread() -> None:
         os.environ[name] = before
 
 
+def drop_beam_and_debug() -> None:
+    """For a command that uses tinygrad in its own process. A user's BEAM would search, and DEBUG would print."""
+    for name in ("BEAM", "JITBEAM", "DEBUG"):
+        os.environ.pop(name, None)
+
+
 def peak_memory() -> int:
     """The most bytes that this process has held. Linux's `ru_maxrss` would count its parent's peak too."""
     if sys.platform != "linux":

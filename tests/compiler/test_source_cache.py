@@ -6,10 +6,11 @@ import pytest
 from tinygrad import Device, dtypes
 
 from autotune.compiler import codec, recipes, source_cache, target
+from autotune.compiler.build import build
 from autotune.compiler.code_hashes import code_hash
 from autotune.compiler.recipes import tiles
 from autotune.compiler.recipes.loops import Unfit
-from autotune.types import Recipe
+from autotune.types import Candidate, Recipe
 from bench import odd_kernels
 from tests.support import instance_of
 
@@ -21,7 +22,7 @@ def kernel(name="matmul", rows=33):
 
 
 def generated(ast, recipe=TILES):
-    return recipes.build(ast, recipe, Device["CPU"].renderer)
+    return build(ast, Candidate.of(recipe), Device["CPU"].renderer)
 
 
 def through_the_cache(ast, recipe=TILES, code=None):
@@ -34,7 +35,7 @@ def test_the_second_time_gives_the_same_program_without_the_generator(home, monk
     ast = kernel(name)
     recipe = recipes.seeds(ast, Device["CPU"].renderer, ())[0].recipe
     first = through_the_cache(ast, recipe)
-    monkeypatch.delattr(recipes, "build")
+    monkeypatch.delattr(recipes, "written")
     assert through_the_cache(ast, recipe, code_hash(first)) is first  # equal UOps are one object
 
 

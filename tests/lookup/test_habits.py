@@ -76,10 +76,10 @@ def test_on_a_cpu_opts_keep_running_on_views_at_any_offset(cli, tmp_path, measur
 
 
 def test_elsewhere_a_misaligned_view_gets_the_default(cli, tmp_path):
-    """tinygrad's LLVM code needs aligned vectors, as a card's does. With LLVM's optimiser on, so does its default."""
-    env = {"DEV": "CPU:LLVM", "LLVMOPT": "0"}
+    """tinygrad's LLVM code needs aligned vectors, as a card's does. Unoptimised, its default does not."""
+    env = {"DEV": "CPU:LLVM", "LLVMOPT": "0", "NOOPT": "1"}
     sandbox = Sandbox(DeviceName.parse("CPU:LLVM"), env)
-    target = sandbox.open().target
+    target = sandbox.open().target.with_flags((("NOOPT", 1),))
     sandbox.close()
     [default] = json.loads(subprocess.check_output(program("habits.py", "views"), env=os.environ | env))
     result = habit(cli, with_opts(tmp_path / "opts", matvec(), VECTOR_LOADS, target), "views", env=env)
