@@ -15,7 +15,7 @@ import redis
 
 from autotune import settings
 from autotune.compiler import version
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.db import clients
 from autotune.db.connection import Connection
 from autotune.errors import AutotuneError, UsageError

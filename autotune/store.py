@@ -13,7 +13,8 @@ import msgpack
 from autotune.db import keys, wire
 from autotune.db.batches import OnProgress, batches, ignore
 from autotune.errors import FormatError
-from autotune.types import Kernel, KernelStructure, Pair, Progress, Record, Target, Trial, Withdrawal, digest
+from autotune.structure import KernelStructure
+from autotune.types import Kernel, Pair, Progress, Record, Target, Trial, Withdrawal, digest
 
 if TYPE_CHECKING:
     from redis import Redis
@@ -263,7 +264,7 @@ class Store:
             pair.target,
             record.target.device,
             expected,
-            digest(pair, record.recipe or record.opts),
+            digest(pair, record.best.recipe or record.opts),
             wire.pack(withdrawal),
         )
         return bool(self.redis.eval(_WITHDRAW, len(names), *names, *arguments))

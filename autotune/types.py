@@ -17,6 +17,7 @@ FIRST_PROMISE = 0.4  # the share of a kernel's time that its first second of sea
 CHECK_VERSION = 3  # of the output check. It goes up whenever the check learns to see another kind of fault
 _FIRST_SOUND_CHECK = 2  # the first version that sees a dropped iteration
 _WORTH_A_RACE = 0.98
+SORTS = OPTS, RECIPES = 0, 1  # of candidates. A record holds the best opts, and the best recipe if that beats them
 
 Flags = tuple[tuple[str, int | str], ...]  # the codegen settings that differ from tinygrad's defaults, sorted
 Bindings = tuple[tuple[str, int], ...]  # a value for each symbolic variable, sorted
@@ -85,7 +86,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Candidate:
-    """One way to compile a kernel. compiler/build.py turns it into code."""
+    """One way to compile a kernel. compiler/codegen/build.py turns it into code."""
 
     opts: Opts | None  # None leaves the choice to tinygrad
     recipe: Recipe | None = None  # it takes the place of opts
@@ -97,6 +98,10 @@ class Candidate:
     @property
     def kind(self) -> str:
         return self.recipe.kind if self.recipe else "opts"
+
+    @property
+    def sort(self) -> int:
+        return RECIPES if self.recipe else OPTS
 
     def __str__(self) -> str:
         return "tinygrad's default" if self.opts is None else str(self.recipe or show_opts(self.opts))
@@ -142,6 +147,13 @@ class Target:
     compiler: str
     tinygrad: str
     flags: Flags = ()
+    # Other pairs of model and compiler under which this device's records may be stored. Only an open device has any.
+    aliases: tuple[tuple[str, str], ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def names(self) -> tuple[Target, ...]:
+        """The targets whose records are this one's own, in order of preference."""
+        return self, *(replace(self, model=model, compiler=compiler) for model, compiler in self.aliases)
 
     @cached_property
     def key(self) -> str:
@@ -267,21 +279,26 @@ class Verdict(StrEnum):
     UNSEARCHED = "unsearched"  # too small a share of its workload, or the budget ended first
 
 
+class Verified(NamedTuple):
+    """One of a record's candidates."""
+
+    candidate: Candidate
+    seconds: float
+    code: str = ""  # a hash of the source and launch sizes that were checked
+
+
 @dataclass(frozen=True)
 class Record:
-    """The best verified opts of one kernel on one target, and the recipe that has beaten them, if one has.
-
-    Unless it is tuned, `opts` are tinygrad's default ones.
-    """
+    """The best verified candidates of one kernel on one target."""
 
     FORMAT: ClassVar[int] = 1
 
     kernel: str
     target: Target
     verdict: Verdict
-    opts: Opts
+    # Fastest first. The last is plain opts, and unless the record is tuned, those are tinygrad's default ones.
+    candidates: tuple[Verified, ...]
     default_s: float
-    tuned_s: float
     spread: float = 0.0  # the standard deviation of the log of tuned/default over the interleaved rounds
     flops: float = 0.0
     label: str = ""
@@ -291,47 +308,39 @@ class Record:
     driver: str = ""
     created: float = 0.0
     check: int = 1  # the version of the output check that it passed. Records that name none passed the first
-    code: str = ""  # a hash of the source and launch sizes that were verified
-    layer: str = ""  # these two are from compiler/layers.py
+    layer: str = ""  # these two are from compiler/kernel/layers.py
     sizes: tuple[int, ...] = ()
     calls: int = 1  # these two are as in the workload that it was tuned for
     bindings: Bindings = ()
-    recipe: Recipe | None = None  # with one, `tuned_s` is its time, and `code` stays that of the opts
-    recipe_code: str = ""
-    opts_s: float = 0.0  # with a recipe, the time of the opts
 
     @property
     def pair(self) -> Pair:
         return Pair(self.kernel, self.target.key)
 
     @property
-    def candidate(self) -> Candidate:
-        """Its plain opts."""
-        return Candidate(self.opts)
+    def best(self) -> Candidate:
+        return self.candidates[0].candidate
 
     @property
-    def choices(self) -> tuple[Candidate, ...]:
-        """A program that finds this record compiles the first of these that it can."""
-        if self.verdict is not Verdict.TUNED:
-            return (DEFAULT,)
-        return (Candidate.of(self.recipe), self.candidate) if self.recipe else (self.candidate,)
+    def tuned_s(self) -> float:
+        return self.candidates[0].seconds
 
     @property
-    def served(self) -> Candidate:
-        return self.choices[0]
+    def plain(self) -> Verified:
+        return self.candidates[-1]
 
     @property
-    def winner(self) -> Candidate:
-        """As `served`, but with the default's opts spelled out."""
-        return self.served if self.served.recipe else self.candidate
+    def opts(self) -> Opts:
+        return self.plain.candidate.opts or ()
 
     @property
-    def without_recipe(self) -> Record:
-        return replace(self, recipe=None, recipe_code="", opts_s=0.0, tuned_s=self.opts_s or self.tuned_s)
+    def winners(self) -> tuple[Candidate, ...]:
+        """The candidates that a program may compile in place of the default."""
+        return tuple(each.candidate for each in self.candidates) if self.verdict is Verdict.TUNED else ()
 
     @property
     def is_lent(self) -> bool:
-        """Whether other sizes of its layer may go by it."""
+        """Whether `--nearby` may reuse this record."""
         return bool(self.layer) and self.verdict is not Verdict.UNSEARCHED
 
     @property
@@ -354,48 +363,6 @@ class Withdrawal:
     record: Record
     kernel: Kernel
     reason: str
-
-
-@dataclass(frozen=True)
-class Axis:
-    size: int  # at the workload's bindings
-    kind: str  # a name from tinygrad's AxisType
-    origin: int  # its index in the bare kernel; -1 for one that a tensor core made
-    factor: int  # every legal split divides this: the size, or a symbolic size's constant factor
-    symbolic: bool = False
-
-
-@dataclass(frozen=True)
-class Access:
-    """One load or store, with its stride in elements along each axis of the bare kernel."""
-
-    strides: tuple[int, ...]
-    itemsize: int
-    store: bool
-    in_reduce: bool
-    masked: tuple[bool, ...]  # the axes that decide whether the access happens
-
-
-@dataclass(frozen=True)
-class KernelStructure:
-    """A kernel's loops, memory accesses and arithmetic on one target: all that is known without compiling it."""
-
-    FORMAT: ClassVar[int] = 1
-
-    axes: tuple[Axis, ...]
-    accesses: tuple[Access, ...]
-    inner_ops: int = 0  # arithmetic on data inside a reduce
-    outer_ops: int = 0
-    flops: float = 0.0
-    # Beyond a multiply and an add, what the innermost loop computes: the axes that each part varies with, and its cost.
-    extra_work: tuple[tuple[tuple[bool, ...], int], ...] = ()
-    clang: int = 0  # its major version, where clang compiles the kernel: releases differ on which tiles they vectorise
-    has_local: bool = False
-    no_locals: bool = False  # the workload runs with NOLOCALS
-    max_threads: int = 0
-    tensor_cores: tuple[tuple[Opt, tuple[Axis, ...]], ...] = ()  # each TC opt that applies, and the axes it leaves
-    shared_elements: int = 0  # how many partial sums fit a workgroup's shared memory; 0 if that is not known
-    unpaddable: tuple[int, ...] = ()  # the reduced axes whose padding tinygrad would count in the result
 
 
 @dataclass(frozen=True)
@@ -475,6 +442,13 @@ class Submission:
         return self.device in (None, target.device) and self.target in (None, target.key)
 
 
+class Standing(NamedTuple):
+    """How far the search of one sort of candidate has come, in ratios to the default's time."""
+
+    leader: float = 1.0  # that of its fastest trial
+    judged: float = 1.0  # what a finalist must beat, which is usually that of the record's trial
+
+
 @dataclass(frozen=True)
 class Progress:
     """Where the search of one kernel on one target stands. Only the holder of its lease writes it."""
@@ -485,29 +459,34 @@ class Progress:
     default: Record | None = None  # the record that it gets if nothing faster is found
     failure: str = ""  # why it cannot be tuned
     trials: int = 0  # not counting the default's
-    leader: float = 1.0  # the best ratio among its trials of plain opts
-    judged: float = 1.0  # the ratio that a finalist must beat, which is usually that of the record's trial
+    standings: tuple[Standing, ...] = (Standing(),) * len(SORTS)  # one for each sort of candidate
     promise: dict[str, float] = field(default_factory=dict)  # of each search's next candidate; 0 if it has none
     searched_s: dict[str, float] = field(default_factory=dict)  # the time that each search has spent on its trials
     races_lost: int = 0  # by its finalists, in a row
     holder_checked: float = 0.0  # when a worker last checked its record, or tried to
     floor_s: float = 0.0  # the least time that any kernel takes on the device
     carried: bool = False  # another target's record held here too, so a retune searches no further
-    recipe_leader: float = 1.0  # as `leader` and `judged`, for its recipes
-    recipe_judged: float = 1.0
 
     @property
     def best(self) -> float:
-        return min(self.leader, self.recipe_leader)
+        return min(each.leader for each in self.standings)
+
+    @property
+    def finalist_sort(self) -> int | None:
+        """The sort whose leader beats the record, and every earlier sort, by enough to be worth a check and a race."""
+        for sort, (leader, judged) in reversed(list(enumerate(self.standings))):
+            to_beat = min([judged, *(earlier.leader for earlier in self.standings[:sort])])
+            if leader < _WORTH_A_RACE * to_beat and not self.failure:
+                return sort
+        return None
 
     @property
     def has_finalist(self) -> bool:
-        """Whether a trial beats the record by enough to be worth a check and a race."""
-        return self.has_recipe_finalist or (not self.failure and self.leader < _WORTH_A_RACE * self.judged)
+        return self.finalist_sort is not None
 
-    @property
-    def has_recipe_finalist(self) -> bool:
-        return not self.failure and self.recipe_leader < _WORTH_A_RACE * min(self.recipe_judged, self.leader)
+    def with_standing(self, sort: int, **ratios: float) -> Progress:
+        changed = (each._replace(**ratios) if at == sort else each for at, each in enumerate(self.standings))
+        return replace(self, standings=tuple(changed))
 
 
 class Pair(NamedTuple):

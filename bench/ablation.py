@@ -17,16 +17,17 @@ from dataclasses import dataclass, field, replace
 import click
 
 from autotune import search
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.program import KernelInstance
+from autotune.compiler.device.devices import DeviceName
 from autotune.cost import rankers
 from autotune.cost.history import History
 from autotune.cost.scored_space import ScoredSpace
 from autotune.measure.measurer import Measurer
+from autotune.program import KernelInstance
 from autotune.search import guided
 from autotune.search.problem import Problem, Strategy
 from autotune.search.trials import leader
-from autotune.types import Candidate, KernelStructure, Search, Trial
+from autotune.structure import KernelStructure
+from autotune.types import Candidate, Search, Trial
 from bench import variations
 from bench.layers import instances
 

@@ -16,10 +16,10 @@ import click
 import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.program import KernelInstance
+from autotune.compiler.device.devices import DeviceName
 from autotune.db.connection import Connection
 from autotune.measure.measurer import Measurer
+from autotune.program import KernelInstance
 from autotune.store import Store
 from autotune.types import Record
 from bench.workloads import AUTOTUNE, OUT, environment, wall_time
@@ -48,7 +48,7 @@ def main(model: str, batch_size: int, budget: str, out: Path) -> None:
             left, right, product = (np.ones(s, np.float32) for s in ((rows, inner), (columns, inner), (rows, columns)))
             instance, ours, theirs = KernelInstance(store.kernel(record.kernel)), [], []
             for _ in range(ROUNDS):
-                ours.append(measurer.sandbox.time(instance, measurer.program(instance, record.served), 60))
+                ours.append(measurer.sandbox.time(instance, measurer.program(instance, record.best), 60))
                 start = time.perf_counter()
                 np.matmul(left, right.T, out=product)
                 theirs.append(time.perf_counter() - start)

@@ -11,8 +11,8 @@ from tinygrad.dtype import AddrSpace, Invalid, dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp, graph_rewrite
 
-from autotune.compiler import codec
-from autotune.compiler.launch import dtype_name
+from autotune.compiler.device.launch import dtype_name
+from autotune.compiler.kernel import codec
 from autotune.measure import inputs
 from autotune.measure.cases import Case
 from autotune.measure.loaded import LoadedKernel, Outputs

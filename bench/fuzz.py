@@ -18,13 +18,14 @@ import numpy as np
 from tinygrad import Tensor
 from tinygrad.codegen.opt import KernelOptError
 
-from autotune.compiler import capture, launch
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.lowering import Lowerer
-from autotune.compiler.program import KernelInstance, Program
+from autotune.compiler.codegen.lowering import Lowerer
+from autotune.compiler.device import launch
+from autotune.compiler.device.devices import DeviceName
+from autotune.compiler.kernel import capture
 from autotune.measure import choose_cases
 from autotune.measure.cases import Case, Fill
 from autotune.measure.loaded import LoadedKernel, Outputs
+from autotune.program import KernelInstance, Program
 from autotune.space.moves import LoopNest, Move, Space, Variant
 from autotune.system.child import Child, ChildError
 from autotune.system.processes import usable_cores

@@ -17,7 +17,9 @@ import click
 from tinygrad import Device, Tensor
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler import codec, inspection, parts, recipes
+from autotune.compiler import recipes
+from autotune.compiler.codegen import parts
+from autotune.compiler.kernel import codec, inspection
 from autotune.compiler.recipes.loops import Unfit
 from autotune.measure.cases import Case
 from autotune.measure.loaded import Outputs
@@ -66,12 +68,12 @@ class RecipeFuzzer(fuzz.Fuzzer):
 
     def _random_recipe(self, ast: UOp, rng: random.Random, is_part: bool = False) -> Recipe | None:
         renderer = Device[self._device.name].renderer
-        kinds = [(name, kind) for name, kind in recipes.KINDS.items() if not (is_part and kind.HAS_PARTS)] * 4
+        kinds = [(name, kind) for name, kind in recipes.KINDS.items() if not (is_part and kind.makes == "parts")] * 4
         rng.shuffle(kinds)
         for name, kind in sorted(kinds, key=lambda each: each[0] in ("rows", "columns") and rng.random() < 0.8):
             with contextlib.suppress(Unfit):
-                numbers = {each: rng.choice(allowed) for each, allowed in kind.NUMBERS.items()}
-                recipes.written(ast, recipe := Recipe(name, kind.VERSION).with_numbers(**numbers), renderer)
+                numbers = {each: rng.choice(allowed) for each, allowed in kind.numbers.items()}
+                recipes.written(ast, recipe := Recipe(name, kind.version).with_numbers(**numbers), renderer)
                 asts = recipes.parts_of(ast, recipe, renderer)
                 return replace(recipe, parts=tuple(self._random_part(each, rng) for each in asts))
         return None

@@ -12,7 +12,7 @@ import click
 
 from autotune.db import exports
 from autotune.db.connection import Connection
-from autotune.types import Kernel, Opt, Record, Verdict, digest
+from autotune.types import Candidate, Kernel, Opt, Record, Verdict, Verified, digest
 from bench.simulated import TARGET
 from bench.workloads import AUTOTUNE, environment, wall_time
 
@@ -25,7 +25,13 @@ def _made_up(count: int) -> exports.Export:
     opts = (Opt("UPCAST", 0, 4), Opt("UPCAST", 1, 8))
     records = (
         Record(
-            each.key, TARGET, Verdict.TUNED, opts, 2e-3, 1e-3, label="matmul", code=digest(at), layer=digest(at % 999)
+            each.key,
+            TARGET,
+            Verdict.TUNED,
+            (Verified(Candidate(opts), 1e-3, digest(at)),),
+            2e-3,
+            label="matmul",
+            layer=digest(at % 999),
         )
         for at, each in enumerate(kernels)
     )

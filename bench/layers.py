@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 
 from tinygrad import Context, Tensor
 
-from autotune.compiler import capture
-from autotune.compiler.program import KernelInstance
+from autotune.compiler.kernel import capture
+from autotune.program import KernelInstance
 from autotune.types import Kernel, Sighting
 from autotune.workloads import recorder
 

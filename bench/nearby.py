@@ -17,14 +17,14 @@ from dataclasses import dataclass
 import click
 from tinygrad import Device
 
-from autotune.compiler import codec, layers
-from autotune.compiler.choices import Chooser
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.offers import Question
-from autotune.compiler.program import KernelInstance
+from autotune.compiler.device.devices import DeviceName
+from autotune.compiler.kernel import codec, layers
+from autotune.compiler.serving.choices import Chooser
+from autotune.compiler.serving.offers import Question
 from autotune.local.tune import tune
 from autotune.lookup.resolver import Resolver
 from autotune.measure.measurer import Measurer
+from autotune.program import KernelInstance
 from autotune.types import DEFAULT, Search, Terms, Workload
 from autotune.workloads.capture import Command, WorkloadSource, capture
 from autotune.workloads.models import ModelSpec
@@ -55,7 +55,7 @@ def timed(workload: Workload, left_out: set[str], measurer: Measurer, resolver: 
     for entry in (each for each in workload.entries if each.kernel not in left_out):
         kernel = kernels[entry.kernel]
         [answer] = resolver.offers(Question(target, (kernel.key,), layers=(layers.layer_of(kernel),)))
-        choice = Chooser(codec.decode(kernel, "CPU"), kernel, target, Device["CPU"].renderer, answer).choice
+        choice = Chooser(codec.decode(kernel, "CPU"), kernel, target, Device["CPU"].renderer, answer).choose()
         instance = KernelInstance(kernel, entry.flags, entry.bindings)
         default, ours = (measurer.program(instance, each) for each in (DEFAULT, choice.candidate))
         seconds = measurer.time_together(instance, [default, ours])

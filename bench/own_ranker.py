@@ -18,7 +18,7 @@ from unittest import mock
 
 import click
 
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.cost import rankers
 from autotune.cost.history import History
 from autotune.cost.scored_space import ScoredSpace

@@ -19,7 +19,7 @@ import click
 import numpy as np
 
 from autotune import search
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.cost.history import History
 from autotune.local.tune import capture_for
 from autotune.measure.measurer import Measurer
@@ -28,8 +28,8 @@ from autotune.rl.training_set import TrainingKernel, TrainingSet
 from autotune.search import guided
 from autotune.search.problem import Problem, Proposal, Strategy
 from autotune.search.trials import leader
-from autotune.space import tiles
 from autotune.space.moves import Variant
+from autotune.space.variants import canonical, upcast
 from autotune.types import DEFAULT, Candidate, Search, Trial
 from autotune.workloads.capture import Command
 from bench import variations
@@ -45,12 +45,10 @@ def ranker_alone(problem: Problem) -> Iterator[Proposal]:
     fresh = Problem(replace(problem.history, trials=problem.history.trials[:1]), problem.search)
     variants = [proposal.variant for proposal in guided.propose(fresh)]
     guesses = problem.history.scored.describe(variants)[0][:, 0]
-    tried = {tiles.tile_of(problem.space.variant(trial.candidate) or ()) for trial in problem.history.trials}
+    tried = {canonical(problem.space.variant(trial.candidate) or ()) for trial in problem.history.trials}
     ranked = (variants[at] for at in np.argsort(guesses, kind="stable"))
     return (
-        problem.in_turn(variant)
-        for variant in ranked
-        if problem.is_new(variant) and tiles.tile_of(variant) not in tried
+        problem.in_turn(variant) for variant in ranked if problem.is_new(variant) and canonical(variant) not in tried
     )
 
 
@@ -61,7 +59,7 @@ def fixed_tile(sizes: tuple[int, int], problem: Problem) -> Iterator[Proposal]:
     variant: Variant = ()
     for axis, size in zip(axes, sizes):
         if axis and (amounts := problem.space.amounts("UPCAST", axis.factor)):
-            variant += tiles.upcast(axis.origin, min(amounts, key=lambda amount: abs(math.log(amount / size))))
+            variant += upcast(axis.origin, min(amounts, key=lambda amount: abs(math.log(amount / size))))
     return iter([problem.in_turn(variant)] if len(problem.history.trials) == 1 and problem.is_new(variant) else [])
 
 

@@ -15,19 +15,20 @@ from typing import ClassVar
 import click
 import msgpack
 
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.program import KernelInstance
+from autotune.compiler.device.devices import DeviceName
 from autotune.cost import fitting, rankers
 from autotune.cost.history import History
 from autotune.cost.scored_space import ScoredSpace
 from autotune.db import wire
 from autotune.measure.measurer import Measurer, Untunable
+from autotune.program import KernelInstance
 from autotune.search.joint import JointSearch
 from autotune.search.kernel_search import KernelSearch, Method
 from autotune.search.proposers import Proposers
 from autotune.search.trials import leader
+from autotune.structure import KernelStructure
 from autotune.system.processes import one_math_thread
-from autotune.types import KernelStructure, Search, Trial, show_opts, show_seconds
+from autotune.types import Search, Trial, show_opts, show_seconds
 from bench import curious, layers
 from bench.workloads import OUT
 

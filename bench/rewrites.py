@@ -14,12 +14,12 @@ from collections.abc import Callable
 import click
 from tinygrad import Tensor
 
-from autotune.compiler import capture
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.program import KernelInstance
+from autotune.compiler.device.devices import DeviceName
+from autotune.compiler.kernel import capture
 from autotune.cost.history import History
 from autotune.cost.scored_space import ScoredSpace
 from autotune.measure.measurer import Measurer
+from autotune.program import KernelInstance
 from autotune.search import guided
 from autotune.search.joint import JointSearch
 from autotune.search.kernel_search import KernelSearch, Method

@@ -17,6 +17,7 @@ from typing import Any
 
 import click
 
+from autotune.compiler.serving.offers import Question
 from autotune.db import keys, wire
 from autotune.db.connection import Connection
 from autotune.fleet import presence
@@ -24,7 +25,7 @@ from autotune.lookup.resolver import Resolver
 from autotune.producer import enqueue
 from autotune.store import Store
 from autotune.system.processes import one_math_thread
-from autotune.types import Entry, Opt, Record, Search, Terms, Verdict, Workload
+from autotune.types import Candidate, Entry, Opt, Record, Search, Terms, Verdict, Verified, Workload
 from bench import simulated
 
 _KERNEL_BYTES, _LOOKUP_KERNELS, _LOOKUP_ROUNDS = 800, 30, 300
@@ -102,7 +103,16 @@ def _fill(store: Store, count: int) -> None:
     from bench.simulated import TARGET
 
     opts = (Opt("UPCAST", 0, 4), Opt("UPCAST", 1, 8))
-    record = Record("", TARGET, Verdict.TUNED, opts, 2e-3, 1e-3, label="matmul", shape="128x768 / 768", host="a-worker")
+    record = Record(
+        "",
+        TARGET,
+        Verdict.TUNED,
+        (Verified(Candidate(opts), 1e-3),),
+        2e-3,
+        label="matmul",
+        shape="128x768 / 768",
+        host="a-worker",
+    )
     for start in range(0, count, 10_000):
         pipeline = store.redis.pipeline(transaction=False)
         for kernel in map(_key, range(start, min(count, start + 10_000))):
@@ -127,7 +137,7 @@ def lookup(few: int, many: int) -> None:
             for count, (url, _) in servers.items():
                 wanted = [_key((number * _LOOKUP_KERNELS + at) * 7919 % count) for at in range(_LOOKUP_KERNELS)]
                 start, resolver = time.perf_counter(), Resolver(url)
-                assert len(resolver.find(TARGET, wanted)) == len(wanted)
+                assert all(each.offers for each in resolver.offers(Question(TARGET, tuple(wanted))))
                 times[count].append(time.perf_counter() - start)
                 resolver.close()
         size = large[1].redis.info()["used_memory"] / many

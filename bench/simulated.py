@@ -11,10 +11,11 @@ from unittest.mock import Mock
 
 import msgpack
 
-from autotune.compiler.program import DeviceInfo, KernelInstance, Program
 from autotune.measure.pool import Task
 from autotune.measure.race import RaceResult
-from autotune.types import Access, Axis, Candidate, Kernel, KernelStructure, Outcome, Target, Trial, digest
+from autotune.program import DeviceInfo, KernelInstance, Program
+from autotune.structure import Access, Axis, KernelStructure
+from autotune.types import Candidate, Kernel, Outcome, Target, Trial, digest
 
 TARGET = Target("SIMULATED", "no hardware", "none", "none", "none", "none")
 TRIAL_S = 0.5  # about what a real one takes on two cores, with its lowering

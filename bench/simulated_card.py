@@ -12,14 +12,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotune.compiler import codec, inspection
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.program import DeviceInfo, KernelInstance, Program
+from autotune.compiler.device.devices import DeviceName
+from autotune.compiler.kernel import codec, inspection
 from autotune.cost.scored_space import ScoredSpace
 from autotune.local.tune import tune
 from autotune.measure import runner
 from autotune.measure.cases import USUAL, Case
 from autotune.measure.sandbox import Sandbox
+from autotune.program import DeviceInfo, KernelInstance, Program
 from autotune.search import proposers
 from autotune.space import features
 from autotune.system.processes import one_math_thread

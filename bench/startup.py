@@ -26,7 +26,7 @@ from bench.workloads import AUTOTUNE, OUT, USUAL, WORKLOADS, environment, wall_t
 _PINNED = """
 import dataclasses, pickle, runpy, sys
 from tinygrad.engine import realize
-from autotune.compiler import parts, scratch
+from autotune.compiler.codegen import parts, scratch
 with open(sys.argv[1], "rb") as file: table, stock = pickle.load(file), realize.lower_and_compile
 def pin(call):
     if (built := table.get((ast := call.src[0]).key, ast)) is None or isinstance(built, tuple):
@@ -76,6 +76,16 @@ def main(context: click.Context, names: tuple[str, ...], rounds: int, budget: fl
         )
 
 
+def _uncompiled(choice: Any) -> Any:
+    """A recipe's source, or the opts for tinygrad to lower."""
+    from autotune.compiler.codegen import parts
+    from autotune.compiler.opts import to_native
+
+    if choice.candidate.recipe:
+        return parts.changed(choice.ast, lambda program: program.replace(src=program.src[:3]))
+    return None if choice.candidate.opts is None else to_native(choice.candidate.opts)
+
+
 @main.command(hidden=True)
 @click.argument("name")
 @click.argument("table", type=Path)
@@ -84,7 +94,7 @@ def record(name: str, table: Path) -> None:
     from tinygrad import Device
     from tinygrad.engine import realize
 
-    from autotune.compiler import choices
+    from autotune.compiler.serving import choices
 
     Device["CPU"]  # every start opens it, so that time is not the lookup's even where the lookup asks first
     wrapper: Any = realize.lower_and_compile
@@ -105,7 +115,7 @@ def record(name: str, table: Path) -> None:
     sys.argv = list(WORKLOADS[name].module)
     runpy.run_module(sys.argv[0], run_name="__main__")
     made = {each.ast.key: each.choice for each in hook.known.values() if each}
-    chosen = {key: each.ast if each.candidate.recipe else each.ast.arg.opts_to_apply for key, each in made.items()}
+    chosen = {key: _uncompiled(each) for key, each in made.items()}
     table.write_bytes(pickle.dumps(chosen))
     click.echo(sum(seconds))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tinygrad import Device
 
-from autotune.compiler import parts
+from autotune.compiler.codegen import parts
 
 LOOP = r"for \(int ({}idx\w+) = 0; \1 < (\d+); \1\+\+\) \{{"
 # Each gives the loop's new number of turns, and the iteration that turn `t` makes, from the old number `n`.

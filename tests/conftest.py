@@ -74,7 +74,7 @@ def no_opts():
 
 @pytest.fixture(scope="session")
 def measurer():
-    from autotune.compiler.devices import DeviceName
+    from autotune.compiler.device.devices import DeviceName
     from autotune.measure.measurer import Measurer
 
     with Measurer(DeviceName.parse("CPU")) as opened:

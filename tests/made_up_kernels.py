@@ -6,7 +6,8 @@ from autotune import search
 from autotune.cost.history import History
 from autotune.cost.scored_space import ScoredSpace
 from autotune.search.problem import Problem
-from autotune.types import Access, Axis, KernelStructure, Outcome, Search, Trial
+from autotune.structure import Access, Axis, KernelStructure
+from autotune.types import Outcome, Search, Trial
 
 
 def matmul_structure(rows=64, columns=96, inner=256, gpu=False):

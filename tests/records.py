@@ -6,17 +6,18 @@ from click.testing import CliRunner
 from tinygrad import Tensor
 
 from autotune.cli.store import store as store_command
-from autotune.compiler.program import KernelInstance
 from autotune.db import keys
+from autotune.db.stored_forms import StoredProgress
 from autotune.fleet import status
 from autotune.fleet.lease import Lease
 from autotune.fleet.slices.baseline import first_progress
 from autotune.fleet.submissions import Submissions
 from autotune.producer import enqueue
+from autotune.program import KernelInstance
 from autotune.search.trials import leader
-from autotune.types import Opt, Outcome, Pair, Progress, Search, Terms, Trial, Verdict, digest
+from autotune.types import Opt, Outcome, Pair, Search, Terms, Trial, Verdict, digest
 from autotune.worker import Worker
-from tests.support import workload_of
+from tests.support import changed, workload_of
 
 SEARCH = Search()
 MISCOMPILED = Opt("PADTO", 1, 8), Opt("UNROLL", 0, 8)  # on the sum below, it drops the last five elements
@@ -47,11 +48,13 @@ class StoredSum:
         """Store trials with these ratios. With a holder, it is a finished search of the last release."""
         trials = [self.first, *(Trial(opts, Outcome.TIMED, ratio, digest(opts)) for opts, ratio in ratios.items())]
         best = leader(trials).ratio
-        state = Progress(self.store.now(), self.default, "", len(ratios), best, best if holder else 1, {SEARCH.key: 0})
+        state = StoredProgress(
+            self.store.now(), self.default, "", len(ratios), best, best if holder else 1, {SEARCH.key: 0}
+        )
         lease = Lease(self.store, self.pair, self.default.target, ())
         assert lease.acquire()
-        lease.save(state, self.first, self.structure)
-        lease.rewrite(replace(state, **progress), trials)
+        lease.save(state.loaded(), self.first, self.structure)
+        lease.rewrite(replace(state, **progress).loaded(), trials)
         lease.release()
         if holder:
             self.hold(holder)
@@ -65,7 +68,7 @@ class StoredSum:
 
     def hold(self, opts, **fields):
         fields = {"verdict": Verdict.TUNED, "tuned_s": self.default.default_s / 2, "check": 1} | fields
-        record = replace(self.default, opts=opts, **fields)
+        record = changed(self.default, opts=opts, **fields)
         assert self.store.replace_record(record, self.store.records([record.pair])[0][1])
         return record
 

@@ -10,14 +10,16 @@ import subprocess
 import sys
 import time
 import urllib.request
+from dataclasses import replace
 from pathlib import Path
 
 import redis
 from tinygrad import Tensor, Variable, dtypes
 
-from autotune.compiler import capture
-from autotune.compiler.program import KernelInstance
+from autotune.compiler.kernel import capture
 from autotune.db import keys
+from autotune.db.stored_forms import StoredRecord
+from autotune.program import KernelInstance
 from autotune.types import Candidate, Kernel, Pair, Target
 from autotune.workloads.tally import Tally
 
@@ -182,6 +184,15 @@ class Commands:
             process.wait()
             process.stdout.close()
             process.stderr.close()
+
+
+def record_of(*stored_fields, **named):
+    """A record, from its fields as they are stored: kernel, target, verdict, opts, default_s, tuned_s, ..."""
+    return StoredRecord(*stored_fields, **named).loaded()
+
+
+def changed(record, **stored_fields):
+    return replace(StoredRecord.of(record), **stored_fields).loaded()
 
 
 def candidate(*opts):

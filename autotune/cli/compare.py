@@ -9,7 +9,7 @@ import click
 
 from autotune import settings
 from autotune.cli import options, output
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.errors import UsageError
 from autotune.system.processes import one_math_thread
 from autotune.types import Search, show_seconds

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from autotune.cli import options, output
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.monitor import doctor as checks
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from autotune.cli import INTERRUPTED, options, output
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.errors import AutotuneError, UsageError
 from autotune.rl.ppo_settings import Settings
 from autotune.system import files

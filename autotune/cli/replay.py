@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from autotune.cli import options, output
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.errors import AutotuneError, UsageError
 from autotune.system.processes import one_math_thread
 from autotune.types import Terms, show_seconds

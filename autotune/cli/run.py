@@ -14,7 +14,7 @@ from autotune import settings
 from autotune.cli import options, terminal
 from autotune.lookup import Options
 from autotune.lookup import run as job
-from autotune.lookup.program import end_like
+from autotune.system.user_program import end_like
 
 NOT_COVERED = 3
 

@@ -13,7 +13,7 @@ import click
 
 from autotune import settings
 from autotune.cli import options, output
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.db import exports, wire
 from autotune.db.connection import Connection
 from autotune.errors import AutotuneError, UsageError
@@ -64,10 +64,12 @@ def show(kernel: str | None, target: str | None, workload: str | None, url: str 
     for record, trials in found:
         check = f", passed check version {record.check}" if record.verdict is Verdict.TUNED else ""
         advice = "; `autotune store verify` checks it again" if record.is_outdated else ""
-        opts = f"\nbest opts: {record.candidate}, {show_seconds(record.opts_s)}" if record.served.recipe else ""
+        opts = (
+            f"\nbest opts: {record.plain.candidate}, {show_seconds(record.plain.seconds)}" if record.best.recipe else ""
+        )
         click.echo(
             f"{record.kernel}\n{record.label} {record.shape} on {record.target}\n"
-            f"{record.verdict}: {record.winner}{opts}\n"
+            f"{record.verdict}: {record.best}{opts}\n"
             f"{show_seconds(record.default_s)} by default, {show_seconds(record.tuned_s)} tuned, "
             f"spread {record.spread:.1%}{check}{advice}\n"
             f"{record.strategy or 'no'} search on {record.host} ({record.driver}), {_date(record.created)}"
@@ -116,7 +118,7 @@ def export(
             path, written_rows, refused = catalog.fill_tinygrad_cache(exported, name, beam)
             written[path] = written_rows
             _say_refused(refused, "left out")
-            if with_recipes := sum(bool(item.record.served.recipe) for item in exported.items):
+            if with_recipes := sum(bool(item.record.best.recipe) for item in exported.items):
                 advice = "`autotune tune --opts-only` searches those further"
                 click.echo(
                     f"autotune: stock tinygrad gets only the opts of {with_recipes} records with recipes; {advice}",
@@ -242,7 +244,7 @@ def _say_removed(rows: int) -> None:
 
 
 def _describe(record: Record) -> str:
-    return f"{record.kernel[:12]} ({record.label} {record.shape} on {record.target.device}, {record.winner})"
+    return f"{record.kernel[:12]} ({record.label} {record.shape} on {record.target.device}, {record.best})"
 
 
 def _date(when: float) -> str:
@@ -261,7 +263,7 @@ def _print_records(records: list[Record], as_json: bool) -> None:
 
 
 def _as_json(record: Record) -> dict[str, Any]:
-    return wire.fields(record) | {"target": str(record.target), **_candidate_json(record.opts, record.served)}
+    return wire.fields(record) | {"target": str(record.target), **_candidate_json(record.opts, record.best)}
 
 
 def _candidate_json(opts: Opts, candidate: Candidate) -> dict[str, Any]:
@@ -279,4 +281,4 @@ def _trial_json(trial: Trial) -> dict[str, Any]:
 
 def _as_row(record: Record) -> tuple[str, ...]:
     times = map(show_seconds, (record.default_s, record.tuned_s))
-    return record.kernel[:12], record.label, record.shape, *times, record.verdict.value, str(record.winner)
+    return record.kernel[:12], record.label, record.shape, *times, record.verdict.value, str(record.best)

@@ -11,7 +11,7 @@ import click
 
 from autotune import settings
 from autotune.cli import INTERRUPTED, options
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.errors import AutotuneError
 from autotune.system.processes import one_math_thread
 from autotune.types import Search, Terms

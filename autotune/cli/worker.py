@@ -12,7 +12,7 @@ import click
 
 from autotune import settings
 from autotune.cli import logs, options
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.errors import AutotuneError
 from autotune.system.processes import die_with_parent, one_math_thread, python_command, usable_cores
 

@@ -30,13 +30,15 @@ NEEDED = {
     "engine.realize": "ExecContext compile_linear get_call_arg_uops get_graph_runtime get_runtime lower_and_compile "
     "optimize_local_size pm_beam pm_exec pm_optimize_local_size resolve_params run_linear",
     "helpers": "CACHEDB CCACHE Context ContextVar DEV JIT JIT_BATCH_SIZE NOLOCALS NUM_CPU_THREADS Target USE_TC "
-    "VERSION ansistrip db_connection diskcache_get diskcache_put getenv mv_address to_tuple",
+    "VERSION ansistrip db_connection diskcache_get diskcache_put "
+    "getenv mv_address to_tuple",
     "renderer": "Estimates Renderer",
     "renderer.cstyle": "ClangRenderer.render_dtype",
     "schedule": "create_linear_with_vars",
     "tensor": "run_linear transform_to_call",
     "uop": "GroupOp Ops.BINARY Ops.CALL Ops.FLOORDIV Ops.LINEAR Ops.PARAM Ops.PROGRAM Ops.SOURCE Ops.STACK",
-    "uop.ops": "AxisType KernelInfo.opts_to_apply ParamArg PatternMatcher ProgramInfo UOp buffers exec_alu graph_rewrite",
+    "uop.ops": "AxisType KernelInfo.opts_to_apply ParamArg PatternMatcher ProgramInfo UOp buffers exec_alu "
+    "graph_rewrite",
 }
 
 

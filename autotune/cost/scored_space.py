@@ -12,7 +12,7 @@ from autotune.cost import rankers
 from autotune.space import features, workgroups
 from autotune.space.features import Features
 from autotune.space.moves import LoopNest, Space, Variant
-from autotune.types import KernelStructure
+from autotune.structure import KernelStructure
 
 # How much a unit of each feature separates two candidates. The rest do not.
 _WEIGHTS = {

@@ -10,8 +10,9 @@ from typing import BinaryIO, ClassVar, TypeVar
 
 from autotune.db import wire
 from autotune.errors import AutotuneError, FormatError
+from autotune.structure import KernelStructure
 from autotune.system import files
-from autotune.types import Kernel, KernelStructure, Progress, Record, Trial
+from autotune.types import Kernel, Progress, Record, Trial
 
 T = TypeVar("T")
 _MAGIC = b"autotune store\n"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from autotune.compiler import miscompiles
+from autotune.compiler.codegen import miscompiles
 from autotune.db import keys
 from autotune.store import Store
 from autotune.types import Entry, Pair, Progress, Record, Submission, Target, Verdict

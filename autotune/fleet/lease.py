@@ -11,7 +11,8 @@ from typing import Any
 
 from autotune.db import keys, wire
 from autotune.store import Store
-from autotune.types import BARE, Candidate, KernelStructure, Pair, Progress, Target, Trial, digest
+from autotune.structure import KernelStructure
+from autotune.types import BARE, Candidate, Pair, Progress, Target, Trial, digest
 
 LEASE_S = 15.0
 _MOST_SEARCHED = 2000

@@ -157,6 +157,6 @@ def _kernel(each: KernelState) -> KernelReport:
         tuned_s=timing.tuned_s if timing else None,
         gflops=timing.flops / timing.tuned_s / 1e9 if timing else None,
         opts=tuple(map(str, timing.opts)) if timing else (),
-        kind=timing.served.kind if timing else "opts",
-        recipe=str(timing.served.recipe or "") if timing else "",
+        kind=timing.best.kind if timing else "opts",
+        recipe=str(timing.best.recipe or "") if timing else "",
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from autotune.fleet.lease import Lease
 from autotune.search.trials import with_failure, with_leaders
 from autotune.store import Store, readable
-from autotune.types import Kernel, Progress, Record, Trial, Verdict, Withdrawal
+from autotune.types import Kernel, Progress, Record, Standing, Trial, Verdict, Withdrawal
 
 
 def withdraw(store: Store, lease: Lease, record: Record, expected: bytes, kernel: Kernel, failure: Trial) -> bool:
@@ -28,13 +28,14 @@ def withdraw(store: Store, lease: Lease, record: Record, expected: bytes, kernel
 def _has_the_same_code(other: Record, record: Record) -> bool:
     """Whether it is another tinygrad build's record of the same code, which the lookup would take next."""
     is_relative = other.target != record.target and other.target.family == record.target.family
-    same = other.code == record.code if other.code and record.code else other.candidate == record.candidate
-    same = same or (bool(record.recipe_code) and other.recipe_code == record.recipe_code)
-    return is_relative and other.verdict is Verdict.TUNED and same
+    shared = {each.code for each in other.candidates} & {each.code for each in record.candidates} - {""}
+    cannot_tell = not (other.plain.code and record.plain.code)
+    return (
+        is_relative and other.verdict is Verdict.TUNED and (bool(shared) or (cannot_tell and other.opts == record.opts))
+    )
 
 
 def reopened(progress: Progress, trials: list[Trial]) -> Progress:
     """The progress of a search whose winner is gone: any trial may be a finalist, and every strategy may go on."""
-    return replace(
-        with_leaders(progress, trials), judged=1.0, recipe_judged=1.0, races_lost=0, promise={}, searched_s={}
-    )
+    standings = tuple(Standing(each.leader) for each in with_leaders(progress, trials).standings)
+    return replace(progress, standings=standings, races_lost=0, promise={}, searched_s={})

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from autotune import search
-from autotune.compiler.program import KernelInstance, Program
 from autotune.cost.history import History
 from autotune.cost.scored_space import ScoredSpace
 from autotune.measure.device_lock import DeviceLock
 from autotune.measure.measurer import Measurer, Untunable
+from autotune.program import KernelInstance, Program
 from autotune.search.joint import JointSearch
 from autotune.search.kernel_search import KernelSearch, Method
 from autotune.system.child import ChildError

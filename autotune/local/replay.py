@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from autotune import picking
 from autotune.compiler import version
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.known_bad import known_failure
+from autotune.compiler.device.devices import DeviceName
+from autotune.compiler.serving.offers import Answer
 from autotune.db.connection import Connection
-from autotune.errors import AutotuneError, UsageError
+from autotune.errors import AutotuneError, FormatError, UsageError
 from autotune.fleet.status import Report
 from autotune.local.tune import tune
-from autotune.measure.former_target import former_target
 from autotune.store import Store
 from autotune.system.child import Child, ChildError, Raised
-from autotune.types import Kernel, Opts, Pair, Recipe, Record, Sighting, Target, Terms
+from autotune.types import Kernel, Opts, Recipe, Sighting, Target, Terms
 from autotune.workloads.tally import Tally
 
 HOW_TO_RECORD = "run the program that saves it under `autotune run --`, with this AUTOTUNE_HOME, and replay that file"
@@ -43,11 +43,12 @@ class Listed:
 
 @dataclass(frozen=True)
 class Replayed:
+    state: str
+    opts: Opts
+    recipe: Recipe | None
     before_s: float
     after_s: float
-    opts: Opts
     valid: bool | None
-    recipe: Recipe | None
 
 
 @dataclass(frozen=True)
@@ -84,23 +85,18 @@ def replay(request: Request, terms: Terms, url: str | None, show: Callable[[Repo
         wanted = _wanted(request, listed, moved)
         origins = {index: origin for index in wanted if (origin := listed[index].origin)}
         store = Store(connection.redis)
-        records = _records(store, hardware, origins)
-        if terms.force or None in records.values():
-            stack.close()  # what follows needs the device to itself
-            name = request.device or DeviceName.parse(device)
-            former = former_target(name)
-            records = _records(store, hardware, origins, former)
-            if untuned := [origins[index] for index, record in records.items() if record is None or terms.force]:
-                tally = Tally()
-                tally.add(untuned)
-                if tune(tally.workload(request.path), name, terms, url, show).state == "cancelled":
-                    raise KeyboardInterrupt
-                records = _records(store, hardware, origins, former)
+        unserved = list(origins) if terms.force else call("choose", _answers(store, hardware, origins))
+        if unserved:
+            stack.close()  # tuning needs the device to itself
+            tally, name = Tally(), request.device or DeviceName.parse(device)
+            tally.add(origins[index] for index in unserved)
+            if tune(tally.workload(request.path), name, terms, url, show).state == "cancelled":
+                raise KeyboardInterrupt
             call = stack.enter_context(_replayer(request))
             call("load", request.path, request.device and str(request.device))
-        chosen = {at: each for at, each in records.items() if each}
-        results, whole = call("replay", chosen, request.validate, request.run, request.output)
-    rows = tuple(_row(index, listed[index], records.get(index), results.get(index)) for index in wanted)
+            call("choose", _answers(store, hardware, origins))
+        results, whole = call("replay", request.validate, request.run, request.output)
+    rows = tuple(_row(index, listed[index], results.get(index)) for index in wanted)
     return Replay(
         target=str(hardware),
         kernels=rows,
@@ -140,24 +136,19 @@ def _wanted(request: Request, listed: list[Listed], moved: bool) -> list[int]:
     return wanted
 
 
-def _records(
-    store: Store, hardware: Target, origins: dict[int, Sighting], former: Target | None = None
-) -> dict[int, Record | None]:
-    """A record that is known to miscompile counts as none, so that its kernel is tuned again."""
-    found: dict[int, Record | None] = dict.fromkeys(origins)
-    for name in filter(None, (hardware, former)):
-        pairs = [Pair(Kernel(each.data).key, name.with_flags(each.flags).key) for each in origins.values()]
-        for (index, origin), (record, _) in zip(origins.items(), store.records(pairs)):
-            if record and not found[index] and not known_failure(Kernel(origin.data), record.candidate, record.target):
-                found[index] = record
-    return found
+def _answers(store: Store, hardware: Target, origins: dict[int, Sighting]) -> dict[int, Answer]:
+    answers, kernels = dict.fromkeys(origins, Answer()), [Kernel(each.data).key for each in origins.values()]
+    for (index, origin), kernel, stored in zip(origins.items(), kernels, store.records_of(kernels)):
+        with contextlib.suppress(FormatError):  # a damaged record counts as none, so its kernel is tuned again
+            answers[index] = picking.pick(kernel, hardware.with_flags(origin.flags), stored)[1]
+    return answers
 
 
-def _row(index: int, listed: Listed, record: Record | None, result: Replayed | None) -> ReplayRow:
+def _row(index: int, listed: Listed, result: Replayed | None) -> ReplayRow:
     label, shape = (listed.origin.label, listed.origin.shape) if listed.origin else ("", "")
     named = index, listed.name, label, shape, listed.calls
-    if record is None or result is None:
+    if result is None:
         return ReplayRow(*named, "skipped" if listed.origin else "unknown")
     opts = tuple(map(str, result.opts))
-    row = ReplayRow(*named, record.verdict.value, result.before_s, result.after_s, opts, result.valid)
+    row = ReplayRow(*named, result.state, result.before_s, result.after_s, opts, result.valid)
     return replace(row, kind=result.recipe.kind, recipe=str(result.recipe)) if result.recipe else row

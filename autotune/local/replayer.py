@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -12,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from autotune.compiler import launch, origins, saved_jit, target
-from autotune.compiler.saved_jit import SavedJit
+from autotune.compiler.device import launch, target
+from autotune.compiler.serving import origins, saved_jit
+from autotune.compiler.serving.offers import Answer
+from autotune.compiler.serving.saved_jit import SavedJit
 from autotune.local.replay import Listed, Replayed
 from autotune.measure import inputs, outputs
 from autotune.measure.cases import Fill, allowance
 from autotune.system import files
-from autotune.types import BARE, DEFAULT, Candidate, Recipe, Record, Target
+from autotune.types import BARE, DEFAULT, Candidate, Opts, Recipe, Sighting, Target
 
 _ROUNDS = 5
 
@@ -39,15 +40,19 @@ class Replayer:
         ]
         return jit.device, target.of_device(jit.device), jit.moved, listed
 
-    def replay(
-        self, chosen: Mapping[int, Record], validate: bool, run: bool, output: str | None
-    ) -> tuple[dict[int, Replayed], list[float]]:
+    def choose(self, answers: Mapping[int, Answer]) -> list[int]:
+        """Compile what these answers offer, for `replay`. Returns the programs that no record serves."""
+        programs, self._answers = self._jit.programs, answers
+        found = {at: self._jit.choose(programs[at], self._origin(programs[at]), each) for at, each in answers.items()}
+        self._chosen = {index: choice for index, choice in found.items() if choice.offer}
+        return [index for index in answers if index not in self._chosen]
+
+    def replay(self, validate: bool, run: bool, output: str | None) -> tuple[dict[int, Replayed], list[float]]:
         """Each chosen program's times, and with `run` the whole JIT's before and after."""
-        jit, programs = self._jit, self._jit.programs
+        jit, programs, chosen = self._jit, self._jit.programs, self._chosen
         # A moved program cannot run as it was saved, so its default on the new device stands for "before".
         before = {p: jit.compile(origin, DEFAULT) if jit.moved and origin else p for p, origin in self._origins.items()}
-        built = {index: self._compile_record(programs[index], record) for index, record in chosen.items()}
-        after = before | {programs[index]: program for index, (program, _) in built.items()}
+        after = before | {programs[index]: choice.ast for index, choice in chosen.items()}
         saved = jit.dumps(after) if output else b""  # before anything runs and changes a cache or a weight
         jit.make_inputs(lambda slot: inputs.fill(slot, Fill.SIGNED).view(np.uint8).data)
 
@@ -58,10 +63,8 @@ class Replayer:
             if (index := indices.get(program)) is not None:
                 if index not in results:
                     timers = (lambda p=each, c=call: self._aside(c, p)[0] for each in (before[program], after[program]))
-                    recipe = built[index][1]
-                    opts = chosen[index].opts if recipe else saved_jit.opts_of(after[program])
                     before_s, after_s = _interleaved(list(timers))
-                    results[index] = Replayed(before_s, after_s, opts, True if validate else None, recipe)
+                    results[index] = Replayed(*self._names(index), before_s, after_s, True if validate else None)
                 if validate and not self._matches_bare(call, after[program]):
                     results[index] = replace(results[index], valid=False)
             jit.run_call(call, after.get(program, program))
@@ -70,23 +73,22 @@ class Replayer:
             files.write_atomically(Path(output), saved)
         return results, whole
 
-    def _compile_record(self, program: Any, record: Record) -> tuple[Any, Recipe | None]:
-        """A recipe that cannot be built, or that gives other code than was verified, leaves the record's opts."""
-        if self._jit.has_misaligned_view(program):
-            return self._compile(program, DEFAULT), None
-        if record.served.recipe:
-            with contextlib.suppress(Exception):
-                built = self._compile(program, record.served)
-                if not record.recipe_code or self._jit.is_named_by(
-                    record.recipe_code, built, self._origins[program], record.served
-                ):
-                    return built, record.recipe
-        return self._compile(program, record.choices[-1]), None
+    def _names(self, index: int) -> tuple[str, Opts, Recipe | None]:
+        """Its record's verdict, its opts, and the recipe that is used in their place."""
+        choice, offers = self._chosen[index], self._answers[index].offers
+        assert choice.offer is not None
+        if not choice.candidate.recipe:
+            return choice.offer.state, saved_jit.opts_of(choice.ast), None
+        plain = next(each for each in offers[offers.index(choice.offer) :] if not each.candidate.recipe)
+        return choice.offer.state, plain.candidate.opts or (), choice.candidate.recipe
 
-    def _compile(self, program: Any, candidate: Candidate) -> Any:
+    def _origin(self, program: Any) -> Sighting:
         origin = self._origins[program]
         assert origin is not None
-        return self._jit.compile(origin, candidate)
+        return origin
+
+    def _compile(self, program: Any, candidate: Candidate) -> Any:
+        return self._jit.compile(self._origin(program), candidate)
 
     def _aside(self, call: Any, program: Any) -> tuple[float, list[np.ndarray]]:
         """Run a program on the call's real buffers, and return its time and outputs. The buffers are then restored."""

@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.program import KernelInstance
+from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.version import Installation
 from autotune.errors import AutotuneError
 from autotune.measure.measurer import Measurer
+from autotune.program import KernelInstance
 from autotune.system.processes import usable_cores
 from autotune.types import Kernel, Sighting, Terms, Workload
 from autotune.workloads.capture import WorkloadSource, capture

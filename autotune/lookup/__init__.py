@@ -92,9 +92,9 @@ def stats() -> dict[str, Any]:
 
 def attach(source: Client | Resolver, options: Options) -> None:
     global _latest_stats
-    from autotune.compiler import origins
-    from autotune.compiler.offers import RecordSource
-    from autotune.compiler.steps import Steps
+    from autotune.compiler.serving import origins
+    from autotune.compiler.serving.offers import RecordSource
+    from autotune.compiler.serving.steps import Steps
 
     _undo.callback(origins.stop_recording)
     origins.start_recording()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from autotune.compiler import version
-from autotune.compiler.offers import Answer, Question, Reply, Runs
+from autotune.compiler.serving.offers import Answer, Question, Reply, Runs
 from autotune.db import wire
 from autotune.errors import AutotuneError
 from autotune.lookup import Options, attach

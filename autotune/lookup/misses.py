@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from autotune.compiler import capture
-from autotune.compiler.offers import Answer, Question, RecordSource, Runs
+from autotune.compiler.kernel import capture
+from autotune.compiler.serving.offers import Answer, Question, RecordSource, Runs
 from autotune.lookup.usage import is_miss
 from autotune.types import Flags, Sighting, Target, Workload
 from autotune.workloads.tally import Tally

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from autotune import settings
 from autotune.errors import UsageError, one_line
 from autotune.lookup import RELAY_VARIABLE, Options
-from autotune.lookup.program import UserProgram
 from autotune.system import tools
 from autotune.system.relay import Relay
+from autotune.system.user_program import UserProgram
 
 if TYPE_CHECKING:
     from autotune.lookup.resolver import Resolver
@@ -75,13 +75,14 @@ def _resolver(url: str | None, file: str | None, submit_misses: bool) -> Resolve
 
 
 def _answer(resolver: Resolver, method: str, *args: Any) -> Any:
-    from autotune.compiler.offers import Question, Reply, Runs
+    from autotune.compiler.serving.offers import Reply, Runs
     from autotune.db import wire
+    from autotune.lookup import older_hooks
     from autotune.types import Target, Workload
 
     match method:
         case "offers":
-            return wire.pack(Reply(tuple(resolver.offers(wire.unpack(Question, *args)))))
+            return wire.pack(Reply(tuple(resolver.offers(older_hooks.read_question(*args)))))
         case "report":
             return resolver.report([Runs(*each) for each in args[0]])
         case "problem":
@@ -90,21 +91,4 @@ def _answer(resolver: Resolver, method: str, *args: Any) -> Any:
             return resolver.stats()
         case "submit":
             return resolver.submit(wire.unpack(Target, args[0]), wire.unpack(Workload, args[1]))
-    return _answer_the_first_release(resolver, method, *args)
-
-
-def _answer_the_first_release(resolver: Resolver, method: str, packed: bytes | None, *args: Any) -> Any:
-    """A program whose own environment has release 0.1.0 of autotune runs that release's hook."""
-    from autotune.compiler.offers import MISSED, UNUSABLE, Runs
-    from autotune.db import wire
-    from autotune.types import Target
-
-    target = wire.unpack(Target, packed) if packed else None
-    if method == "find" and target:
-        kernels, *former = args
-        found = resolver.find(target, kernels, *(wire.unpack(Target, each) for each in former))
-        return {kernel: candidate.opts for kernel, candidate in found.items()}
-    kernel, reason = args
-    if target and kernel:
-        resolver.report([Runs(kernel, target.key, target.device, MISSED, UNUSABLE)])
-    return resolver.failed(reason, kernel or "")
+    return older_hooks.answer(resolver, method, *args)

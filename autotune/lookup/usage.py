@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from autotune.compiler.offers import MISSED, NEARBY, Runs
+from autotune.compiler.serving.offers import MISSED, NEARBY, Runs
 from autotune.types import Verdict
 
 _SEARCHED = (Verdict.TUNED, Verdict.DEFAULT)

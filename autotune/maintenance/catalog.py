@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from autotune import picking
 from autotune.compiler import version
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.known_bad import known_failure
+from autotune.compiler.device.devices import DeviceName
+from autotune.db import wire
 from autotune.db.batches import OnProgress, batches, ignore
 from autotune.db.exports import Export, Item
 from autotune.errors import AutotuneError, FormatError, one_line
 from autotune.fleet.submissions import Submissions
-from autotune.store import Store
+from autotune.store import KernelRecords, Store
 from autotune.system import tools
 from autotune.types import Kernel, Record, Withdrawal
 
@@ -70,31 +72,31 @@ def fill_tinygrad_cache(export: Export, device: DeviceName | None, beam: int) ->
     if device is not None:
         os.environ["DEV"] = device.dev
     version.require_supported()
-    from autotune.compiler import launch, native_cache, target
+    from autotune.compiler.device import launch
+    from autotune.compiler.serving import native_cache
 
     try:
         here = launch.open_device(str(device) if device else None)
     except Exception as error:
         raise AutotuneError(tools.explain_device_error(str(device) if device else None, one_line(error))) from None
-    kernels = {kernel.key: kernel for kernel in export.kernels}
-    latest = {  # a record under today's name takes the place of one under the former
-        (record.kernel, record.target.flags): record
-        for name in (target.former(here.name), here.target)
-        for record in (item.record for item in export.items)
-        if record.target.with_flags(()) == name and record.kernel in kernels
-    }
-    ours = list(latest.values())
-    if not ours:
-        raise AutotuneError(f"no record is for this machine's {here.target}; name another device with --device")
+    kernels, held = {kernel.key: kernel for kernel in export.kernels}, defaultdict[str, dict[str, bytes]](dict)
+    for record in (item.record for item in export.items if item.record.kernel in kernels):
+        held[record.kernel][record.target.key] = wire.pack(replace(record, candidates=(record.plain,)))
     # Nor does it know flags, so where two records differ only in those, the plainer one is written last.
-    ours.sort(key=lambda record: -len(record.target.flags))
-    written, refused = 0, []
-    for record in ours:
-        kernel = kernels[record.kernel]
-        if failure := known_failure(kernel, record.candidate, record.target):
-            refused.append(Withdrawal(record, kernel, failure.detail))
-        else:
-            written += native_cache.put(here.name, kernel, record, beam)
+    uses = sorted(
+        {(item.record.kernel, item.record.target.flags) for item in export.items}, key=lambda use: -len(use[1])
+    )
+    written, refused, has_any = 0, [], False
+    for key, where in ((key, here.target.with_flags(flags)) for key, flags in uses if key in kernels):
+        records, answer = picking.pick(key, where, KernelRecords(held[key], True))
+        choice, has_any = native_cache.choose(here.name, kernels[key], where, answer), has_any or bool(records)
+        for record in records:
+            if choice.offer in picking.offers_of(record, where):
+                written += native_cache.put(here.name, kernels[key], where, record.opts, beam)
+                break
+            refused += [Withdrawal(record, kernels[key], each.detail or str(each)) for each in choice.rejections]
+    if not has_any:
+        raise AutotuneError(f"no record is for this machine's {here.target}; name another device with --device")
     return native_cache.PATH, written, refused
 
 

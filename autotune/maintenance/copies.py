@@ -6,8 +6,8 @@ import contextlib
 import sqlite3
 from collections.abc import Sequence
 
-from autotune.compiler import miscompiles
-from autotune.compiler.known_bad import known_failure
+from autotune.compiler.codegen import miscompiles
+from autotune.compiler.codegen.miscompiles import known_failure
 from autotune.errors import AutotuneError, FormatError, one_line
 from autotune.lookup import copy
 from autotune.store import Store
@@ -24,7 +24,7 @@ def remove_wrong(store: Store, records: Sequence[Record]) -> int:
     held = store.records([each.record.pair for each in withdrawals])
     # Opts that have earned the record again have passed the current check.
     wrong = [
-        w for w, (now, _) in zip(withdrawals, held) if not now or now.choices != w.record.choices or now.is_outdated
+        w for w, (now, _) in zip(withdrawals, held) if not now or now.winners != w.record.winners or now.is_outdated
     ]
     for each in wrong:
         copy.forget(each.record)
@@ -36,7 +36,7 @@ def remove_wrong(store: Store, records: Sequence[Record]) -> int:
     ]
     if not (wrong or suspects):
         return 0
-    from autotune.compiler import native_cache
+    from autotune.compiler.serving import native_cache
 
     try:
         rows, removed = native_cache.Rows(), 0

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from autotune.compiler.known_bad import known_failure
+from autotune.compiler.codegen.miscompiles import known_failure
 from autotune.db import wire
 from autotune.db.batches import OnProgress, batches, ignore
 from autotune.db.exports import Export, Item
@@ -38,7 +38,7 @@ def merge(store: Store, export: Export, on_progress: OnProgress = ignore) -> Mer
         taken = []
         for item in batch:
             record, kernel = item.record, kernels[item.record.kernel]
-            if failure := withdrawn.failure(record) or known_failure(kernel, record.candidate, record.target):
+            if failure := withdrawn.failure(record) or known_failure(kernel, record.plain.candidate, record.target):
                 merged.counts["refused"] += 1
                 merged.refused.append(Withdrawal(record, kernel, failure.detail))
             else:
@@ -55,19 +55,19 @@ def merge(store: Store, export: Export, on_progress: OnProgress = ignore) -> Mer
 
 class _Withdrawn:
     def __init__(self, withdrawals: Iterable[Withdrawal]) -> None:
-        self._all = {(each.record.pair, each.record.winner): each for each in withdrawals}
+        self._all = {(each.record.pair, each.record.best): each for each in withdrawals}
 
     def failure(self, record: Record) -> Trial | None:
-        earlier = self._all.get((record.pair, record.winner)) if self._all else None
+        earlier = self._all.get((record.pair, record.best)) if self._all else None
         if earlier and record.verdict is Verdict.TUNED and (record.is_outdated or record == earlier.record):
             detail = f"it was withdrawn from this store: {earlier.reason}"
-            return Trial.of(record.winner, Outcome.WRONG, detail=detail)
+            return Trial.of(record.best, Outcome.WRONG, detail=detail)
         return None
 
 
 def _merge_record(store: Store, record: Record, kernel: Kernel, held: Record | None, seen: bytes) -> str:
     while True:
-        failure = known_failure(kernel, held.candidate, held.target) if held else None
+        failure = known_failure(kernel, held.plain.candidate, held.target) if held else None
         if held and failure:
             # Its trials are left to the next worker, which holds the lease and drops a leader that miscompiles.
             if store.withdraw_record(Withdrawal(held, kernel, failure.detail), seen):

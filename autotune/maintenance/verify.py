@@ -7,18 +7,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.known_bad import known_failure
-from autotune.compiler.program import KernelInstance
+from autotune.compiler.codegen.miscompiles import known_failure
+from autotune.compiler.device.devices import DeviceName
 from autotune.errors import FormatError
 from autotune.fleet.lease import LEASE_S, Lease, LeaseLost
 from autotune.fleet.slices.recheck import Inconclusive, as_passed, failure_of, to_check
 from autotune.fleet.withdrawal import withdraw
 from autotune.measure.device_lock import DeviceLock
-from autotune.measure.former_target import former_target
 from autotune.measure.measurer import Measurer, Untunable
+from autotune.program import KernelInstance
 from autotune.store import Store
-from autotune.types import Kernel, Record, Target, Trial, Verdict
+from autotune.types import Kernel, Record, Trial, Verdict
 
 _CHANGED = "the record changed meanwhile; run this again"
 _BUSY = "it is wrong, but a worker is searching its kernel; run this again"
@@ -43,7 +42,7 @@ def verify_records(store: Store, records: Sequence[Record], device: DeviceName |
     outdated = []
     for record in records:
         kernel = store.kernel_or_empty(record.kernel) if record.verdict is Verdict.TUNED else None
-        if kernel and (failure := known_failure(kernel, record.candidate, record.target)):
+        if kernel and (failure := known_failure(kernel, record.plain.candidate, record.target)):
             yield _withdraw(store, record, kernel, failure)
         elif not record.is_outdated:
             yield Finding(record, State.CURRENT)
@@ -52,19 +51,16 @@ def verify_records(store: Store, records: Sequence[Record], device: DeviceName |
         else:
             outdated.append(record)
     if outdated:
-        former = former_target(device)
         with Measurer(device) as measurer:
             measurer.open()
-            yield from check_on(measurer, store, outdated, former)
+            yield from check_on(measurer, store, outdated)
 
 
-def check_on(
-    measurer: Measurer, store: Store, records: Sequence[Record], former: Target | None = None
-) -> Iterator[Finding]:
-    """Check these records on the measurer's device. `former` is the name that release 0.1.0 gave its target."""
+def check_on(measurer: Measurer, store: Store, records: Sequence[Record]) -> Iterator[Finding]:
+    """Check these records on the measurer's device."""
     device_lock = DeviceLock(measurer.device)
     for record in records:
-        if record.target.with_flags(()) not in (measurer.device.target.with_flags(()), former):
+        if record.target.with_flags(()) not in measurer.device.target.names:
             yield _for_another_target(record)
             continue
         try:
@@ -103,7 +99,7 @@ def _withdraw(store: Store, record: Record, kernel: Kernel, failure: Trial) -> F
         time.sleep(0.01)
     try:
         [(stored, expected)] = store.records([record.pair])
-        is_gone = stored is None or stored.choices != record.choices
+        is_gone = stored is None or stored.winners != record.winners
         if is_gone or withdraw(store, lease, record, expected, kernel, failure):
             return Finding(record, State.WITHDRAWN, failure.detail)
         return Finding(record, State.UNCHECKED, _CHANGED)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from autotune.compiler.program import KernelInstance, Program
 from autotune.measure.cases import MOST_ALLOWANCE, Case, Fill, allowance
 from autotune.measure.sandbox import DEFAULT_RUN_LIMIT_S, Sandbox, run_limit
+from autotune.program import KernelInstance, Program
 from autotune.system.child import ChildError
 from autotune.types import BARE, DEFAULT, Candidate
 

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from autotune.compiler.program import DeviceInfo
+from autotune.program import DeviceInfo
 
 _STALE_S = 20.0  # a holder that has not renewed for this long is frozen, and its lease has run out too
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.compiler.launch import Slot, float8_values
+from autotune.compiler.device.launch import Slot, float8_values
 from autotune.measure.cases import Fill
 
 # A buffer repeats one random block. Its length is prime, so no stride of a wrong index lands on equal values.

@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from autotune.compiler.launch import KernelBuffers, Slot
-from autotune.compiler.program import Program
+from autotune.compiler.device.launch import KernelBuffers, Slot
 from autotune.measure import inputs, needles, outputs
 from autotune.measure.cases import Case, Fill, Size
+from autotune.program import Program
 
 Outputs = list[np.ndarray]
 _TF32_TOLERANCE = 1e-2

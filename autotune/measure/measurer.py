@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
 import statistics
 import time
@@ -11,8 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Self, TypeVar
 
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.program import DeviceInfo, KernelInstance, Program, Seed
+from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.version import Installation
 from autotune.errors import AutotuneError
 from autotune.measure.cases import MOST_ALLOWANCE, USUAL, Case
@@ -20,15 +18,14 @@ from autotune.measure.check import Check, Uncheckable
 from autotune.measure.pool import MOST_PROCESSES, Pool, Task
 from autotune.measure.race import RaceResult, race
 from autotune.measure.sandbox import DEFAULT_RUN_LIMIT_S, DeviceSick, Sandbox, is_refusal, run_limit
+from autotune.measure.trial_timer import TrialTimer
+from autotune.program import DeviceInfo, KernelInstance, Program, Seed
+from autotune.structure import KernelStructure
 from autotune.system.child import ChildError, Raised, TimedOut
 from autotune.system.processes import usable_cores
-from autotune.types import BARE, DEFAULT, Candidate, KernelStructure, Outcome, Trial
+from autotune.types import BARE, DEFAULT, Candidate, Outcome, Trial
 
 T = TypeVar("T")
-_FRESH_S = 2.0  # how long a reference's time may stand in for timing it again
-_SHORT_S, _LONG_S, _TIMING_S, _MOST_ROUNDS = 1e-3, 0.02, 0.12, 5
-_FEELS_COLD_S = 5e-3  # a shorter kernel's first two runs after a pause take up to twice as long
-_AGREEMENT = 0.02  # rounds whose ratios are this close need no more
 _LAUNCH_IN_A_MODEL_S = 1e-6  # what the smallest kernel adds to a graph of kernels
 _FLOOR_MARGIN = 1.25  # a kernel within this of the smallest one's time waits on memory, whatever its opts
 _HEALTH_TRIES, _RECOVERY_S = 3, 1.0
@@ -59,7 +56,7 @@ class Measurer:
         self.was_opened = False
         self._floor_s: float | None = None
         self._seeds: dict[KernelInstance, Sequence[Seed]] = {}
-        self._recent: tuple[KernelInstance, str, float, float] | None = None
+        self._timer = TrialTimer(self.sandbox)
 
     def open(self) -> DeviceInfo:
         info = self.sandbox.open()
@@ -159,13 +156,9 @@ class Measurer:
             structure, default = self.pool.result(Task("structure", instance)), self.program(instance, DEFAULT)
             self.sandbox.load(instance, default)
             with self.pool.paused():
-                first = self.sandbox.remember(instance, default, USUAL, DEFAULT_RUN_LIMIT_S)
-                # This time only ranks kernels; promotion times the default again. A long one needs no second run.
-                seconds = self.sandbox.time(instance, default, DEFAULT_RUN_LIMIT_S) if (first or 0) < _LONG_S else first
+                seconds = self._timer.default_seconds(instance, default)
         except ChildError as error:
             raise self._blame(Untunable(_why_untunable(error))) from None
-        assert seconds is not None
-        self._recent = instance, default.binary, seconds, time.monotonic()
         clang = re.match(r"clang (\d+)", self.device.target.compiler)
         structure = replace(structure, clang=int(clang[1]) if clang else 0)
         return structure, Trial.of(default.candidate, Outcome.TIMED, 1.0, default.binary, default.compile_s), seconds
@@ -199,7 +192,7 @@ class Measurer:
                 made, compile_s=program.compile_s + time.monotonic() - start
             )  # OpenCL compiles now
             with self.pool.paused():
-                ratio = self._ratio(instance, program, reference, leader.ratio * default_s, run_limit(default_s))
+                ratio = self._timer.ratio(instance, program, reference, leader.ratio * default_s, run_limit(default_s))
                 if candidate.recipe and candidate.recipe.parts:
                     made = functools.partial(made, shares=self.sandbox.shares(instance, program, run_limit(default_s)))
             # Only a new leader's output matters. Promotion makes the strict check, of whichever trial gets that far.
@@ -286,31 +279,6 @@ class Measurer:
             raise self._blame(Untunable(_why_untunable(error))) from None
         differs = self.sandbox.error(instance, program, default, USUAL, DEFAULT_RUN_LIMIT_S) > MOST_ALLOWANCE
         return self.check(instance, default_s).why_wrong_on(program, USUAL) if differs else ""
-
-    def _ratio(
-        self, instance: KernelInstance, program: Program, leader: Program, leader_s: float, limit_s: float
-    ) -> float:
-        """The candidate's time over the leader's. It stops after fewer rounds when the two are far apart."""
-        # A run that keeps its output for the check has cold caches, which only a long kernel can ignore.
-        first = self.sandbox.remember(instance, program, USUAL, limit_s) if leader_s > _SHORT_S else None
-        if first and self._recent and self._recent[:2] == (instance, leader.binary):
-            seconds, when = self._recent[2:]
-            if time.monotonic() - when < _FRESH_S and first > 2 * seconds:
-                return first / seconds
-        ours, theirs = [first] if first and first > _LONG_S else [], list[float]()
-        for rounds in range(1, _MOST_ROUNDS + 1):
-            # The leader runs first, so cold caches would make a new leader of each of its equals.
-            warm_up = [leader] * (2 if rounds == 1 else 1) if leader_s < _FEELS_COLD_S else []
-            timed = [leader, program] if len(ours) < rounds else [leader]
-            times = self.sandbox.times(instance, [*warm_up, *timed], limit_s)[len(warm_up) :]
-            theirs, ours = theirs + times[:1], ours + times[1:]
-            gaps = [math.log(a / b) for a, b in zip(ours, theirs)]
-            gap, agree = statistics.median(gaps), max(gaps) - min(gaps) < _AGREEMENT
-            if abs(gap) > 0.8 / rounds**2 or (rounds > 1 and (agree or sum(ours) + sum(theirs) > _TIMING_S)):
-                break
-        faster, times = (program, ours) if gap < 0 else (leader, theirs)
-        self._recent = instance, faster.binary, statistics.median(times), time.monotonic()
-        return math.exp(gap)
 
     def _measure_floor(self) -> float:
         """Time the smallest kernel. On a card most of that time is the clock's own, and is taken off later timings."""

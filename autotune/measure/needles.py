@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from autotune.compiler.launch import Slot
-from autotune.compiler.operands import ReducedLoad
+from autotune.compiler.device.launch import Slot
+from autotune.compiler.kernel.operands import ReducedLoad
 from autotune.measure import inputs
 from autotune.measure.cases import Needles
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from autotune.compiler.program import DeviceInfo, KernelInstance
+from autotune.program import DeviceInfo, KernelInstance
 from autotune.system.child import Child, ChildError, Raised
 from autotune.types import BARE, DEFAULT, Candidate, Kernel
 
@@ -168,7 +168,7 @@ class Pool:
         environment = {"ALLOW_DEVICE_USAGE": "0", "SPEC": "0", "OPENBLAS_NUM_THREADS": "1"}
         while not self._closed:
             try:
-                child = Child("autotune.compiler.lowering:Lowerer", {**environment, **self._environment})
+                child = Child("autotune.compiler.codegen.lowering:Lowerer", {**environment, **self._environment})
             except OSError as error:
                 with self._changing():
                     self._failure = error

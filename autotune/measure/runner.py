@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.compiler import launch
-from autotune.compiler.program import DeviceInfo, KernelInstance, Program
+from autotune.compiler.device import launch
 from autotune.measure import choose_cases
 from autotune.measure.cases import USUAL, Case, Fill
 from autotune.measure.loaded import LoadedKernel, Outputs
+from autotune.program import DeviceInfo, KernelInstance, Program
 
 _OUTPUT_CACHE_BYTES, _MOST_OUTPUTS = 128 << 20, 512
 _KEPT_BUFFER_BYTES = {True: 192 << 20, False: 4 << 30}  # of other kernels: on the host's cores, and on a card

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autotune.compiler import version
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.program import DeviceInfo, KernelInstance, Program
+from autotune.compiler.device.devices import DeviceName
 from autotune.errors import AutotuneError
 from autotune.measure.cases import USUAL, Case
+from autotune.program import DeviceInfo, KernelInstance, Program
 from autotune.system.child import Child, ChildError, Raised
 from autotune.system.tools import explain_device_error
 from autotune.types import Target

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from autotune.compiler import version
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.program import DeviceInfo
+from autotune.compiler.device.devices import DeviceName
 from autotune.db.connection import Connection
 from autotune.errors import AutotuneError
 from autotune.fleet import presence
 from autotune.measure.measurer import Measurer
+from autotune.program import DeviceInfo
 from autotune.store import Store
 from autotune.system import tools
 from autotune.system.child import Child, ChildError
@@ -120,7 +120,7 @@ def require_half(device: DeviceInfo) -> None:
 
     Otherwise a worker would look healthy and skip every such kernel.
     """
-    child = Child("autotune.compiler.probe:Probe", {})
+    child = Child("autotune.compiler.codegen.probe:Probe", {})
     try:
         child.call("compile_half", device.name, device.renderer, timeout=_COMPILE_LIMIT_S)
     except ChildError as error:

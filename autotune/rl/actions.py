@@ -10,7 +10,7 @@ import numpy as np
 
 from autotune.space import features
 from autotune.space.moves import LoopNest, Move, Space, Variant
-from autotune.types import KernelStructure
+from autotune.structure import KernelStructure
 
 VERSION = 1  # of the observation and the action table, and so of features.NAMES too; a checkpoint holds it
 AXES = 8  # of a kernel with more, the policy sees the largest

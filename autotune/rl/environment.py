@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.db.connection import Connection
 from autotune.errors import AutotuneError, UsageError
 from autotune.local.tune import capture_for

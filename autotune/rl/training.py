@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.db.connection import Connection
 from autotune.errors import AutotuneError, FormatError
 from autotune.local.tune import capture_for

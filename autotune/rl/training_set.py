@@ -10,7 +10,6 @@ from functools import cached_property
 
 import numpy as np
 
-from autotune.compiler.program import KernelInstance
 from autotune.cost.history import History
 from autotune.cost.model import CostModel
 from autotune.cost.scored_space import ScoredSpace
@@ -21,11 +20,12 @@ from autotune.fleet.slices.history_cache import HistoryCache
 from autotune.measure.device_lock import DeviceLock
 from autotune.measure.measurer import Measurer, Untunable
 from autotune.measure.pool import Task
+from autotune.program import KernelInstance
 from autotune.rl.actions import Observer
 from autotune.search.trials import leader
 from autotune.space.moves import Variant
 from autotune.store import Store
-from autotune.types import Entry, Pair, Workload
+from autotune.types import OPTS, Entry, Pair, Workload
 
 FAILED = -2.0  # the log speed-up of a variant that is wrong, crashes or hangs
 _AHEAD, _MOST_STORED = 8, 2000
@@ -148,7 +148,7 @@ class TrainingSet:
                 trials = self._store.trials(pair)
                 if trials and all(each.candidate != candidate for each in trials):
                     best = leader([*trials, trial]).ratio
-                    lease.save(replace(progress, trials=progress.trials + 1, leader=best), trial)
+                    lease.save(replace(progress.with_standing(OPTS, leader=best), trials=progress.trials + 1), trial)
                     lease.list_as_searched()
 
     @contextlib.contextmanager

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 import itertools
 
-from autotune.search.problem import Offer, Problem, Strategy
+from autotune.search.problem import Problem, Prospect, Strategy
 from autotune.search.recipes import RecipeSearch
 from autotune.types import FIRST_PROMISE
 
 
-def batch(strategy: Strategy, problem: Problem, count: int) -> list[Offer]:
+def batch(strategy: Strategy, problem: Problem, count: int) -> list[Prospect]:
     if not problem.seeds:
         return _opts(strategy, problem, count)
     recipes = RecipeSearch(problem, lambda part: next(iter(batch(strategy, part, 1)), None))
-    offers = recipes.offers()[:count]
-    if len(offers) < count or offers[-1].promise < recipes.worth_of_opts(FIRST_PROMISE):  # asking takes time too
-        offers += [Offer(o.candidate, recipes.worth_of_opts(o.promise)) for o in _opts(strategy, problem, count)]
-    return sorted(offers, key=lambda offer: -offer.promise)[:count]
+    prospects = recipes.prospects()[:count]
+    if len(prospects) < count or prospects[-1].promise < recipes.worth_of_opts(FIRST_PROMISE):  # asking takes time too
+        prospects += [Prospect(o.candidate, recipes.worth_of_opts(o.promise)) for o in _opts(strategy, problem, count)]
+    return sorted(prospects, key=lambda prospect: -prospect.promise)[:count]
 
 
-def _opts(strategy: Strategy, problem: Problem, count: int) -> list[Offer]:
+def _opts(strategy: Strategy, problem: Problem, count: int) -> list[Prospect]:
     """No two of them give the same kernel."""
     space, chosen = problem.space, {}
     for proposal in itertools.islice(strategy(problem), 4 * count):
         if (nest := space.nest(proposal.variant)) not in chosen:
-            chosen[nest] = Offer(space.candidate(proposal.variant), proposal.promise)
+            chosen[nest] = Prospect(space.candidate(proposal.variant), proposal.promise)
         if len(chosen) == count:
             break
     return list(chosen.values())

@@ -16,7 +16,7 @@ from autotune.cost.model import CostModel, chance_of_running, nearness
 from autotune.search import probes, rl
 from autotune.search.problem import Problem, Proposal
 from autotune.search.trials import leader
-from autotune.space import card_seeds, tiles, transfer
+from autotune.space import card_seeds, transfer, variants
 from autotune.space.moves import Variant
 
 _BEST_TRIALS = 3  # of this kernel and of each relative, as starting points
@@ -49,12 +49,12 @@ class Ranking:
 
     def proposals(self) -> Iterator[Proposal]:
         carried = [
-            (relative, transfer.refit(variant, relative.scored.features, self.scored.features, self.scored.space))
+            (relative, transfer.carry(variant, relative.scored.features, self.scored.features, self.scored.space))
             for relative in self.problem.relatives
             for _, variant in relative.timed[: _BEST_TRIALS if relative.same_target else 1]
         ]
         for_cards = card_seeds.seeds(self.space) if self.space.structure.has_local else []
-        self.score([*tiles.seeds(self.space), *for_cards, *(variant for _, variant in carried)])
+        self.score([*variants.seeds(self.space), *for_cards, *(variant for _, variant in carried)])
         self.descend()
         self.ask_the_policy()
         ranked = sorted(filter(self.problem.is_new, self.gains), key=self.gains.__getitem__, reverse=True)
@@ -107,10 +107,10 @@ class Ranking:
             frontier += sorted(self.gains.keys() - expanded, key=lambda variant: (-self.gains[variant], variant))[
                 :width
             ]
-            self.score([near for variant in frontier for near in tiles.neighbours(self.space, variant)])
+            self.score([near for variant in frontier for near in variants.neighbours(self.space, variant)])
             expanded.update(frontier)
             frontier = []
-        for variant in tiles.neighbours(self.space, self.timed[0][1]) if self.timed else ():
+        for variant in variants.neighbours(self.space, self.timed[0][1]) if self.timed else ():
             self.gains[variant] += _SURPRISE
 
     def ask_the_policy(self) -> None:
@@ -118,7 +118,7 @@ class Ranking:
         if self.problem.policy or not self.space.structure.has_local:  # the shipped one knows only CPUs
             pick = rl.first_tile(self.space, self.problem.policy)
             tried = (*self.pending, *(variant for _, variant in self.timed))
-            if pick not in map(tiles.tile_of, tried) and self.problem.is_new(pick):
+            if pick not in map(variants.canonical, tried) and self.problem.is_new(pick):
                 self.score([pick])
                 self.gains[pick] += _SECOND_OPINION
 

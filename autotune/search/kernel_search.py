@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
-from autotune.compiler.program import KernelInstance
 from autotune.cost.history import History
 from autotune.measure.measurer import Measurer
 from autotune.measure.pool import Task
-from autotune.search.problem import Offer, Problem, Strategy
+from autotune.program import KernelInstance
+from autotune.search.problem import Problem, Prospect, Strategy
 from autotune.search.proposers import Proposers
 from autotune.search.trials import fastest, leader
 from autotune.types import FIRST_PROMISE, Candidate, Search, Trial
@@ -48,8 +48,8 @@ class KernelSearch:
         self.compiling: dict[Task, float] = {}  # each with its promise
         self.error: BaseException | None = None  # what stopped its strategy
         self._batch_size = max(1, measurer.pool.size // 4)
-        self._proposed: list[Offer] = []
-        self._answer: Future[list[Offer]] | None = None
+        self._proposed: list[Prospect] = []
+        self._answer: Future[list[Prospect]] | None = None
         self._asked_at: tuple[int, Candidate] | None = None  # how many trials there were, and which was the leader
         self._ran_out = False
         if method.search.tries_recipes:
@@ -118,9 +118,9 @@ class KernelSearch:
         self._ran_out = not self._proposed  # it is asked again after the next trial, and never in a loop
 
     def compile_next(self) -> None:
-        offer = self._proposed.pop(0)
-        task = Task("lower", self.instance, offer.candidate)
-        self.compiling[task] = self.last_promise = offer.promise
+        prospect = self._proposed.pop(0)
+        task = Task("lower", self.instance, prospect.candidate)
+        self.compiling[task] = self.last_promise = prospect.promise
         self._measurer.pool.request(task)
 
     def measure(self, candidate: Candidate) -> Trial:

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from autotune.compiler.program import Seed
 from autotune.cost.history import History
 from autotune.cost.scored_space import cached_scored_space
-from autotune.search.problem import Offer, Problem
+from autotune.program import Seed
+from autotune.search.problem import Problem, Prospect
 from autotune.search.trials import fastest
 from autotune.types import Outcome, Recipe, Trial
 
-BestOffer = Callable[[Problem], Offer | None]
+BestProspect = Callable[[Problem], Prospect | None]
 
 
 class PartsSearch:
@@ -38,15 +38,15 @@ class PartsSearch:
         ratio = sum(seconds for _, _, seconds in self._parts) / self._whole.history.default_s
         return replace(self._seed.recipe, parts=parts), ratio
 
-    def next_try(self, best_offer: BestOffer) -> tuple[Recipe, float]:
+    def next_try(self, best_prospect: BestProspect) -> tuple[Recipe, float]:
         """With its promise, as a share of the parts' time."""
         whole, chosen, saved_s = self._whole, [], 0.0
         for at, (history, best, seconds) in enumerate(self._parts):
             relatives = history.nearest([whole.history, *whole.relatives])
             problem = Problem(history, whole.search, relatives, policy=whole.policy, seeds=self._seed.parts[at][1])
-            offer = best_offer(problem.with_pending([parts[at] for parts in self._pending]))
-            chosen.append((offer or best).candidate)
-            saved_s += offer.promise * seconds if offer else 0.0
+            prospect = best_prospect(problem.with_pending([parts[at] for parts in self._pending]))
+            chosen.append((prospect or best).candidate)
+            saved_s += prospect.promise * seconds if prospect else 0.0
         return replace(self._seed.recipe, parts=tuple(chosen)), saved_s / sum(each for _, _, each in self._parts)
 
     @cached_property

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from autotune.compiler.program import Seed
 from autotune.cost.history import History
+from autotune.program import Seed
 from autotune.space.moves import LoopNest, Space, Variant
 from autotune.types import Candidate, Recipe, Search, digest
 
@@ -20,7 +20,7 @@ class Proposal:
 
 
 @dataclass(frozen=True)
-class Offer:
+class Prospect:
     """A candidate that a search wants tried."""
 
     candidate: Candidate

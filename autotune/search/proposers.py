@@ -10,7 +10,7 @@ from typing import Self
 
 from autotune.measure.measurer import Measurer
 from autotune.search.batches import batch
-from autotune.search.problem import Offer, Problem, Strategy
+from autotune.search.problem import Problem, Prospect, Strategy
 from autotune.system.child import Child, ChildError
 
 _MOST_PROCESSES, _LEAST_POOL = 8, 4
@@ -44,11 +44,11 @@ class Proposers:
     def in_background(self) -> bool:
         return bool(self._processes)
 
-    def ask(self, strategy: Strategy, problem: Problem, count: int) -> Future[list[Offer]]:
+    def ask(self, strategy: Strategy, problem: Problem, count: int) -> Future[list[Prospect]]:
         if self._processes:
             turn = self._turns.setdefault(hash(problem.space.structure), len(self._turns))
             return self._processes[turn % len(self._processes)].ask(strategy, problem, count)
-        answer: Future[list[Offer]] = Future()
+        answer: Future[list[Prospect]] = Future()
         try:
             answer.set_result(batch(strategy, problem, count))
         except Exception as error:
@@ -70,7 +70,7 @@ class _Process:
         self._thread, self._closed = ThreadPoolExecutor(1), False
         self._child = self._spawn()
 
-    def ask(self, strategy: Strategy, problem: Problem, count: int) -> Future[list[Offer]]:
+    def ask(self, strategy: Strategy, problem: Problem, count: int) -> Future[list[Prospect]]:
         return self._thread.submit(self._answer, strategy, problem, count)
 
     def close(self) -> None:
@@ -79,7 +79,7 @@ class _Process:
         self._thread.shutdown(cancel_futures=True)
         self._child.kill()
 
-    def _answer(self, strategy: Strategy, problem: Problem, count: int) -> list[Offer]:
+    def _answer(self, strategy: Strategy, problem: Problem, count: int) -> list[Prospect]:
         if self._child.connection.closed or self._child.peak_memory > _MEMORY_LIMIT:
             self._child.kill()
             self._child = self._spawn()

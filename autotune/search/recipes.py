@@ -6,9 +6,9 @@ import math
 import random
 from collections.abc import Iterator
 
-from autotune.compiler.program import Seed
-from autotune.search.parts import BestOffer, PartsSearch
-from autotune.search.problem import Offer, Problem
+from autotune.program import Seed
+from autotune.search.parts import BestProspect, PartsSearch
+from autotune.search.problem import Problem, Prospect
 from autotune.search.trials import leader
 from autotune.types import Candidate, Outcome, Recipe, digest
 
@@ -23,18 +23,19 @@ _FALLING = 3  # promise falls with this power of how far a line of search is beh
 
 
 class RecipeSearch:
-    def __init__(self, problem: Problem, best_offer: BestOffer) -> None:
-        """`best_offer` searches a part, as a kernel of its own."""
-        self._problem, self._best_offer = problem, best_offer
+    def __init__(self, problem: Problem, best_prospect: BestProspect) -> None:
+        """`best_prospect` searches a part, as a kernel of its own."""
+        self._problem, self._best_prospect = problem, best_prospect
         self._trials = list({trial.candidate: trial for trial in problem.history.recipe_trials}.values())
         self._taken = {*(trial.recipe for trial in self._trials), *problem.pending_recipes}
         self._opts_ratio = leader(problem.history.trials).ratio
         of_recipes = min((t.ratio for t in self._trials if t.outcome is Outcome.TIMED), default=1.0)
         self._best = min(self._opts_ratio, of_recipes)
-        whole = (t for t in self._trials if t.outcome is Outcome.TIMED and t.recipe and not t.recipe.parts)
+        self._packing_kinds = {seed.recipe.kind for seed in problem.seeds if seed.packs}
+        whole = (t for t in self._trials if t.outcome is Outcome.TIMED and t.candidate.kind in self._packing_kinds)
         self._vector_ratio = min([1.0, *(trial.ratio for trial in whole)])
 
-    def offers(self) -> list[Offer]:
+    def prospects(self) -> list[Prospect]:
         """Best first."""
         found: dict[Recipe, float] = {}
         for seed in self._problem.seeds:
@@ -44,7 +45,7 @@ class RecipeSearch:
                 for recipe, promise in self._other_parts(seed) if seed.parts else self._neighbours(seed):
                     found.setdefault(recipe, promise)
         ranked = sorted((each for each in found if each not in self._taken), key=lambda each: -found[each])
-        return [Offer(Candidate.of(recipe), max(found[recipe], 1e-12)) for recipe in ranked]
+        return [Prospect(Candidate.of(recipe), max(found[recipe], 1e-12)) for recipe in ranked]
 
     def worth_of_opts(self, promise: float) -> float:
         """What plain opts promise, given that a recipe has left them behind or is about to."""
@@ -56,7 +57,7 @@ class RecipeSearch:
 
     def _room_for(self, seed: Seed) -> float:
         """A rewrite has little left to gain once a vector kernel has won, which does the same within itself."""
-        is_coming = any(not each.parts for each in self._problem.pending_recipes)
+        is_coming = any(each.kind in self._packing_kinds for each in self._problem.pending_recipes)
         return min(0.01 if is_coming else 1.0, self._vector_ratio**_FALLING) if seed.parts else 1.0
 
     def _neighbours(self, seed: Seed) -> Iterator[tuple[Recipe, float]]:
@@ -89,7 +90,7 @@ class RecipeSearch:
         leaders, ratio = search.leaders()
         if ratio < _REAL_GAIN * self._best:
             yield leaders, 1 - ratio / self._best
-        recipe, promise = search.next_try(self._best_offer)
+        recipe, promise = search.next_try(self._best_prospect)
         promise *= min(1.0, self._best / ratio) ** _FALLING
         if self._vector_ratio < self._opts_ratio and ratio > _CLEAR_LEAD * self._vector_ratio:
             promise *= self._room_for(seed) * _AFTER_ONE_IN_VAIN**search.rounds

@@ -12,7 +12,7 @@ from autotune.rl import policy as policies
 from autotune.rl.actions import Observer
 from autotune.search.problem import Problem, Proposal, Strategy
 from autotune.space.moves import Space, Variant
-from autotune.space.tiles import tile_of
+from autotune.space.variants import canonical
 from autotune.types import Outcome
 
 _DRAWS = 8
@@ -23,11 +23,11 @@ _observer = functools.lru_cache(maxsize=16)(Observer)
 def propose(problem: Problem, checkpoint: bytes = b"") -> Iterator[Proposal]:
     """With no checkpoint, the target's own policy, or else the shipped one."""
     tried = (*(trial.candidate for trial in problem.history.trials), *problem.pending)
-    tiles = {tile_of(variant) for variant in map(problem.space.variant, tried) if variant is not None}
+    tiles = {canonical(variant) for variant in map(problem.space.variant, tried) if variant is not None}
     for variant in _rollouts(problem, policies.load(checkpoint or problem.policy)):
         # The same opts in another order are nearly always the same code.
-        if tile_of(variant) not in tiles and problem.is_new(variant):
-            tiles.add(tile_of(variant))
+        if canonical(variant) not in tiles and problem.is_new(variant):
+            tiles.add(canonical(variant))
             yield problem.in_turn(variant)
 
 
@@ -44,7 +44,7 @@ def caution(checkpoint: bytes, device: str) -> str:
 @functools.lru_cache(maxsize=32)
 def first_tile(space: Space, checkpoint: bytes = b"") -> Variant:
     """A policy's greedy pick. With no checkpoint, the shipped policy's."""
-    return tile_of(policies.load(checkpoint).roll_out([_observer(space.structure)])[0][0])
+    return canonical(policies.load(checkpoint).roll_out([_observer(space.structure)])[0][0])
 
 
 def _rollouts(problem: Problem, policy: policies.Policy) -> Iterator[Variant]:

@@ -5,23 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotune.types import Outcome, Progress, Trial
+from autotune.types import OPTS, SORTS, Outcome, Progress, Trial
 
 
-def leader(trials: Sequence[Trial], of_recipes: bool = False) -> Trial:
-    """The fastest trial of plain opts, or of a recipe, that no later one overruled; or else the default."""
-    latest = {trial.candidate: trial for trial in trials if bool(trial.recipe) == of_recipes}
+def leader(trials: Sequence[Trial], sort: int = OPTS) -> Trial:
+    """The fastest trial of one sort that no later one overruled; or else the default."""
+    latest = {trial.candidate: trial for trial in trials if trial.candidate.sort == sort}
     standing = [trial for trial in latest.values() if trial.outcome is Outcome.TIMED]
     return min(standing or trials[:1], key=lambda trial: trial.ratio)
 
 
 def fastest(trials: Sequence[Trial]) -> Trial:
     """The faster of the two leaders."""
-    return min(leader(trials), leader(trials, of_recipes=True), key=lambda trial: trial.ratio)
+    return min((leader(trials, sort) for sort in SORTS), key=lambda trial: trial.ratio)
 
 
 def with_leaders(progress: Progress, trials: Sequence[Trial]) -> Progress:
-    return replace(progress, leader=leader(trials).ratio, recipe_leader=leader(trials, of_recipes=True).ratio)
+    for sort in SORTS:
+        progress = progress.with_standing(sort, leader=leader(trials, sort).ratio)
+    return progress
 
 
 def with_failure(trials: Sequence[Trial], failure: Trial) -> list[Trial]:

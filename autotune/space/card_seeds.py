@@ -13,7 +13,7 @@ from random import Random
 
 from autotune.space import features
 from autotune.space.moves import OUTPUT_KINDS, Move, Space, Variant, divisors
-from autotune.space.tiles import tile_of
+from autotune.space.variants import canonical
 
 _DRAWS = 360
 _UPCASTS, _UNROLLS = (1, 2, 2, 3, 4, 4, 4, 6, 8, 8), (1, 2, 4, 4, 4, 4, 8)
@@ -24,7 +24,7 @@ _WINDOW = 7  # a reduced axis this short, such as a convolution's, may be unroll
 @functools.lru_cache(maxsize=48)
 def seeds(space: Space) -> list[Variant]:
     rng = Random(0)
-    drawn = (tile_of(_Draw(space, rng).variant) for _ in range(_DRAWS))
+    drawn = (canonical(_Draw(space, rng).variant) for _ in range(_DRAWS))
     return [
         variant for variant in dict.fromkeys([*((move,) for move in space.tensor_cores), *drawn]) if space.nest(variant)
     ]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import log2
 
 from autotune.space.moves import OUTPUT_KINDS, Loop, LoopNest
-from autotune.types import Access, KernelStructure
+from autotune.structure import Access, KernelStructure
 
 VERSION = 1  # a shipped ranker is only read by the features that it was fitted on
 

@@ -12,7 +12,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from autotune.types import Axis, Candidate, KernelStructure, Opt, Opts
+from autotune.structure import Axis, KernelStructure
+from autotune.types import Candidate, Opt, Opts
 
 MAX_TILE, MAX_WORKGROUP = 256, 1024  # upcast x unroll; local x group
 _MOST = {"UPCAST": 16, "UNROLL": 32, "LOCAL": 256, "GROUP": 256, "GROUPTOP": 256}
@@ -109,7 +110,7 @@ class Space:
         return [move for move in self._candidates(nest, variant) if self.nest((*variant, move))] if nest else []
 
     def miscompiles(self, nest: LoopNest, move: Move) -> bool:
-        """Whether tinygrad would miscompile this move. It mirrors compiler/padding.py, and a test compares the two."""
+        """Whether tinygrad would miscompile this move. A test compares it with compiler/kernel/padding.py."""
         if move.op not in ("PADTO", "UNROLL", "GROUP", "GROUPTOP") or move.axis not in range(len(self.structure.axes)):
             return False
         if (axis := self.structure.axes[move.axis]).kind != "REDUCE":

@@ -6,7 +6,7 @@ import math
 
 from autotune.space.features import KERNEL, Features
 from autotune.space.moves import Move, Space, Variant
-from autotune.space.tiles import tile_of
+from autotune.space.variants import canonical
 
 _KERNEL_WEIGHTS = (0.1, 0.15, 0.25, 1.0, 0.4, 0.5, 2.0, 1.5)  # in the order of features.KERNEL
 _TWIN_DISTANCE = 1.0
@@ -25,7 +25,7 @@ def is_twin(a: Features, b: Features) -> bool:
     return a.kernel[layer] == b.kernel[layer] and distance(a, b) < _TWIN_DISTANCE
 
 
-def refit(variant: Variant, source: Features, target: Features, space: Space) -> Variant:
+def carry(variant: Variant, source: Features, target: Features, space: Space) -> Variant:
     """Each move goes to the axis that plays the same role, with the nearest amount that divides it."""
     theirs, ours, fitted = _roles(source), _roles(target), ()
     for move in variant:
@@ -36,7 +36,7 @@ def refit(variant: Variant, source: Features, target: Features, space: Space) ->
             options = [each for each in space.moves(fitted) if (each.op, each.axis) == (move.op, axis)]
         if options and space.nest(longer := (*fitted, min(options, key=lambda each: _gap(each, move)))):
             fitted = longer  # type: ignore[assignment]
-    return tile if space.nest(tile := tile_of(fitted)) else fitted
+    return tile if space.nest(tile := canonical(fitted)) else fitted
 
 
 def _gap(a: Move, b: Move) -> float:

@@ -11,7 +11,7 @@ from math import ceil, log2
 
 from autotune.space import features
 from autotune.space.moves import Loop, LoopNest
-from autotune.types import Access, KernelStructure
+from autotune.structure import Access, KernelStructure
 
 VERSION = 1
 CYCLES = ("math_cycles", "load_cycles", "cache_cycles", "memory_cycles", "wait_cycles", "ending_cycles")

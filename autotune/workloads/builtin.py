@@ -39,7 +39,7 @@ def schedule(spec: ModelSpec, most_blocks: int | None) -> tuple[list[Sighting], 
     """The kernels of one step, and how many blocks were left out."""
     from tinygrad import Context
 
-    from autotune.compiler.capture import dry_run
+    from autotune.compiler.kernel.capture import dry_run
     from autotune.workloads.models.layers import Values
 
     values = Values(most_blocks)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from autotune.compiler import version
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.errors import AutotuneError, UsageError
 from autotune.system.processes import python_command
 from autotune.types import Sighting, Workload
@@ -91,8 +91,8 @@ def _schedule(tally: Tally, tensors: Sequence[Tensor]) -> None:
     version.require_supported()
     from tinygrad import Tensor
 
-    from autotune.compiler import target
-    from autotune.compiler.capture import of_tensors
+    from autotune.compiler.device import target
+    from autotune.compiler.kernel.capture import of_tensors
 
     if strays := [type(each).__name__ for each in tensors if not isinstance(each, Tensor)]:
         raise UsageError(f"submit takes tinygrad tensors, not {strays[0]}")

@@ -22,7 +22,8 @@ def start(address: str) -> None:
     except AutotuneError as error:
         refuse(address, error)
         return
-    from autotune.compiler import capture, origins
+    from autotune.compiler.kernel import capture
+    from autotune.compiler.serving import origins
 
     _tell(address, {"tinygrad": dataclasses.astuple(version.installation())})
     if (kind := os.environ.get(DEVICE_VARIABLE, "CPU")) != "CPU":
@@ -50,7 +51,7 @@ def report(address: str, sightings: list[Sighting]) -> None:
 
 def report_target(address: str) -> bool:
     """Returns whether there was one to report."""
-    from autotune.compiler import target
+    from autotune.compiler.device import target
 
     if found := target.of_program():
         _tell(address, {"target": wire.pack(found)})

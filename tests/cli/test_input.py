@@ -7,13 +7,13 @@ from tinygrad.helpers import Target
 
 import autotune
 from autotune import settings
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.db import exports
 from autotune.errors import AutotuneError, FormatError, UsageError
-from autotune.types import Record, Verdict
+from autotune.types import Verdict
 from autotune.workloads.capture import Command
 from autotune.workloads.models import ModelSpec
-from tests.support import HARDWARE
+from tests.support import HARDWARE, record_of
 
 DAY = 86400
 
@@ -130,7 +130,7 @@ def test_a_secret_reaches_the_program_and_neither_redis_nor_an_export(store, cli
     assert "SECRET" in cli("submit", "--", "python", "app.py", "--token", "SECRET").stderr
     [(name, [kernel])] = store.workloads().items()
     assert name == cli.json("status")[0]["workload"] == "python app.py --token ***"
-    store.replace_record(Record(kernel, HARDWARE, Verdict.DEFAULT, (), 1.0, 1.0), b"")
+    store.replace_record(record_of(kernel, HARDWARE, Verdict.DEFAULT, (), 1.0, 1.0), b"")
     cli("store", "export", "all")
     for file in (tmp_path / "all", *tmp_path.glob("server/**/*.aof")):
         assert (b"--token ***" in file.read_bytes(), b"SECRET" in file.read_bytes()) == (True, False)

@@ -7,8 +7,8 @@ from autotune.cli import page
 from autotune.fleet import status
 from autotune.fleet.lease import Lease
 from autotune.fleet.submissions import Submissions
-from autotune.types import Entry, Opt, Outcome, Progress, Record, Search, Terms, Trial, Verdict, Workload
-from tests.support import HARDWARE
+from autotune.types import Entry, Opt, Outcome, Progress, Search, Terms, Trial, Verdict, Workload
+from tests.support import HARDWARE, record_of
 
 HOSTILE = "<script>alert(1)</script><img src=x>"
 
@@ -20,7 +20,7 @@ def submission(store):
     workload = Workload(HOSTILE, (Entry("k", 2, HOSTILE, HOSTILE),), (), (HOSTILE,))
     made, _ = submissions.add(workload, None, Terms(Search()))
     submissions.open_for(HARDWARE)
-    record = Record("k", HARDWARE, Verdict.TUNED, (Opt(HOSTILE),), 4.0, 1.0)
+    record = record_of("k", HARDWARE, Verdict.TUNED, (Opt(HOSTILE),), 4.0, 1.0)
     lease = Lease(store, record.pair, HARDWARE, [made.id])
     lease.acquire()
     for axis, outcome in enumerate((Outcome.WRONG, Outcome.WRONG, Outcome.TIMED_OUT)):

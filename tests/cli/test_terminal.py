@@ -11,8 +11,8 @@ import pytest
 
 from autotune.cli import terminal
 from autotune.producer import enqueue
-from autotune.types import Record, Search, Terms, Verdict
-from tests.support import HARDWARE, matmul, workload_of
+from autotune.types import Search, Terms, Verdict
+from tests.support import HARDWARE, matmul, record_of, workload_of
 
 TITLE = "\x1b]0;title\x07"  # sets the window's title
 SPELLED = r"\x1b]0;title\x07"
@@ -35,7 +35,7 @@ def in_a_terminal(*args):
 def test_stored_names_labels_hosts_and_targets_are_spelled_out(store, command):
     workload = replace(workload_of(matmul()), name=TITLE, refused=(TITLE,))
     submission = enqueue(store, workload, None, Terms(Search()))
-    record = Record(workload.entries[0].kernel, replace(HARDWARE, model=TITLE), Verdict.DEFAULT, (), 1.0, 1.0)
+    record = record_of(workload.entries[0].kernel, replace(HARDWARE, model=TITLE), Verdict.DEFAULT, (), 1.0, 1.0)
     assert store.replace_record(replace(record, label=TITLE, host=TITLE), b"")
     shown = in_a_terminal("-m", "autotune", *command.format(id=submission).split())
     assert (SPELLED in shown, "\x1b]" in shown) == (True, False)

@@ -2,8 +2,8 @@ import pytest
 from tinygrad import Context, Tensor, dtypes
 from tinygrad.codegen import to_program_config
 
-from autotune.compiler import capture, flags
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
+from autotune.compiler.kernel import capture, flags
 from autotune.errors import FormatError, UsageError
 from tests.support import convolution, matmul, symbolic, workload_of
 
@@ -36,7 +36,7 @@ def test_labels_and_shapes_are_read_from_the_ast(make, label, shape):
 
 
 def test_a_kernel_past_the_limits_is_refused_and_the_rest_go_on(monkeypatch):
-    monkeypatch.setattr("autotune.compiler.codec.MAX_NODES", 40)
+    monkeypatch.setattr("autotune.compiler.kernel.codec.MAX_NODES", 40)
     workload = workload_of(Tensor.empty(77).sin().erf().gelu().erf(), matmul())
     assert [entry.label for entry in workload.entries] == ["matmul"]
     assert "past the limit of 40" in workload.refused[0]

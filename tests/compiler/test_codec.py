@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tinygrad import Tensor, UOp, Variable, dtypes
 from tinygrad.uop import Ops
 
-from autotune.compiler import codec
+from autotune.compiler.kernel import codec
 from autotune.compiler.opts import with_opts
 from autotune.errors import FormatError
 from autotune.types import Kernel

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 from tinygrad import dtypes
 
-from autotune.compiler import miscompiles, padding
+from autotune.compiler.codegen import miscompiles
+from autotune.compiler.kernel import padding
 from autotune.types import Opt
 from bench import fuzz, odd_kernels
 from tests.support import HARDWARE, instance_of

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 
 from tinygrad import helpers
 
-from autotune.compiler import flags, process_settings, version
+from autotune.compiler import version
+from autotune.compiler.device import process_settings
+from autotune.compiler.kernel import flags
 
 SOURCES = (
     "codegen/**/*.py",

@@ -1,15 +1,19 @@
 """A vector kernel's source is written once on a machine, and what is kept never changes what a program runs."""
 
 import os
+from dataclasses import replace
 
 import pytest
 from tinygrad import Device, dtypes
 
-from autotune.compiler import codec, recipes, source_cache, target
-from autotune.compiler.build import build
-from autotune.compiler.code_hashes import code_hash
-from autotune.compiler.recipes import tiles
+from autotune.compiler import recipes
+from autotune.compiler.codegen import source_cache
+from autotune.compiler.codegen.build import build
+from autotune.compiler.codegen.code_hashes import code_hash
+from autotune.compiler.device import target
+from autotune.compiler.kernel import codec
 from autotune.compiler.recipes.loops import Unfit
+from autotune.compiler.recipes.vector import tiles
 from autotune.types import Candidate, Recipe
 from bench import odd_kernels
 from tests.support import instance_of
@@ -62,7 +66,7 @@ def test_a_home_that_cannot_be_written_only_costs_time(home):
 
 def test_kept_source_is_refused_when_the_generator_would_refuse(home, monkeypatch):
     code = code_hash(through_the_cache(kernel()))
-    monkeypatch.setattr(tiles, "VERSION", 2)
+    monkeypatch.setitem(recipes.KINDS, "tiles", replace(tiles.KIND, version=2))
     with pytest.raises(Unfit, match="version 1"):
         through_the_cache(kernel(), code=code)
 

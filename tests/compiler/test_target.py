@@ -10,14 +10,19 @@ from tinygrad.helpers import Context, Target
 from tinygrad.runtime.autogen import cuda
 from tinygrad.runtime.support import hcq
 
-from autotune.compiler import launch, target
-from autotune.compiler.program import DeviceInfo
+from autotune.compiler.device import launch, target
 from autotune.measure.device_lock import DeviceLock
+from autotune.program import DeviceInfo
 from tests.support import HARDWARE
 
 
 def stand_in(class_name, **attributes):
     return type(class_name, (), attributes)()
+
+
+def both_names(device):
+    """Today's target, and the former one or None."""
+    return (*target.of_device(device).names, None)[:2]
 
 
 @pytest.fixture
@@ -42,7 +47,7 @@ def amd(plug_in, monkeypatch):
             iface.pci_dev = SimpleNamespace(read_config=lambda offset, size: {(2, 2): device_id}[offset, size])
         drivers = {"is_am": lambda _: driver != "KFD", "is_usb": lambda _: driver == "USB"}
         plug_in("AMD", arch=arch, iface=iface, cu_cnt=units, xccs=dies, **drivers)
-        return target.of_device("AMD"), target.former("AMD")
+        return both_names("AMD")
 
     return targets
 
@@ -54,7 +59,7 @@ def cpu(monkeypatch):
             for name, value in settings.items():
                 patch.setenv(name, value)
             target._describe.cache_clear()
-            return target.of_device("CPU"), target.former("CPU")
+            return both_names("CPU")
 
     yield targets
     target._describe.cache_clear()

@@ -12,15 +12,18 @@ from tinygrad import Tensor
 from tinygrad.helpers import Target
 from tinygrad.renderer.cstyle import ClangRenderer
 
-from autotune.compiler import codec, recipes, source_cache
-from autotune.compiler.build import build_and_compile, is_named_by
-from autotune.compiler.code_hashes import code_hash
-from autotune.compiler.recipes.source import VectorSource
+from autotune.compiler import recipes
+from autotune.compiler.codegen import source_cache
+from autotune.compiler.codegen.build import build_and_compile, is_named_by
+from autotune.compiler.codegen.code_hashes import code_hash
+from autotune.compiler.kernel import codec
+from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.cost import rankers
 from autotune.cost.scored_space import ScoredSpace
 from autotune.db import exports, wire
 from autotune.fleet.jobs import Msgpack
 from autotune.fleet.schedule import Slice
+from autotune.lookup import older_hooks
 from autotune.lookup.resolver import Resolver
 from autotune.rl import policy
 from autotune.rl.actions import Observer
@@ -69,7 +72,9 @@ def test_the_local_copy(home):
     shutil.copytree(FIRST / "home", home)
     [item] = exports.read(FIRST / "export").items
     resolver = Resolver(f"redis://127.0.0.1:{free_port()}")
-    assert resolver.find(item.record.target, [item.record.kernel]) == {item.record.kernel: item.record.candidate}
+    assert older_hooks.find(resolver, item.record.target, [item.record.kernel]) == {
+        item.record.kernel: item.record.plain.candidate
+    }
     resolver.close()
 
 
@@ -106,21 +111,28 @@ def test_stored_recipes_still_give_the_code_that_was_verified():
     """One record of each kind. If a new tinygrad fails this, users' recipes fall back to their opts under it."""
     export = exports.read(SAMPLES / "recipes" / "version-1")
     kernels, records = {kernel.key: kernel for kernel in export.kernels}, [item.record for item in export.items]
-    assert {record.recipe.kind for record in records} == {"tiles", "rows", "columns", "split", "hoist", "transpose"}
+    assert {record.best.recipe.kind for record in records} == {
+        "tiles",
+        "rows",
+        "columns",
+        "split",
+        "hoist",
+        "transpose",
+    }
     for record in records:
         renderer = ClangRenderer(Target("CPU", "CLANG", record.target.arch))
-        program = build_and_compile(kernel := codec.decode(kernels[record.kernel], "CPU"), record.served, renderer)
-        assert is_named_by(record.recipe_code, program, kernel, record.served, renderer), record.recipe
+        program = build_and_compile(kernel := codec.decode(kernels[record.kernel], "CPU"), record.best, renderer)
+        assert is_named_by(record.candidates[0].code, program, kernel, record.best, renderer), record.best.recipe
 
 
 def test_a_vector_kernel_s_kept_source():
     """It is that of the record in the sample of recipes."""
     export = exports.read(SAMPLES / "recipes" / "version-1")
-    [record] = [item.record for item in export.items if item.record.recipe.kind == "rows"]
+    [record] = [item.record for item in export.items if item.record.best.recipe.kind == "rows"]
     [kernel] = [each for each in export.kernels if each.key == record.kernel]
     source = wire.unpack(VectorSource, (SAMPLES / "source-1" / "rows").read_bytes())
     program = source.program(codec.decode(kernel, "CPU"), ClangRenderer(Target("CPU", "CLANG", record.target.arch)))
-    assert (code_hash(program), program.arg.outs[0]) == (record.recipe_code, 0)
+    assert (code_hash(program), program.arg.outs[0]) == (record.candidates[0].code, 0)
 
 
 def test_released_kept_source_is_still_found_and_used(home, monkeypatch):
@@ -130,8 +142,8 @@ def test_released_kept_source_is_still_found_and_used(home, monkeypatch):
     monkeypatch.delattr(recipes, "written")
     renderer = ClangRenderer(Target("CPU", "CLANG", record.target.arch))
     assert (
-        code_hash(source_cache.build(kernel, record.recipe, record.recipe_code, record.target, renderer))
-        == record.recipe_code
+        code_hash(source_cache.build(kernel, record.best.recipe, record.candidates[0].code, record.target, renderer))
+        == record.candidates[0].code
     )
 
 

@@ -10,9 +10,9 @@ from autotune import settings
 from autotune.db import wire
 from autotune.errors import FormatError, UsageError
 from autotune.types import Opt, Outcome, Pair, Record, Trial, Verdict
-from tests.support import HARDWARE
+from tests.support import HARDWARE, record_of
 
-RECORD = Record(
+RECORD = record_of(
     "k", HARDWARE, Verdict.TUNED, (Opt("TC", 0, (-1, 2, 1)), Opt("UPCAST", 1, 4), Opt("NOLOCALS")), 2.0, 1.0
 )
 

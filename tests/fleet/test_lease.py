@@ -3,12 +3,12 @@ import pytest
 from autotune.db import keys
 from autotune.fleet.lease import Lease, LeaseLost
 from autotune.fleet.submissions import Submissions
-from autotune.types import BARE, Opt, Outcome, Pair, Progress, Record, Trial, Verdict
-from tests.support import HARDWARE
+from autotune.types import BARE, Opt, Outcome, Pair, Progress, Trial, Verdict
+from tests.support import HARDWARE, record_of
 
 PAIR = Pair("k", HARDWARE.key)
 TRIAL = Trial((Opt("UPCAST", 0, 4),), Outcome.TIMED, 0.5)
-RECORD = Record("k", HARDWARE, Verdict.TUNED, TRIAL.opts, 2.0, 1.0)
+RECORD = record_of("k", HARDWARE, Verdict.TUNED, TRIAL.opts, 2.0, 1.0)
 
 
 def lease(store, *payers):

@@ -13,20 +13,9 @@ from autotune.fleet.planner import Planner
 from autotune.fleet.schedule import Slice
 from autotune.fleet.submissions import Submissions
 from autotune.producer import enqueue
-from autotune.types import (
-    Entry,
-    KernelStructure,
-    Outcome,
-    Pair,
-    Progress,
-    Record,
-    Search,
-    Terms,
-    Trial,
-    Verdict,
-    Workload,
-)
-from tests.support import HARDWARE
+from autotune.structure import KernelStructure
+from autotune.types import Entry, Outcome, Pair, Progress, Search, Terms, Trial, Verdict, Workload
+from tests.support import HARDWARE, record_of
 
 
 def submit(store, name, priority=1):
@@ -41,7 +30,7 @@ def serve(store, slices):
         planner.plan()
         job = planner.queue.fetch_job(planner.queue.pop_job_id())
         submission = Submissions(store).get(wire.unpack(Slice, Msgpack.loads(job.data)[2][0]).submission)
-        default = Record(submission.name, HARDWARE, Verdict.UNSEARCHED, (), 1.0, 1.0)
+        default = record_of(submission.name, HARDWARE, Verdict.UNSEARCHED, (), 1.0, 1.0)
         lease = Lease(store, default.pair, HARDWARE, (submission.id,))
         lease.acquire()
         lease.save(Progress(store.now(), default), Trial((), Outcome.TIMED, 1.0), KernelStructure((), ()))
@@ -81,7 +70,7 @@ def settled(store, names, budget_s, searched_s=None, opts_only=False):
     submission = submissions.get(enqueue(store, workload, None, Terms(Search(opts_only=opts_only), budget_s)))
     found = "".join(each.entry.kernel for each in kernel_states.read(store, submission, HARDWARE) if each.settled)
     for name, seconds in zip(names, searched_s or ()):
-        default = Record(name, HARDWARE, Verdict.UNSEARCHED, (), 1.0, 1.0)
+        default = record_of(name, HARDWARE, Verdict.UNSEARCHED, (), 1.0, 1.0)
         progress = Progress(store.now(), default, trials=int(seconds > 0), searched_s={Search().key: seconds})
         store.redis.set(keys.progress(default.pair), wire.pack(progress))
     if searched_s:
@@ -105,7 +94,7 @@ def test_a_workload_whose_unsearched_kernels_are_negligible_is_settled_only_as_a
 
 def test_the_last_release_s_mark_on_a_kernel_that_got_no_trial_does_not_count(store):
     for name, verdict in (("a", Verdict.DEFAULT), ("b", Verdict.UNSEARCHED)):
-        store.replace_record(Record(name, HARDWARE, verdict, (), 1.0, 1.0), b"")
+        store.replace_record(record_of(name, HARDWARE, verdict, (), 1.0, 1.0), b"")
         store.redis.hset(keys.settled(Pair(name, HARDWARE.key)), "guided", 10)
     assert settled(store, "ab", 10, opts_only=True) == "a"
     assert settled(store, "ab", 10) == ""  # that release tried no recipes

@@ -1,16 +1,17 @@
 from dataclasses import replace
 
+from autotune.db.stored_forms import StoredProgress
 from autotune.fleet.kernel_states import KernelState
 from autotune.fleet.schedule import Phase, major, next_slices
-from autotune.types import Entry, Pair, Progress, Record, Search, Submission, Verdict
-from tests.support import HARDWARE
+from autotune.types import Entry, Pair, Search, Submission, Verdict
+from tests.support import HARDWARE, record_of
 
 SUBMISSION = Submission("s", "test", (), None, Search(), 60.0, patient=True, force=False, created=0.0)
 
 
 def kernel(index, seconds, calls=1, leased=False, settled=False, **progress):
-    default = seconds and Record(str(index), HARDWARE, Verdict.UNSEARCHED, (), seconds, seconds)
-    state = Progress(0.0, default, **progress) if seconds else None
+    default = seconds and record_of(str(index), HARDWARE, Verdict.UNSEARCHED, (), seconds, seconds)
+    state = StoredProgress(0.0, default, **progress).loaded() if seconds else None
     lease = str(index).encode() if leased else b""
     return KernelState(index, Entry(str(index), calls, "", ""), Pair(str(index), ""), state, None, b"", settled, lease)
 

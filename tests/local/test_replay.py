@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.db import wire
 from autotune.measure.measurer import Measurer
-from autotune.types import BARE, Kernel, Opt, Recipe, Record, Sighting, Verdict
-from tests.support import Commands, program
+from autotune.types import BARE, Kernel, Opt, Recipe, Sighting, Verdict
+from tests.support import Commands, program, record_of
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_buffers_that_replay_adds_are_never_taken_for_the_loading_program_s_own(
         target = measurer.open().target
     for origin in (wire.unpack(Sighting, path.read_bytes()) for path in (home / "programs").iterdir()):
         recipe = Recipe.of("transpose", 1, (BARE, BARE), side=1) if origin.label == "matmul" else None
-        store.replace_record(Record(Kernel(origin.data).key, target, Verdict.TUNED, (), 2, 1, recipe=recipe), b"")
+        store.replace_record(record_of(Kernel(origin.data).key, target, Verdict.TUNED, (), 2, 1, recipe=recipe), b"")
     result = cli.json("replay", saved, "--device", "CL", "-o", "moved.pkl")
     assert [row["kind"] for row in result["kernels"]] == ["opts", "transpose", "transpose"]
     assert is_right_in_a_fresh_process(tmp_path / "moved.pkl", "CL")
@@ -70,7 +70,7 @@ def test_a_kernel_that_fails_validation_is_named_and_nothing_is_saved(cli, saved
     origins = [wire.unpack(Sighting, path.read_bytes()) for path in (home / "programs").iterdir()]
     for origin in origins:
         opts = (Opt("UPCAST", 0, 2),) if origin.label == "matmul" else ()
-        store.replace_record(Record(Kernel(origin.data).key, measurer.device.target, Verdict.TUNED, opts, 2, 1), b"")
+        store.replace_record(record_of(Kernel(origin.data).key, measurer.device.target, Verdict.TUNED, opts, 2, 1), b"")
     compiler = tmp_path / "cc"
     compiler.write_text("#!/bin/sh\nsed '/^void r_16_128_2_/s/{$/{ return;/' | clang \"$@\"\n")
     compiler.chmod(0o755)
@@ -82,7 +82,9 @@ def test_a_kernel_that_fails_validation_is_named_and_nothing_is_saved(cli, saved
 def test_records_under_the_target_s_former_name_are_used_and_nothing_is_tuned(cli, saved, store, measurer, home):
     former = replace(measurer.device.target, compiler=f"{measurer.device.target.compiler} ALIGNED=1")
     for origin in (wire.unpack(Sighting, path.read_bytes()) for path in (home / "programs").iterdir()):
-        store.replace_record(Record(Kernel(origin.data).key, former, Verdict.TUNED, (Opt("UPCAST", 0, 2),), 2, 1), b"")
+        store.replace_record(
+            record_of(Kernel(origin.data).key, former, Verdict.TUNED, (Opt("UPCAST", 0, 2),), 2, 1), b""
+        )
     [row] = cli.json("replay", saved, "--kernel", "1", env={"ALIGNED": "1"})["kernels"]
     assert (row["opts"], store.workloads()) == (["UPCAST(0,2)"], {})
 

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from autotune.db.connection import Connection
 from autotune.store import Store
 from autotune.types import Verdict
 from tests.records import OPTS
-from tests.support import QUICK, all_trials, eventually, processes_of, program, use_up_budgets
+from tests.support import QUICK, all_trials, changed, eventually, processes_of, program, use_up_budgets
 
 ROOT = Path(__file__).parents[2]
 DUMMY = ("--model", "dummy")
@@ -54,7 +53,9 @@ def test_a_tuned_workload_is_searched_again_only_for_a_larger_budget_another_str
     assert not searches("--budget", "0.5s", "--strategy", "beam")
     with Connection() as connection:
         [record] = (store := Store(connection.redis)).all_records()
-        planted = replace(record.without_recipe, verdict=Verdict.TUNED, opts=OPTS, tuned_s=record.default_s / 2)
+        planted = changed(
+            record, recipe=None, opts_s=0.0, verdict=Verdict.TUNED, opts=OPTS, tuned_s=record.default_s / 2
+        )
         assert store.replace_record(planted, store.records([record.pair])[0][1])
     assert searches("--budget", "0.5s", "--force")
     [after] = cli.json("store ls")

@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.types import Record, Verdict
+from autotune.types import Verdict
 from autotune.workloads.capture import Command, capture
 from tests.records import OPTS
-from tests.support import program
+from tests.support import program, record_of
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +20,7 @@ def put(store, measurer, workload):
 
     def write(opts=OPTS, index=0, verdict=Verdict.TUNED, code="", **target):
         where = replace(measurer.device.target, **target)
-        record = Record(workload.entries[index].kernel, where, verdict, opts, 2.0, 1.0, code=code)
+        record = record_of(workload.entries[index].kernel, where, verdict, opts, 2.0, 1.0, code=code)
         assert store.replace_record(record, store.records([record.pair])[0][1])
         return record
 

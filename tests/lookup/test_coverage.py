@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from autotune import settings
-from autotune.compiler.offers import Runs
+from autotune.compiler.serving.offers import Runs
 from autotune.errors import UsageError
 from autotune.lookup.usage import Usage, summary
 from autotune.types import Verdict

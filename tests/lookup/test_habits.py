@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 from tinygrad import Tensor
 
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.db import exports
 from autotune.measure.sandbox import Sandbox
-from autotune.types import BARE, Candidate, Opt, Recipe, Record, Verdict
-from tests.support import SAMPLES, free_port, instance_of, program
+from autotune.types import BARE, Candidate, Opt, Recipe, Verdict
+from tests.support import SAMPLES, free_port, instance_of, program, record_of
 
 RELEASED = SAMPLES / "recipes-1"  # written by fc641bc, with a recipe for each kernel of habits.py
 VECTOR_LOADS = Opt("UNROLL", 0, 8), Opt("UNROLL", 0, 4)
@@ -41,7 +41,7 @@ def released(tmp_path, measurer):
 
 def with_opts(path, tensor, opts, target):
     kernel = instance_of(tensor).kernel
-    record = Record(kernel.key, target, Verdict.TUNED, opts, 2.0, 1.0)
+    record = record_of(kernel.key, target, Verdict.TUNED, opts, 2.0, 1.0)
     exports.write(path, exports.Export((exports.Item(record),), (kernel,), {}))
     return path
 

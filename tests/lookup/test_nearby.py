@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 from tinygrad import Device, Tensor
 
-from autotune.compiler import codec
-from autotune.compiler.layers import layer_of, with_layer
-from autotune.compiler.refit import refit
-from autotune.types import CHECK_VERSION, Opt, Record, Verdict
-from tests.support import instance_of, matmul, program
+from autotune.compiler.codegen.refit import refit
+from autotune.compiler.kernel import codec
+from autotune.compiler.kernel.layers import layer_of, with_layer
+from autotune.types import CHECK_VERSION, Opt, Verdict
+from tests.support import instance_of, matmul, program, record_of
 
 TILE = Opt("UPCAST", 0, 4), Opt("UPCAST", 1, 16)
 
@@ -49,7 +49,7 @@ def test_a_tile_is_refitted_only_where_it_fits(opts, rows, expected):
 def test_nearby_is_off_by_default_counted_apart_and_still_submitted(store, measurer, cli):
     kernel = layer(32)
     store.put_kernels([kernel])
-    record = Record(kernel.key, measurer.device.target, Verdict.TUNED, TILE, 2.0, 1.0, check=CHECK_VERSION)
+    record = record_of(kernel.key, measurer.device.target, Verdict.TUNED, TILE, 2.0, 1.0, check=CHECK_VERSION)
     assert store.replace_record(with_layer(record, kernel), b"")
     assert cli.run(*program("sized.py", 33)).stats["nearby"] == 0
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from autotune.compiler import version
-from autotune.compiler.program import KernelInstance
 from autotune.fleet import presence
+from autotune.program import KernelInstance
 from autotune.types import Candidate
 from tests.records import LISTED, OPTS
 from tests.support import ROOT, eventually, program

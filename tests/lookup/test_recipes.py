@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from autotune.compiler.layers import with_layer
+from autotune.compiler.kernel.layers import with_layer
 from autotune.db import wire
 from autotune.types import BARE, CHECK_VERSION, Candidate, Opt, Recipe, Record, Verdict
-from tests.support import Serving, gated, instance_of, program
+from tests.support import Serving, changed, gated, instance_of, program, record_of
 
 TILES = Recipe.of("tiles", side=0, lanes=8, vectors=2, rows=6, width=32, height=64, depth=64, pack=0)
 SPLIT = Recipe("split", 1, (), (Candidate((Opt("UPCAST", 0, 4), Opt("UPCAST", 1, 8))), Candidate.of(TILES)))
@@ -28,8 +28,8 @@ def hold(store, measurer):
 
     def write(recipe, code=None):
         code = measurer.program(instance, Candidate.of(recipe)).binary if code is None else code
-        plain = Record(instance.kernel.key, measurer.device.target, Verdict.TUNED, (Opt("UPCAST", 0, 2),), 3.0, 1.0)
-        record = replace(plain, check=CHECK_VERSION, recipe=recipe, recipe_code=code, opts_s=2.0, shape="20x24")
+        plain = record_of(instance.kernel.key, measurer.device.target, Verdict.TUNED, (Opt("UPCAST", 0, 2),), 3.0, 1.0)
+        record = changed(plain, check=CHECK_VERSION, recipe=recipe, recipe_code=code, opts_s=2.0, shape="20x24")
         assert store.replace_record(with_layer(record, instance.kernel), store.records([record.pair])[0][1])
         return record
 

@@ -10,18 +10,17 @@ import sys
 import threading
 import time
 import venv
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from autotune.compiler import version
 from autotune.db import keys
-from autotune.lookup import reader
+from autotune.lookup import older_hooks, reader
 from autotune.lookup.resolver import Resolver
 from autotune.types import Opt, Recipe, Verdict
 from tests.records import LISTED, MISCOMPILED, StoredSum
-from tests.support import HARDWARE, ROOT, free_port, program
+from tests.support import HARDWARE, ROOT, changed, free_port, program
 
 OUR_BIN = Path(sys.executable).parent
 
@@ -135,7 +134,7 @@ def test_a_slow_redis_is_given_up_on_after_one_allowance_for_all_reads(server):
         threading.Thread(target=delay, args=(listener,), daemon=True).start()
         resolver = Resolver(f"redis://127.0.0.1:{port}")
         for index in range(50):
-            resolver.find(HARDWARE, [str(index)])
+            older_hooks.find(resolver, HARDWARE, [str(index)])
         resolver.close()
     assert resolver.stats()["causes"]["not in the local copy"] >= 45
 
@@ -238,7 +237,7 @@ def test_a_program_in_another_environment_is_kept_from_miscompiled_opts(store, m
 
 
 def test_a_program_in_another_environment_builds_a_recipe(put, store, cli, other_python, users_path):
-    record = replace(put(), recipe=Recipe.of("rows", lanes=8, rows=4))
+    record = changed(put(), recipe=Recipe.of("rows", lanes=8, rows=4))
     assert store.replace_record(record, store.records([record.pair])[0][1])
     result = cli.run(other_python, "-c", BARE, env={"PATH": users_path})
     assert (LISTED in compiled(result), result.stats["tuned"], result.stats["errors"]) == (False, 1, 0)

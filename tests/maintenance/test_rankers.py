@@ -13,11 +13,11 @@ from autotune.cost import rankers
 from autotune.errors import AutotuneError, FormatError
 from autotune.fleet.slices.history_cache import HistoryCache
 from autotune.maintenance.rankers import fit_all
-from autotune.space import tiles
+from autotune.space import variants
 from autotune.space.moves import Space
-from autotune.types import Outcome, Progress, Record, Trial, Verdict, digest
+from autotune.types import Outcome, Progress, Trial, Verdict, digest
 from tests.made_up_kernels import matmul_structure
-from tests.support import HARDWARE
+from tests.support import HARDWARE, record_of
 
 
 def search(store, number):
@@ -26,9 +26,9 @@ def search(store, number):
     space = Space(structure)
     trials = [Trial((), Outcome.TIMED, 1.0)] + [
         Trial(space.opts(variant), Outcome.TIMED, space.nest(variant).tile * rng.uniform(1, 1.05))
-        for variant in rng.sample(tiles.seeds(space), 20)
+        for variant in rng.sample(variants.seeds(space), 20)
     ]
-    record = Record(digest(number) * 4, HARDWARE, Verdict.UNSEARCHED, (), 1e-3, 1e-3)
+    record = record_of(digest(number) * 4, HARDWARE, Verdict.UNSEARCHED, (), 1e-3, 1e-3)
     store.start_history(record, trials, structure, Progress(0.0, record))
 
 
@@ -43,7 +43,7 @@ def test_a_better_ranker_is_stored_and_a_running_worker_takes_it_up(store):
     def favourite():
         histories.refresh()
         scored = histories.scored(structure)
-        seeds = tiles.seeds(scored.space)
+        seeds = variants.seeds(scored.space)
         return scored.space.nest(seeds[scored.describe(seeds)[0][:, 0].argmin()]).tile
 
     for number in range(3):

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 from tinygrad import Tensor
 
-from autotune.compiler.program import KernelInstance
 from autotune.measure import measurer as measuring
 from autotune.measure.race import RaceResult
-from autotune.types import Opt, Pair, Record, Verdict
+from autotune.program import KernelInstance
+from autotune.types import Opt, Pair, Verdict
 from autotune.worker import Worker
-from tests.support import workload_of
+from tests.support import record_of, workload_of
 
 WINNER = (Opt("UPCAST", 0, 2),)
 
@@ -25,7 +25,7 @@ def retuned(store, measurer, cli, monkeypatch):
 
     def retune(opts):
         older = replace(measurer.device.target, tinygrad="0.13.0+00000000")
-        assert store.replace_record(Record(kernel.key, older, Verdict.TUNED, opts, 2.0, 1.0, calls=7), b"")
+        assert store.replace_record(record_of(kernel.key, older, Verdict.TUNED, opts, 2.0, 1.0, calls=7), b"")
         [report] = cli.json("retune", "--budget", "1s")
         Worker(store, measurer).serve(burst=True, only=report["id"])
         pair = Pair.of(entry, measurer.device.target)
@@ -37,7 +37,7 @@ def retuned(store, measurer, cli, monkeypatch):
 def test_an_old_winner_that_holds_costs_one_trial(retuned, measurer):
     record, trials, instance = retuned(WINNER)
     assert (record.verdict, record.opts, record.calls, len(trials)) == (Verdict.TUNED, WINNER, 7, 2)
-    assert record.code == measurer.program(instance, record.candidate).binary
+    assert record.plain.code == measurer.program(instance, record.plain.candidate).binary
 
 
 def test_an_old_winner_that_no_longer_applies_is_searched_afresh(retuned):

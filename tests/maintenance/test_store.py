@@ -9,9 +9,9 @@ import msgpack
 import pytest
 
 from autotune.db import exports, keys
-from autotune.types import CHECK_VERSION, Opt, Record, Verdict
+from autotune.types import CHECK_VERSION, Opt, Verdict
 from tests.records import in_process
-from tests.support import HARDWARE, free_port, program
+from tests.support import HARDWARE, free_port, program, record_of
 
 GPU = replace(HARDWARE, device="AMD", model="gfx1100", tinygrad="0.13.0+11111111")
 OPTS = (Opt("UPCAST", 0, 4),)
@@ -21,7 +21,7 @@ OPTS = (Opt("UPCAST", 0, 4),)
 def three(store):
     now = store.now()
     for kernel, target, age in [("aa", HARDWARE, 0), ("bb", HARDWARE, 40), ("aa", GPU, 10)]:
-        store.replace_record(Record(kernel, target, Verdict.TUNED, OPTS, 2.0, 1.0, created=now - age * 86400), b"")
+        store.replace_record(record_of(kernel, target, Verdict.TUNED, OPTS, 2.0, 1.0, created=now - age * 86400), b"")
     store.name_workload("bert 1x128 float32", ["aa"])
     store.name_workload("bert-large 1x128 float32", ["bb"])
 
@@ -65,7 +65,7 @@ def test_prune_prints_its_cut_off_and_drops_a_workload_name_with_its_last_record
 
 def test_import_prefers_a_later_check_to_a_greater_speed_up(three, store, tmp_path):
     in_process("export", tmp_path / "old")
-    checked = Record("aa", HARDWARE, Verdict.TUNED, (), 3.0, 2.0, check=CHECK_VERSION)
+    checked = record_of("aa", HARDWARE, Verdict.TUNED, (), 3.0, 2.0, check=CHECK_VERSION)
     exports.write(tmp_path / "new", exports.Export((exports.Item(checked),), (), {}))
     for name in ("new", "old"):
         in_process("import", tmp_path / name)
@@ -78,8 +78,8 @@ def test_import_merges_and_never_replaces_a_better_record(cli, three, store):
     store.redis.flushall()
     # The better one was timed on a slower host: its seconds are larger, and so is its speed-up.
     better, worse = (
-        Record("aa", HARDWARE, Verdict.TUNED, (), 9.0, 3.0),
-        Record("bb", HARDWARE, Verdict.DEFAULT, (), 1, 1),
+        record_of("aa", HARDWARE, Verdict.TUNED, (), 9.0, 3.0),
+        record_of("bb", HARDWARE, Verdict.DEFAULT, (), 1, 1),
     )
     assert all(store.replace_record(record, b"") for record in (better, worse))
     assert cli.json("store import", "all") == {"added": 1, "replaced": 1, "kept": 1}

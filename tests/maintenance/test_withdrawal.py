@@ -1,23 +1,25 @@
 """Wrong records leave the store and its copies, and nothing brings them back."""
 
 import json
+import pickle
 from dataclasses import replace
 
 import pytest
-from tinygrad import helpers
+from tinygrad import Tensor, TinyJit, helpers
 
-from autotune.compiler import native_cache
-from autotune.compiler.layers import with_layer
+from autotune.compiler.kernel.layers import with_layer
 from autotune.compiler.opts import from_native, to_native
+from autotune.compiler.serving import native_cache
+from autotune.compiler.serving.saved_jit import SavedJit
 from autotune.db import exports, keys, wire
 from autotune.local import replay
 from autotune.lookup import copy
 from autotune.maintenance.verify import State, check_on
 from autotune.measure.sandbox import DeviceSick
 from autotune.search.trials import leader
-from autotune.types import CHECK_VERSION, Outcome, Record, Sighting, Trial, Verdict
+from autotune.types import CHECK_VERSION, Candidate, Outcome, Sighting, Trial, Verdict
 from tests.records import ALSO_RIGHT, ILLEGAL, MISCOMPILED, RIGHT, StoredSum, in_process
-from tests.support import HARDWARE, instance_of, symbolic
+from tests.support import HARDWARE, changed, instance_of, record_of, symbolic
 
 
 @pytest.fixture
@@ -65,8 +67,8 @@ def test_force_checks_even_a_record_that_names_today_s_check(kernel):
 
 def passed(kernel, record):
     """It names today's check, and has gained the fields that the first release left out."""
-    code = kernel.measurer.program(kernel.instance, record.candidate).binary
-    return replace(with_layer(record, kernel.kernel), check=CHECK_VERSION, code=code)
+    code = kernel.measurer.program(kernel.instance, record.plain.candidate).binary
+    return changed(with_layer(record, kernel.kernel), check=CHECK_VERSION, code=code)
 
 
 def test_a_right_older_record_is_checked_once_and_not_searched(kernel, measurer, monkeypatch):
@@ -123,7 +125,7 @@ def test_a_sick_device_withdraws_nothing(kernel, measurer, monkeypatch):
 def test_verify_checks_this_device_s_records_and_says_what_it_could_not(kernel, store, measurer, cli):
     growing, elsewhere = instance_of(symbolic()).kernel, replace(HARDWARE, device="AMD")
     store.put_kernels([growing])
-    store.replace_record(Record(growing.key, measurer.device.target, Verdict.TUNED, RIGHT, 2, 1), b"")
+    store.replace_record(record_of(growing.key, measurer.device.target, Verdict.TUNED, RIGHT, 2, 1), b"")
     kernel.hold(ILLEGAL)
     kernel.hold(MISCOMPILED, target=elsewhere)
     kernel.hold(RIGHT, target=HARDWARE)
@@ -143,8 +145,8 @@ def test_verify_clears_the_copies_and_leaves_what_stock_beam_wrote(kernel, cache
     kernel.searched({MISCOMPILED: 0.01, RIGHT: 0.5}, holder=MISCOMPILED)
     copy.update(kernel.pair.kernel, {kernel.pair.target: wire.pack(kernel.record)}, [kernel.pair.target])
     for device, beam in (("CPU", 2), ("CPU:1", 7)):
-        native_cache.put(device, kernel.kernel, kernel.record, beam)
-    native_cache.put("CPU", kernel.kernel, replace(kernel.record, opts=ALSO_RIGHT), 3)
+        native_cache.put(device, kernel.kernel, kernel.record.target, kernel.record.opts, beam)
+    native_cache.put("CPU", kernel.kernel, kernel.record.target, ALSO_RIGHT, 3)
     other = {"ast": b"another kernel", "amt": 2, "allow_test_size": True, "device": "CPU", "suffix": ""}
     helpers.diskcache_put("beam_search", other, list(to_native(MISCOMPILED)))
 
@@ -153,14 +155,15 @@ def test_verify_clears_the_copies_and_leaves_what_stock_beam_wrote(kernel, cache
     assert cache() == [(2, MISCOMPILED), (3, ALSO_RIGHT), (3, ALSO_RIGHT)]
     assert (kernel.record, copy.read(kernel.pair.kernel)) == (None, {})
     [progress] = kernel.store.progress([kernel.pair])
-    assert (progress.leader, progress.has_finalist) == (0.5, True)
+    assert (progress.standings[0].leader, progress.has_finalist) == (0.5, True)
     assert not kernel.store.redis.exists(keys.settled(kernel.pair))
 
 
 def test_what_another_machine_withdrew_leaves_this_one_s_cache_and_is_not_imported(
     kernel, measurer, cache, monkeypatch, tmp_path
 ):
-    native_cache.put("CPU", kernel.kernel, record := kernel.hold(RIGHT), 2)
+    record = kernel.hold(RIGHT)
+    native_cache.put("CPU", kernel.kernel, record.target, RIGHT, 2)
     in_process("export", tmp_path / "old")
     fail_checks(monkeypatch, measurer, {RIGHT: [Outcome.WRONG]})
     list(check_on(measurer, kernel.store, [record]))
@@ -170,7 +173,7 @@ def test_what_another_machine_withdrew_leaves_this_one_s_cache_and_is_not_import
 
 
 def test_the_tinygrad_cache_gets_no_miscompiled_record_and_loses_an_earlier_one(kernel, cache):
-    native_cache.put("CPU", kernel.kernel, kernel.hold(MISCOMPILED), 4)
+    native_cache.put("CPU", kernel.kernel, kernel.hold(MISCOMPILED).target, MISCOMPILED, 4)
     result = in_process("export", "--tinygrad-cache", "--json")
     assert (json.loads(result.stdout)[0]["records"], "left out" in result.stderr, cache()) == (0, True, [])
 
@@ -187,14 +190,29 @@ def test_import_passes_no_miscompiled_record_or_trial_on(kernel, store, tmp_path
 
 
 def test_a_slower_import_replaces_a_miscompiled_record(kernel, tmp_path):
-    right = replace(kernel.hold(MISCOMPILED), opts=RIGHT, tuned_s=0.9 * kernel.default.default_s)
+    right = changed(kernel.hold(MISCOMPILED), opts=RIGHT, tuned_s=0.9 * kernel.default.default_s)
     exports.write(tmp_path / "right", exports.Export((exports.Item(right),), (), {}))
     assert "replaced 1" in in_process("import", tmp_path / "right").stdout
     assert kernel.record == right
 
 
-def test_replay_takes_a_miscompiled_record_for_none(kernel, measurer):
-    origins = {0: Sighting(kernel.kernel.data, "", "", (), 1, {})}
+def test_replay_takes_a_miscompiled_record_for_none(kernel, measurer, tmp_path):
+    step = TinyJit(lambda x: x.sum(1).realize())
+    for _ in range(2):
+        step(Tensor.empty(8, 509).realize())
+    (tmp_path / "jit").write_bytes(pickle.dumps(step))
+    saved, origin = SavedJit(tmp_path / "jit", None), Sighting(kernel.kernel.data, "", "", (), 1, {})
     for opts, is_used in ((RIGHT, True), (MISCOMPILED, False)):
-        record = kernel.hold(opts)
-        assert replay._records(kernel.store, measurer.device.target, origins) == {0: record if is_used else None}
+        kernel.hold(opts)
+        [answer] = replay._answers(kernel.store, measurer.device.target, {0: origin}).values()
+        assert saved.choose(saved.programs[0], origin, answer).is_hit == is_used
+
+
+@pytest.mark.parametrize("is_the_same", [True, False])
+def test_replay_and_the_tinygrad_cache_take_another_build_s_record_as_run_does(kernel, measurer, cache, is_the_same):
+    target, code = measurer.device.target, measurer.program(kernel.instance, Candidate(RIGHT)).binary
+    kernel.hold(RIGHT, target=replace(target, tinygrad="0.14.0+0"), code=code if is_the_same else "0" * 16)
+    [answer] = replay._answers(kernel.store, target, {0: Sighting(kernel.kernel.data, "", "", (), 1, {})}).values()
+    assert [offer.candidate for offer in answer.offers] == [Candidate(RIGHT)]
+    in_process("export", "--tinygrad-cache")
+    assert cache() == [(2, RIGHT)] * 2 * is_the_same

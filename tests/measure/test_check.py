@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from tinygrad import Tensor, dtypes
 
-from autotune.compiler import launch
+from autotune.compiler.device import launch
 from autotune.measure.check import Uncheckable
 from autotune.measure.loaded import LoadedKernel
 from autotune.types import BARE, Opt

@@ -17,8 +17,7 @@ import pytest
 from tinygrad.helpers import Target
 from tinygrad.renderer.cstyle import CUDARenderer
 
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.program import DeviceInfo
+from autotune.compiler.device.devices import DeviceName
 from autotune.errors import AutotuneError
 from autotune.fleet import presence, supervisor
 from autotune.measure.check import Check
@@ -27,12 +26,14 @@ from autotune.measure.measurer import Measurer
 from autotune.measure.pool import Task
 from autotune.measure.sandbox import DeviceSick, Sandbox
 from autotune.monitor import doctor
+from autotune.program import DeviceInfo
 from autotune.system.child import Child
 from autotune.types import BARE, Opt, Outcome, Recipe, Verdict
 from tests.support import (
     HARDWARE,
     PROGRAMS,
     all_trials,
+    changed,
     eventually,
     free_port,
     instance_of,
@@ -92,8 +93,8 @@ def test_a_sharded_model_is_tuned_on_one_card_and_hits_on_all(cli, store):
     [target] = cli.json("tune", "--budget", "0.1s", "--", *app)["targets"]
     assert target["trials"] and cli.run(*app).stats["misses"] == 0
     [record] = [each for each in store.all_records() if each.label == "matmul"]
-    opts = replace(record.without_recipe, verdict=Verdict.TUNED, opts=(Opt("UPCAST", 0, 2),))
-    tiles = replace(opts, recipe=Recipe.of("tiles", lanes=8, vectors=2, rows=4))
+    opts = changed(record, recipe=None, opts_s=0.0, verdict=Verdict.TUNED, opts=(Opt("UPCAST", 0, 2),))
+    tiles = changed(opts, recipe=Recipe.of("tiles", lanes=8, vectors=2, rows=4))
     for planted, compiled in ((opts, ["r", "UPCAST(0,2)"]), (tiles, ["tiles"])):
         assert store.replace_record(planted, store.records([record.pair])[0][1])
         result = cli.run(*app)

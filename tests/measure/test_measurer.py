@@ -10,10 +10,10 @@ import psutil
 import pytest
 from tinygrad import Tensor, dtypes
 
-from autotune.compiler.devices import DeviceName
-from autotune.compiler.program import KernelInstance
+from autotune.compiler.device.devices import DeviceName
 from autotune.measure import outputs, pool
 from autotune.measure.measurer import Measurer, Untunable
+from autotune.program import KernelInstance
 from autotune.types import BARE, DEFAULT, Kernel, Opt, Outcome, Trial
 from tests.broken_kernels import edited
 from tests.support import candidate, convolution, eventually, instance_of, matmul, symbolic
@@ -137,7 +137,9 @@ def test_a_compile_process_is_replaced_before_it_grows(measurer, monkeypatch):
     def compiling():
         children = psutil.process_iter(["ppid", "cmdline"])
         ours = (child for child in children if child.info["ppid"] == os.getpid())
-        return {child.pid for child in ours if "autotune.compiler.lowering:Lowerer" in (child.info["cmdline"] or ())}
+        return {
+            child.pid for child in ours if "autotune.compiler.codegen.lowering:Lowerer" in (child.info["cmdline"] or ())
+        }
 
     monkeypatch.setattr(pool, "_TASKS_PER_PROCESS", 1)
     others, instance = compiling(), instance_of(matmul())

@@ -6,11 +6,11 @@ import pickle
 
 from tinygrad import Device, Tensor, dtypes
 
-from autotune.compiler import capture
-from autotune.compiler.lowering import Lowerer
-from autotune.compiler.program import KernelInstance
+from autotune.compiler.codegen.lowering import Lowerer
+from autotune.compiler.kernel import capture
 from autotune.cost.history import History
 from autotune.cost.scored_space import ScoredSpace
+from autotune.program import KernelInstance
 from autotune.search import guided
 from autotune.search.problem import Problem
 from autotune.types import Kernel, Outcome, Search, Trial

@@ -13,8 +13,10 @@ from tinygrad import Device, Tensor, Variable, dtypes
 from tinygrad.helpers import Target
 from tinygrad.renderer.cstyle import ClangRenderer
 
-from autotune.compiler import codec, launch, recipes
-from autotune.compiler.build import build_and_compile
+from autotune.compiler import recipes
+from autotune.compiler.codegen.build import build_and_compile
+from autotune.compiler.device import launch
+from autotune.compiler.kernel import codec
 from autotune.compiler.recipes.loops import Unfit
 from autotune.measure.cases import Case, Fill
 from autotune.measure.loaded import LoadedKernel
@@ -69,7 +71,7 @@ def test_a_kernel_that_the_generators_cannot_handle_gets_none():
 def test_the_check_passes_each_kind_and_catches_it_when_it_is_broken(measurer, kind):
     name, numbers = EXAMPLES[kind]
     instance = instance_of(odd_kernels.make(name, dtypes.float, 67, 21, 75))
-    parts = (BARE, BARE) if recipes.KINDS[kind].HAS_PARTS else ()
+    parts = (BARE, BARE) if recipes.KINDS[kind].makes == "parts" else ()
     program = measurer.program(instance, Candidate.of(Recipe.of(kind, 1, parts, **numbers)))
     check = measurer.check(instance, 1e-4)
     assert check.why_wrong(program) == ""
@@ -113,7 +115,7 @@ def test_one_generator_serves_avx2_avx512_and_neon(arch):
 @settings(max_examples=60)
 @given(st.integers(0, 7), st.integers(-(2**63), 2**64) | st.integers(-2, 70) | st.booleans())
 def test_any_number_outside_its_list_is_refused(at, number):
-    name, allowed = list(recipes.KINDS["tiles"].NUMBERS.items())[at]
+    name, allowed = list(recipes.KINDS["tiles"].numbers.items())[at]
     if type(number) is bool or number not in allowed:
         with pytest.raises(Unfit, match="is not one of"):
             build(matmul(), TILES.with_numbers(**{name: number}))

@@ -14,7 +14,7 @@ from autotune.search.problem import Problem
 from autotune.search.trials import fastest, with_leaders
 from autotune.types import CHECK_VERSION, Candidate, Outcome, Recipe, Search, Trial, Verdict
 from tests.records import RIGHT, StoredSum
-from tests.support import DUMMY, gated, instance_of, matmul
+from tests.support import DUMMY, changed, gated, instance_of, matmul
 
 ROWS, OTHER_ROWS = (Candidate.of(Recipe.of("rows", lanes=8, rows=rows)) for rows in (4, 2))
 
@@ -101,19 +101,19 @@ def kernel(store, measurer, monkeypatch):
 
 def test_a_record_holds_the_best_opts_beside_the_recipe_that_has_beaten_them(kernel):
     record = kernel.found({ROWS: 0.2})
-    assert (record.served, record.opts, record.opts_s) == (ROWS, kernel.default.opts, 1.0)
+    assert (record.best, record.opts, record.plain.seconds) == (ROWS, kernel.default.opts, 1.0)
     record = kernel.found({Candidate(RIGHT): 0.5})
-    assert (record.choices, record.tuned_s, record.opts_s) == ((ROWS, Candidate(RIGHT)), 0.2, 0.5)
+    assert (record.winners, record.tuned_s, record.plain.seconds) == ((ROWS, Candidate(RIGHT)), 0.2, 0.5)
     assert kernel.races[-1] == (ROWS, Candidate(RIGHT))
     record = kernel.found({OTHER_ROWS: 0.1})
-    assert (record.choices, record.opts_s, kernel.races[-1][-1]) == ((OTHER_ROWS, Candidate(RIGHT)), 0.5, ROWS)
+    assert (record.winners, record.plain.seconds, kernel.races[-1][-1]) == ((OTHER_ROWS, Candidate(RIGHT)), 0.5, ROWS)
 
 
 def test_a_recipe_must_beat_the_record_s_opts_whichever_came_first(kernel):
-    assert kernel.found({ROWS: 0.6}).served == ROWS
-    assert kernel.found({Candidate(RIGHT): 0.5}).choices == (Candidate(RIGHT),)
+    assert kernel.found({ROWS: 0.6}).best == ROWS
+    assert kernel.found({Candidate(RIGHT): 0.5}).winners == (Candidate(RIGHT),)
     kernel.found({OTHER_ROWS: 0.55})
-    assert kernel.record.choices == (Candidate(RIGHT),)
+    assert kernel.record.winners == (Candidate(RIGHT),)
 
 
 def test_a_recipe_that_fails_a_later_check_is_withdrawn(store, measurer, monkeypatch):
@@ -123,15 +123,15 @@ def test_a_recipe_that_fails_a_later_check_is_withdrawn(store, measurer, monkeyp
     wrong = Trial.of(ROWS, Outcome.WRONG, detail="made up")
     monkeypatch.setattr(measurer, "verify", lambda *args: wrong if args[1] == ROWS else verify(*args))
     kernel.tune()
-    assert ([each.record.served for each in store.withdrawals()], kernel.record.served == ROWS) == ([ROWS], False)
+    assert ([each.record.best for each in store.withdrawals()], kernel.record.best == ROWS) == ([ROWS], False)
 
 
 def test_retune_carries_a_recipe_to_another_build(kernel, store):
     kernel.truth[ROWS] = 0.2
     old = replace(kernel.default.target, tinygrad="0.14.0+00000000")
-    record = replace(kernel.default, target=old, verdict=Verdict.TUNED, default_s=1.0, tuned_s=0.2)
-    assert store.replace_record(replace(record, recipe=ROWS.recipe, opts_s=1.0), b"")
-    assert (kernel.tune(retune=True).trials, kernel.record.served, len(kernel.races)) == (0, ROWS, 1)
+    record = changed(kernel.default, target=old, verdict=Verdict.TUNED, default_s=1.0, tuned_s=0.2)
+    assert store.replace_record(changed(record, recipe=ROWS.recipe, opts_s=1.0), b"")
+    assert (kernel.tune(retune=True).trials, kernel.record.best, len(kernel.races)) == (0, ROWS, 1)
 
 
 def test_opts_only_tries_no_recipe_and_leaves_them_for_the_next_submission(cli):

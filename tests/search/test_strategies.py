@@ -10,9 +10,10 @@ from autotune.cost.scored_space import ScoredSpace
 from autotune.search import guided, mcts, probes, proposers, rl
 from autotune.search.problem import Problem
 from autotune.search.trials import leader
-from autotune.space import tiles, transfer
+from autotune.space import transfer, variants
 from autotune.space.moves import Move
-from autotune.types import STRATEGIES, Access, Axis, KernelStructure, Opt, Outcome, Search, Trial
+from autotune.structure import Access, Axis, KernelStructure
+from autotune.types import STRATEGIES, Opt, Outcome, Search, Trial
 from tests.made_up_kernels import bowl, matmul_structure, run
 
 
@@ -83,13 +84,13 @@ def test_a_relative_s_winner_is_tried_first(same_target):
 @pytest.mark.parametrize("shape", [(64, 96, 256), (49, 512, 128), (1, 1024, 512)])
 def test_guided_soon_tries_the_policy_s_pick(shape):
     history = run("guided", 6, matmul_structure(*shape))
-    assert rl.first_tile(history.scored.space) in [tiles.tile_of(variant) for _, variant in history.timed]
+    assert rl.first_tile(history.scored.space) in [variants.canonical(variant) for _, variant in history.timed]
 
 
 def test_a_winner_is_refitted_to_amounts_that_divide_the_new_shape():
     source, target = ScoredSpace(matmul_structure()), ScoredSpace(matmul_structure(rows=14, columns=50))
     variant = (Move("UPCAST", 0, 8), Move("UPCAST", 1, 6), Move("LOCAL", 0, 4))
-    assert transfer.refit(variant, source.features, target.features, target.space) == (
+    assert transfer.carry(variant, source.features, target.features, target.space) == (
         Move("UPCAST", 0, 7),
         Move("UPCAST", 1, 5),
     )
@@ -97,7 +98,7 @@ def test_a_winner_is_refitted_to_amounts_that_divide_the_new_shape():
 
 def test_descent_can_change_or_drop_an_earlier_opt():
     first, second = Move("UPCAST", 0, 4), Move("UPCAST", 1, 3)
-    near = tiles.neighbours(ScoredSpace(matmul_structure()).space, (first, second))
+    near = variants.neighbours(ScoredSpace(matmul_structure()).space, (first, second))
     assert {(Move("UPCAST", 0, 8), second), (second,), (first,)} <= set(near)
 
 
@@ -128,7 +129,7 @@ def test_guided_gives_up_a_prior_that_the_trials_contradict():
 def test_a_stalled_search_looks_far_from_its_leaders():
     history = run("guided", 13, matmul_structure(512, 384, 256, gpu=True), cost=lambda nest: 100.0)
     leaders = [variant for _, variant in history.timed[:3]]
-    neighbours = tiles.neighbours(history.scored.space, leaders[1])
+    neighbours = variants.neighbours(history.scored.space, leaders[1])
     far = (Move("UPCAST", 0, 16), Move("UPCAST", 1, 16))
     assert probes._far_from_the_leaders(Problem(history, Search()), [*leaders, far, *neighbours]) == far
 

@@ -11,7 +11,7 @@ from tinygrad.codegen.opt.heuristic import hand_coded_optimizations
 from tinygrad.helpers import Target
 from tinygrad.runtime.ops_python import PythonRenderer
 
-from autotune.compiler import codec, inspection, padding
+from autotune.compiler.kernel import codec, inspection, padding
 from autotune.compiler.opts import from_native, to_native
 from autotune.space.moves import Move, Space
 from autotune.types import Candidate

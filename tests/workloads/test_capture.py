@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from autotune.compiler.devices import DeviceName
+from autotune.compiler.device.devices import DeviceName
 from autotune.workloads.capture import Command, capture
 from autotune.workloads.models import ModelSpec
 from tests.support import program

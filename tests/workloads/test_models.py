@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tinygrad import Context, Variable, nn
 
-from autotune.compiler import capture
+from autotune.compiler.kernel import capture
 from autotune.workloads import builtin
 from autotune.workloads.models import DTYPES, MODELS, ModelSpec, bert, flux, llama, resnet
 from autotune.workloads.models.layers import Model, SeededValues, Values, linear, training

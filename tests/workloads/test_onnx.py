@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from autotune.compiler import capture
+from autotune.compiler.kernel import capture
 from autotune.errors import UsageError
 from autotune.workloads.onnx import OnnxFile, concrete_shapes
 from autotune.workloads.onnx import main as feed

@@ -11,7 +11,8 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import AxisType, UOp
 
-from autotune.compiler import inspection, nans
+from autotune.compiler.codegen import nans
+from autotune.compiler.kernel import inspection
 
 COSTLY = Ops.EXP2, Ops.LOG2, Ops.SIN, Ops.POW, Ops.SQRT, Ops.RECIPROCAL, Ops.THREEFRY
 _LONGEST_AXIS = 1 << 30  # so that a loop's counter and its step fit an int

@@ -7,8 +7,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotune.compiler.layers import with_layer
-from autotune.compiler.program import KernelInstance
+from autotune.compiler.kernel.layers import with_layer
 from autotune.errors import FormatError
 from autotune.fleet import kernel_states
 from autotune.fleet.schedule import Phase, Slice
@@ -17,7 +16,9 @@ from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
 from autotune.fleet.slices.recheck import check_holder, drop_miscompiled_leaders
 from autotune.measure.measurer import Measurer, Untunable
-from autotune.types import CHECK_VERSION, Entry, KernelStructure, Progress, Record, Submission, Trial, Verdict
+from autotune.program import KernelInstance
+from autotune.structure import KernelStructure
+from autotune.types import CHECK_VERSION, Entry, Progress, Record, Submission, Trial, Verdict, Verified
 
 
 def first_progress(
@@ -29,9 +30,8 @@ def first_progress(
         kernel=entry.kernel,
         target=device.target.with_flags(entry.flags),
         verdict=Verdict.UNSEARCHED,
-        opts=trial.opts,
+        candidates=(Verified(trial.candidate, seconds, trial.binary),),
         default_s=seconds,
-        tuned_s=seconds,
         flops=structure.flops,
         label=entry.label,
         shape=entry.shape,
@@ -39,7 +39,6 @@ def first_progress(
         driver=device.driver,
         created=now,
         check=CHECK_VERSION,
-        code=trial.binary,
         calls=entry.calls,
         bindings=entry.bindings,
     )

@@ -9,19 +9,19 @@ from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.leased import LeasedKernel
 from autotune.store import readable
 from autotune.system.child import ChildError
-from autotune.types import Outcome, Record, Submission, Trial, Verdict
+from autotune.types import Candidate, Outcome, Record, Submission, Trial, Verdict
 
 
 def carry_over(context: WorkerContext, kernel: LeasedKernel, submission: Submission) -> None:
     """Call it once the default is timed. If the old record holds on the same hardware, no search follows."""
     if (old := _closest_record(kernel)) is None:
         return
-    if old.verdict is Verdict.TUNED:
-        holds = _race_the_old_winner(context, kernel, submission, old.without_recipe)
-        if old.recipe and submission.search.tries_recipes:
-            holds = _race_the_old_winner(context, kernel, submission, old)
+    if old.verdict is Verdict.TUNED and old.default_s > 0:
+        for each in reversed(old.candidates):
+            if submission.search.tries_recipes or not each.candidate.recipe:
+                holds = _race_the_old_winner(context, kernel, submission, each.candidate, each.seconds / old.default_s)
     else:
-        holds = old.verdict is Verdict.UNSEARCHED or old.code == kernel.default.code
+        holds = old.verdict is Verdict.UNSEARCHED or old.plain.code == kernel.default.plain.code
     if holds and old.target.model == kernel.default.target.model:
         if old.verdict is not Verdict.TUNED:
             same = replace(kernel.default, verdict=old.verdict, strategy=old.strategy)
@@ -44,18 +44,20 @@ def _closest_record(kernel: LeasedKernel) -> Record | None:
     )
 
 
-def _race_the_old_winner(context: WorkerContext, kernel: LeasedKernel, submission: Submission, old: Record) -> bool:
+def _race_the_old_winner(
+    context: WorkerContext, kernel: LeasedKernel, submission: Submission, old: Candidate, ratio: float
+) -> bool:
     """It enters the trials with its old ratio, which the race then corrects."""
     try:
-        program = kernel.measurer.program(kernel.instance, old.served)
+        program = kernel.measurer.program(kernel.instance, old)
     except ChildError:
         return False
-    if program.miscompile or program.binary == kernel.default.code or not 0 < old.tuned_s < old.default_s:
+    if program.miscompile or program.binary == kernel.default.plain.code or not 0 < ratio < 1:
         return False
-    seed = Trial.of(old.served, Outcome.TIMED, old.tuned_s / old.default_s, program.binary, program.compile_s)
+    seed = Trial.of(old, Outcome.TIMED, ratio, program.binary, program.compile_s)
     kernel.rewrite(
         replace(kernel.progress, trials=kernel.progress.trials + 1), [*kernel.store.trials(kernel.pair), seed]
     )
     promotion.promote(context, kernel, submission)
     [(record, _)] = kernel.store.records([kernel.pair])
-    return record is not None and record.served == old.served
+    return record is not None and record.winners[:1] == (old,)

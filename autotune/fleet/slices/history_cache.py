@@ -15,7 +15,8 @@ from autotune.rl import policy
 from autotune.space import transfer
 from autotune.space.features import Features
 from autotune.store import Store
-from autotune.types import KernelStructure, Pair, Progress, Target
+from autotune.structure import KernelStructure
+from autotune.types import Pair, Progress, Target
 
 _CONSIDERED = 256
 _FARTHEST = 6.0

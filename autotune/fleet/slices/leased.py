@@ -10,11 +10,11 @@ from typing import TypeVar
 
 from redis import RedisError
 
-from autotune.compiler.program import KernelInstance
 from autotune.errors import AutotuneError, FormatError, one_line
 from autotune.fleet.lease import Lease, LeaseLost
 from autotune.measure.measurer import Measurer, Untunable
 from autotune.measure.sandbox import DeviceSick
+from autotune.program import KernelInstance
 from autotune.search.trials import with_leaders
 from autotune.store import Store
 from autotune.types import BARE, Candidate, Entry, Pair, Progress, Record, Trial

@@ -9,7 +9,7 @@ import logging
 import socket
 from dataclasses import replace
 
-from autotune.compiler.layers import with_layer
+from autotune.compiler.kernel.layers import with_layer
 from autotune.db import wire
 from autotune.fleet.lease import LeaseLost
 from autotune.fleet.schedule import Phase, Slice
@@ -18,7 +18,19 @@ from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
 from autotune.fleet.slices.recheck import check_holder
 from autotune.measure.race import RaceResult
 from autotune.search.trials import leader, with_failure, with_leaders, with_ratio
-from autotune.types import CHECK_VERSION, Candidate, Outcome, Progress, Record, Submission, Trial, Verdict
+from autotune.types import (
+    CHECK_VERSION,
+    OPTS,
+    Candidate,
+    Outcome,
+    Progress,
+    Record,
+    Standing,
+    Submission,
+    Trial,
+    Verdict,
+    Verified,
+)
 
 _PROMOTE_EARLY = 0.7  # a smaller gain waits until the search ends, since a better one may yet replace it
 _MOST_LOST_RACES = 3  # in a row. Races run even after the budget has ended, so their number is limited
@@ -29,7 +41,7 @@ log = logging.getLogger("autotune")
 def is_due(kernel: LeasedKernel, slice_: Slice, stopping: bool) -> bool:
     """Whether to promote the kernel's finalist now. A large gain does not wait for the search to end."""
     progress = kernel.progress
-    urgent = progress.best < _PROMOTE_EARLY * min(progress.judged, progress.recipe_judged)
+    urgent = progress.best < _PROMOTE_EARLY * min(each.judged for each in progress.standings)
     urgent = urgent or kernel.lease.cancelled or stopping
     return progress.has_finalist and (slice_.phase is Phase.PROMOTE or urgent)
 
@@ -47,8 +59,8 @@ def _race(context: WorkerContext, kernel: LeasedKernel, submission: Submission) 
     [(stored, _)] = kernel.store.records([kernel.pair])
     holder = check_holder(kernel, submission)
     trials = kernel.store.trials(kernel.pair)
-    finalist = leader(trials, of_recipes=with_leaders(kernel.progress, trials).has_recipe_finalist)
-    if finalist.candidate in (trials[0].candidate, *(holder.choices if holder else ())):
+    finalist = leader(trials, with_leaders(kernel.progress, trials).finalist_sort or OPTS)
+    if finalist.candidate in (trials[0].candidate, *(holder.winners if holder else ())):
         kernel.save(_judged(with_leaders(kernel.progress, trials), finalist, finalist.ratio))
         return None
 
@@ -87,13 +99,13 @@ def _rival(kernel: LeasedKernel, finalist: Trial, holder: Record | None) -> Cand
     """What a finalist must beat besides the default: opts race the record's opts, and a recipe races its best."""
     if holder is None:
         return None
-    if finalist.recipe and holder.recipe and kernel.measurer.can_build(kernel.instance, holder.served):
-        return holder.served
-    return None if holder.candidate == kernel.default.candidate else holder.candidate
+    if finalist.recipe and holder.best.recipe and kernel.measurer.can_build(kernel.instance, holder.best):
+        return holder.best
+    return None if holder.opts == kernel.default.opts else holder.plain.candidate
 
 
 def _judged(progress: Progress, finalist: Trial, ratio: float) -> Progress:
-    return replace(progress, recipe_judged=ratio) if finalist.recipe else replace(progress, judged=ratio)
+    return progress.with_standing(finalist.candidate.sort, judged=ratio)
 
 
 def _ratios(result: RaceResult, trials: list[Trial], held: Candidate | None) -> tuple[float, float]:
@@ -107,13 +119,12 @@ def _ratios(result: RaceResult, trials: list[Trial], held: Candidate | None) -> 
 
 
 def with_nothing_to_race(progress: Progress) -> Progress:
-    judged, recipe_judged = min(progress.judged, progress.leader), min(progress.recipe_judged, progress.recipe_leader)
-    return replace(progress, judged=judged, recipe_judged=recipe_judged)
+    return replace(progress, standings=tuple(Standing(each.leader, min(each)) for each in progress.standings))
 
 
 def _note_loss(kernel: LeasedKernel, finalist: Trial, trials: list[Trial], to_beat: float) -> None:
     lost = (kernel.progress.races_lost + 1) % _MOST_LOST_RACES
-    judged = to_beat if lost else leader(trials, of_recipes=bool(finalist.recipe)).ratio
+    judged = to_beat if lost else leader(trials, finalist.candidate.sort).ratio
     kernel.rewrite(replace(_judged(kernel.progress, finalist, judged), races_lost=lost), trials)
 
 
@@ -121,14 +132,20 @@ def _new_record(
     kernel: LeasedKernel, submission: Submission, finalist: Trial, result: RaceResult, holder: Record | None
 ) -> Record:
     measurer, default_s = kernel.measurer, result.seconds[0]
-    code, tuned_s = measurer.program(kernel.instance, finalist.candidate).binary, default_s * result.ratios[0]
-    record = replace(
+    code = measurer.program(kernel.instance, finalist.candidate).binary
+    candidates = [Verified(finalist.candidate, default_s * result.ratios[0], code)]
+    if finalist.recipe:
+        before = holder or kernel.default
+        candidates.append(before.plain._replace(seconds=default_s * before.plain.seconds / before.default_s))
+    elif holder and holder.best.recipe:  # the record's recipe stays only if it beats the new opts too
+        rematch = measurer.rematch(kernel.instance, holder.best, finalist.candidate, default_s)
+        if rematch and rematch.won:
+            candidates.insert(0, holder.candidates[0]._replace(seconds=candidates[0].seconds * rematch.ratios[0]))
+    return replace(
         with_layer(kernel.default, kernel.instance.kernel),
-        code=code,
         verdict=Verdict.TUNED,
-        opts=finalist.opts,
+        candidates=tuple(candidates),
         default_s=default_s,
-        tuned_s=tuned_s,
         spread=result.spread,
         strategy=submission.search.strategy,
         host=socket.gethostname(),
@@ -136,18 +153,6 @@ def _new_record(
         created=kernel.store.now(),
         check=CHECK_VERSION,
     )
-    if finalist.recipe:
-        plain = (holder or kernel.default).without_recipe
-        opts_s = default_s * plain.tuned_s / plain.default_s
-        return replace(
-            record, opts=plain.opts, code=plain.code, opts_s=opts_s, recipe=finalist.recipe, recipe_code=code
-        )
-    # The record's recipe stays only if it beats the new opts too.
-    rematch = holder and holder.recipe and measurer.rematch(kernel.instance, holder.served, record.candidate, default_s)
-    if holder and rematch and rematch.won:
-        kept = replace(record, recipe=holder.recipe, recipe_code=holder.recipe_code)
-        return replace(kept, opts_s=tuned_s, tuned_s=tuned_s * rematch.ratios[0])
-    return record
 
 
 def _store(kernel: LeasedKernel, record: Record, before: Record | None) -> bool:
@@ -161,7 +166,7 @@ def _store(kernel: LeasedKernel, record: Record, before: Record | None) -> bool:
         ):  # a later release's record is never replaced, so racing again would not help
             kernel.save(with_nothing_to_race(kernel.progress))
             return False
-        if current and current.verdict is Verdict.TUNED and current.choices != (before and before.choices):
+        if current and current.verdict is Verdict.TUNED and current.winners != (before and before.winners):
             kernel.save(kernel.progress)  # the winner stays a finalist, and races the newcomer next
             return False
         if kernel.store.replace_record(record, expected, kernel.lease.token):

@@ -5,15 +5,15 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 
-from autotune.compiler.known_bad import known_failure
-from autotune.compiler.layers import with_layer
-from autotune.compiler.program import KernelInstance
+from autotune.compiler.codegen.miscompiles import known_failure
+from autotune.compiler.kernel.layers import with_layer
 from autotune.fleet import kernel_states
 from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
 from autotune.fleet.withdrawal import withdraw
 from autotune.measure.measurer import Measurer
+from autotune.program import KernelInstance
 from autotune.search.trials import leader, with_failure
-from autotune.types import CHECK_VERSION, Candidate, Outcome, Record, Submission, Trial, Verdict
+from autotune.types import CHECK_VERSION, OPTS, Candidate, Outcome, Record, Submission, Trial, Verdict
 
 log = logging.getLogger("autotune")
 
@@ -40,13 +40,14 @@ def failure_of(
 
 def to_check(record: Record, measurer: Measurer, instance: KernelInstance) -> list[Candidate]:
     """What a tuned record may serve here. A recipe that this release cannot build is never served by it."""
-    return [each for each in record.choices if not each.recipe or measurer.can_build(instance, each)]
+    return [each for each in record.winners if not each.recipe or measurer.can_build(instance, each)]
 
 
 def as_passed(record: Record, measurer: Measurer, instance: KernelInstance) -> Record:
     """A record that has just passed the check, with the fields that an earlier release left out."""
-    code = measurer.program(instance, record.choices[-1]).binary
-    return replace(with_layer(record, instance.kernel), check=max(record.check, CHECK_VERSION), code=code)
+    plain = record.plain._replace(code=measurer.program(instance, record.plain.candidate).binary)
+    candidates = *record.candidates[:-1], plain
+    return replace(with_layer(record, instance.kernel), check=max(record.check, CHECK_VERSION), candidates=candidates)
 
 
 def check_holder(kernel: LeasedKernel, submission: Submission) -> Record | None:
@@ -59,7 +60,7 @@ def check_holder(kernel: LeasedKernel, submission: Submission) -> Record | None:
         return holder
     passed = None
     try:
-        if failure := known_failure(kernel.instance.kernel, holder.candidate, holder.target) or _run_check(
+        if failure := known_failure(kernel.instance.kernel, holder.plain.candidate, holder.target) or _run_check(
             kernel, holder
         ):
             if withdraw(store, kernel.lease, holder, expected, kernel.instance.kernel, failure):
@@ -84,7 +85,7 @@ def drop_miscompiled_leaders(kernel: LeasedKernel) -> None:
         if not (failure := known_failure(kernel.instance.kernel, best.candidate, kernel.default.target)):
             break
         trials = with_failure(trials, failure)
-        kernel.rewrite(replace(kernel.progress, judged=1.0, promise={}), trials)
+        kernel.rewrite(replace(kernel.progress.with_standing(OPTS, judged=1.0), promise={}), trials)
 
 
 def _run_check(kernel: LeasedKernel, holder: Record) -> Trial | None:
@@ -92,7 +93,7 @@ def _run_check(kernel: LeasedKernel, holder: Record) -> Trial | None:
     for candidate in to_check(holder, measurer, kernel.instance):
         if not kernel.begin("check", candidate):
             return Trial.of(candidate, Outcome.CRASHED, detail=KILLS_WORKERS)
-        if failure := failure_of(measurer, kernel.instance, candidate, default.candidate, default.default_s):
+        if failure := failure_of(measurer, kernel.instance, candidate, default.best, default.default_s):
             return failure
         kernel.lease.retract()
     return None

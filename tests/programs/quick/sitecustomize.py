@@ -10,7 +10,11 @@ import os
 import sys
 
 _HOT_AFTER_TRIES = 400
-_SHORT_LIVED = {"autotune.compiler.lowering:Lowerer", "autotune.measure.runner:Runner", "autotune.workloads.builtin"}
+_SHORT_LIVED = {
+    "autotune.compiler.codegen.lowering:Lowerer",
+    "autotune.measure.runner:Runner",
+    "autotune.workloads.builtin",
+}
 _SHORT_LIVED |= {"layer.py", "growing.py", "run_model.py", "sized.py", "endless.py", "gated.py"}
 
 

@@ -1,0 +1,1 @@
+"""From a kernel and a candidate to a program."""

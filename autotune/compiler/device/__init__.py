@@ -1,0 +1,1 @@
+"""An open device: its name, its target, and launching programs on it."""

@@ -1,0 +1,184 @@
+"""Open a device, hold one kernel's buffers on it, and launch programs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tinygrad import Device
+from tinygrad.device import Buffer
+from tinygrad.dtype import AddrSpace, DType, dtypes
+from tinygrad.engine.realize import optimize_local_size
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import UOp
+
+from autotune.compiler import version
+from autotune.compiler.codegen import parts, scratch
+from autotune.compiler.device import clock, target
+from autotune.compiler.kernel import codec
+from autotune.compiler.kernel.operands import Operands
+from autotune.program import DeviceInfo, KernelInstance, Program
+
+_Launch = Callable[[dict[str, int]], clock.Launch]  # of one part, given the variables' values
+_MOST_LOADED = 8
+_GUARD = 256  # elements after an output, which the check compares too, to see a write past its end
+# What CUDA, OpenCL, AMD, NV and Metal say of a kernel that wants too many threads, registers or shared bytes.
+_REFUSALS = re.compile(
+    r"CUDA Error (1|701),|OpenCL Error -5[45]:|Too many resources|Invalid global/local dims|local size .* bigger than"
+)
+
+
+class Refused(Exception):
+    """The driver would not start a kernel. Nothing ran, so the device is as sound as before."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One of a kernel's buffers."""
+
+    index: int
+    size: int
+    dtype: str  # a numpy name, "bfloat16", or one of tinygrad's "float8_" names
+    written: bool
+
+
+def open_device(name: str | None) -> DeviceInfo:
+    version.require_supported()
+    name = Device.canonicalize(name)
+    renderer, on_host_cores = pickle.dumps(Device[name].renderer), target.runs_on_host_cores(name)
+    cards, card = Device[name].count(), target.card(name)
+    return DeviceInfo(name, target.of_device(name), target.driver(name), on_host_cores, renderer, cards, card)
+
+
+class KernelBuffers:
+    """One kernel's buffers on a device, and the programs that were last launched on them."""
+
+    def __init__(self, device: str, instance: KernelInstance) -> None:
+        self.instance = instance
+        self._device: Any = Device[device]
+        self._clock = clock.of_device(self._device)
+        self._ast = ast = codec.decode(instance.kernel, device)
+        nodes = ast.toposort()
+        params = [node for node in nodes if node.op is Ops.PARAM and node.arg.addrspace is not AddrSpace.ALU]
+        written = {node.src[0].buf_uop for node in nodes if node.op is Ops.STORE}
+        self.slots = [
+            Slot(p.arg.slot, p.max_numel() + _GUARD * (p in written), dtype_name(p.dtype), p in written) for p in params
+        ]
+        by_slot = {each.arg.slot: each for each in params}
+        self._params = [by_slot.get(slot, params[0]) for slot in range(max(by_slot) + 1)]  # a call's arguments
+        self.float_types = float_types(ast)
+        self.bounds = {variable.expr: _bounds(variable) for variable in ast.variables()}
+
+        self.bytes = needed = sum(p.max_numel() * p.dtype.itemsize for p in params)
+        limit = target.memory_bytes(device)
+        if limit is not None and needed > limit:
+            raise MemoryError(f"its buffers take {needed / 1e9:.1f} GB and the limit here is {limit / 1e9:.1f} GB")
+        try:
+            self._buffers = {s.index: Buffer(device, s.size, p.dtype).allocate() for s, p in zip(self.slots, params)}
+        except OSError as error:
+            raise MemoryError(f"its buffers take {needed / 1e9:.1f} GB: {error}") from None
+        self._loaded: dict[tuple[str, bool], list[_Launch]] = {}
+
+    @functools.cached_property
+    def operands(self) -> Operands:
+        return Operands(self._ast, self._device.renderer)
+
+    def write(self, slot: Slot, data: memoryview) -> None:
+        write(self._buffers[slot.index], data)
+
+    def read(self, slot: Slot, into: memoryview) -> None:
+        buffer = self._buffers[slot.index]
+        buffer.allocator._copyout(into, buffer._buf)
+
+    def load(self, program: Program) -> list[_Launch]:
+        if (loaded := self._loaded.pop(program.key, None)) is None:
+            found = parts.with_arguments(pickle.loads(program.payload), self._params)  # from our own compile pool
+            wanted = {each for _, arguments in found for each in arguments if scratch.is_wanted_by(each)}
+            buffers = {each: self._buffers.get(each.arg.slot) for each in self._params} | {
+                each: scratch.allocate(self._device.device, each.max_numel(), each.dtype).ensure_allocated()
+                for each in wanted
+            }
+            loaded = [self._load_part(part, [buffers[each] for each in arguments]) for part, arguments in found]
+        self._loaded[program.key] = loaded
+        if len(self._loaded) > _MOST_LOADED:
+            del self._loaded[next(iter(self._loaded))]
+        return loaded
+
+    def launch(self, program: Program, values: dict[str, int]) -> float:
+        """Run once and return the device's own time for it."""
+        return sum(self.launch_parts(program, values))
+
+    def launch_parts(self, program: Program, values: dict[str, int]) -> list[float]:
+        with _noticing_refusals():
+            return [max(self._clock(launch(values)), 1e-9) for launch in self.load(program)]
+
+    def _load_part(self, lowered: UOp, buffers: list[Any]) -> _Launch:
+        if (sized := optimize_local_size(UOp(Ops.CALL, src=(lowered,)), lowered)) is not None:
+            lowered = sized.src[0]  # the program names no workgroup, so tinygrad has picked one by trying them all
+        with _noticing_refusals():
+            info, runtime = lowered.arg, self._device.runtime(lowered.to_elf())
+
+        def bind(values: dict[str, int]) -> clock.Launch:
+            global_size, local_size = info.launch_dims(values)
+            arguments = [buffers[index]._buf for index in info.globals]
+            sizes = {"global_size": global_size, "local_size": local_size, "vals": info.vals(values)}
+            return lambda wait: runtime(*arguments, **sizes, wait=wait)
+
+        return bind
+
+
+@contextlib.contextmanager
+def _noticing_refusals() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if _REFUSALS.search(str(error)):
+            raise Refused(f"the driver refuses it: {error}") from None
+        raise
+
+
+def write(buffer: Buffer, data: memoryview) -> None:
+    buffer.allocator._copyin(buffer._buf, data)
+    Device[buffer.device].synchronize()
+
+
+def float_types(ast: UOp) -> set[str]:
+    return {dtype_name(node.dtype) for node in ast.toposort() if node.dtype in dtypes.floats}
+
+
+def middle_value(variable: UOp) -> int:
+    (low, high), step = _bounds(variable), variable.arg.multiple_of or 1
+    return low + (high - low) // (2 * step) * step
+
+
+def dtype_name(dtype: DType) -> str:
+    if dtype in dtypes.fp8s or dtype == dtypes.bool:
+        return dtype.name
+    if dtype == dtypes.bfloat16:
+        return "bfloat16"
+    return f"{'float' if dtypes.is_float(dtype) else 'uint' if dtypes.is_unsigned(dtype) else 'int'}{dtype.bitsize}"
+
+
+def _bounds(variable: Any) -> tuple[int, int]:
+    step = variable.arg.multiple_of or 1
+    return -(-int(variable.vmin) // step) * step, int(variable.vmax) // step * step
+
+
+def float8_values(name: str) -> list[float]:
+    """What each of the 256 bit patterns of an 8-bit float type stands for."""
+    from tinygrad.dtype import fp8_to_float
+
+    dtype = next(dtype for dtype in dtypes.fp8s if dtype.name == name)
+    return [fp8_to_float(bits, dtype) for bits in range(256)]
+
+
+def release_memory(device: str) -> None:
+    """Free the memory of dropped buffers. tinygrad would keep it for reuse, but every kernel's sizes differ."""
+    allocator = Device[device].allocator
+    if hasattr(allocator, "free_cache"):
+        allocator.free_cache()

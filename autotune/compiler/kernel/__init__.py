@@ -1,0 +1,1 @@
+"""What a kernel is: how it is captured, encoded, named and read."""

@@ -1,0 +1,148 @@
+"""Find the kernels that tensors need, or that a running program executes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from tinygrad import Device, Tensor, tensor
+from tinygrad.engine import jit, realize
+from tinygrad.helpers import JIT, Context
+from tinygrad.schedule import create_linear_with_vars
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import PatternMatcher, UOp
+
+from autotune.compiler.kernel import codec, flags, label
+from autotune.errors import FormatError
+from autotune.types import Flags, Sighting
+
+
+def of_tensors(tensors: Iterable[Tensor]) -> list[Sighting]:
+    """The kernels that realizing these tensors would run. The tensors are left as they were."""
+    pending = [t.uop for t in tensors if not t.uop.is_virtual and not t.uop.has_buffer_identity()]
+    if not pending:
+        return []
+    # Tensor.linear_with_vars would point the tensors at buffers that nothing has filled.
+    with Context(CAPTURING=0, NO_MEMORY_PLANNER=1, SPEC=0):
+        linear, values = create_linear_with_vars(tensor.transform_to_call(UOp.sink(*pending))[0])
+    return _sightings(_count(linear), flags.current(), values)
+
+
+@contextlib.contextmanager
+def dry_run() -> Iterator[list[Sighting]]:
+    """While it is open, realizing a tensor only lists its kernels: nothing is allocated, compiled or run."""
+    seen: list[Sighting] = []
+
+    def note(linear: UOp, var_vals: dict[str, int], **_: Any) -> None:
+        seen.extend(_sightings(_count(linear), flags.current(), var_vals))
+
+    with Context(NO_MEMORY_PLANNER=1, SPEC=0), contextlib.ExitStack() as undo:
+        patch(undo, tensor, "run_linear", note)
+        yield seen
+
+
+def sighting(ast: UOp) -> Sighting | None:
+    """Describe one call of a kernel. Returns None if the kernel cannot be tuned."""
+    return next((each for each in _sightings({ast: 1}, flags.current(), {}) if not each.refusal), None)
+
+
+def watch(report: Callable[[list[Sighting]], None]) -> Callable[[], None]:
+    """Report every execution in this process, JIT replays included, until the returned function is called."""
+    run_linear, jit_lower, replay = realize.run_linear, jit.jit_lower, jit.CapturedJit.__call__
+    lowered: weakref.WeakKeyDictionary[UOp, tuple[Counter[UOp], Flags]] = weakref.WeakKeyDictionary()
+
+    def run(linear: UOp, var_vals: dict[str, int] | None = None, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("jit") and (sightings := _sightings(_count(linear), flags.current(), var_vals or {})):
+            report(sightings)
+        run_linear(linear, var_vals, *args, **kwargs)
+
+    def lower(linear: UOp, *args: Any) -> UOp:
+        result = jit_lower(linear, *args)
+        lowered[result] = _count(linear), flags.current()
+        return result
+
+    def call(self: Any, input_uops: list[UOp], var_vals: dict[str, int]) -> Any:
+        if self._linear in lowered:
+            report(_sightings(*lowered[self._linear], var_vals))
+        return replay(self, input_uops, var_vals)
+
+    undo = contextlib.ExitStack()
+    for module in (realize, tensor, jit):
+        patch(undo, module, "run_linear", run)
+    patch(undo, jit, "jit_lower", lower)
+    patch(undo, jit.CapturedJit, "__call__", call)
+    return undo.close
+
+
+def watch_warm_ups(report: Callable[[int, str], None]) -> None:
+    """Report each TinyJit as `running` or `resting` until it has captured its steady state, and then as `done`."""
+    call = jit._TinyJit.__call__
+
+    def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.captured is not None or not JIT:
+            return call(self, *args, **kwargs)
+        report(id(self), "running")
+        try:
+            return call(self, *args, **kwargs)
+        finally:
+            report(id(self), "resting" if self.captured is None else "done")
+
+    patched: Any = jit._TinyJit
+    patched.__call__ = watched
+
+
+def keep_beam_from_searching() -> None:
+    realize.pm_beam = PatternMatcher([])
+
+
+def patch(undo: contextlib.ExitStack, owner: object, name: str, replacement: object) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, replacement)
+
+
+def stand_in(kind: str) -> None:
+    """If a device of this kind will not open, compute on the CPU under its name, so that its kernels are captured."""
+    get_class = Device.get_class
+
+    def open_or_stand_in(name: str) -> Any:
+        try:
+            device = get_class(name)(name)
+            device.renderer  # noqa: B018 - a card without its compiler is no use either
+        except Exception:
+            with Context(DEV=kind):  # drops a GPU renderer or arch that DEV may name
+                device = get_class("CPU")(name)
+                renderer = device.renderer
+            device._select_renderer = lambda: renderer
+        return device
+
+    patched: Any = Device
+    patched.get_class = lambda name: open_or_stand_in if name.split(":")[0] == kind else get_class(name)
+
+
+def _count(linear: UOp) -> Counter[UOp]:
+    return Counter(call.src[0] for call in linear.src if call.op is Ops.CALL and call.src[0].op is Ops.SINK)
+
+
+def _sightings(counts: Mapping[UOp, int], active: Flags, values: Mapping[str, int]) -> list[Sighting]:
+    found = []
+    for ast, calls in counts.items():
+        if described := _describe(ast):
+            data, name, shape, variables, refusal = described
+            used = {variable: values[variable] for variable in variables if variable in values}
+            found.append(Sighting(data, name, shape, active, calls, used, refusal))
+    return found
+
+
+@functools.cache
+def _describe(ast: UOp) -> tuple[bytes, str, str, list[str], str] | None:
+    if not codec.is_tunable(ast):
+        return None
+    try:
+        data, refusal = codec.encode(ast).data, ""
+    except FormatError as error:
+        data, refusal = b"", str(error)
+    return data, label.label(ast), label.shape(ast), [variable.expr for variable in ast.variables()], refusal

@@ -1,0 +1,138 @@
+"""What a kernel does with its inputs, as far as the output check must know to choose them."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from tinygrad.dtype import AddrSpace, Invalid
+from tinygrad.renderer import Renderer
+from tinygrad.uop import GroupOp, Ops
+from tinygrad.uop.ops import UOp
+
+from autotune.compiler.kernel import inspection
+
+_NEED_SMALL_POSITIVE = (
+    Ops.CDIV,
+    Ops.CMOD,
+    Ops.FLOORDIV,
+    Ops.FLOORMOD,
+    Ops.SHL,
+    Ops.SHR,
+)  # their second operand must be
+_MEET_THRESHOLDS = (*GroupOp.Comparison, Ops.MAX, Ops.ADD)
+_INDEX_ARITHMETIC: dict[Ops, Callable[..., Any]] = {
+    Ops.ADD: np.add, Ops.MUL: np.multiply, Ops.FLOORDIV: np.floor_divide, Ops.FLOORMOD: np.mod, Ops.MAX: np.maximum,
+    Ops.CMPLT: np.less, Ops.CMPNE: np.not_equal, Ops.CMPEQ: np.equal, Ops.AND: np.bitwise_and, Ops.OR: np.bitwise_or,
+    Ops.XOR: np.bitwise_xor, Ops.WHERE: np.where, Ops.CAST: np.asarray,
+}  # fmt: skip
+_LEAVES = (Ops.CONST, Ops.RANGE, Ops.PARAM)
+
+
+class ReducedLoad:
+    """One load inside a sum, maximum or product. A row is one position along its axes that are not reduced."""
+
+    def __init__(self, load: UOp, reduced: tuple[UOp, ...]) -> None:
+        self.slot: int = load.src[0].arg.slot
+        self._index, self._reduced = load.src[1], reduced
+        self._kept = sorted((axis for axis in load.ranges if axis not in reduced), key=lambda axis: axis.arg[:-1])
+
+    def rows(self, values: Mapping[str, int]) -> int:
+        return math.prod(_size(axis, values) for axis in self._kept)
+
+    def length(self, values: Mapping[str, int]) -> int:
+        """How many iterations the reduction makes for each row."""
+        return math.prod(_size(axis, values) for axis in self._reduced)
+
+    def elements(self, rows: np.ndarray, iterations: np.ndarray, values: Mapping[str, int]) -> np.ndarray:
+        """The element that each row reads in its iteration, or -1 where a mask leaves the load out."""
+        position: dict[UOp, np.ndarray] = {}
+        for axes, flat in ((self._kept, rows), (self._reduced, iterations)):
+            if axes:
+                position.update(zip(axes, np.unravel_index(flat, [_size(axis, values) for axis in axes])))
+        return np.broadcast_to(_evaluate(self._index, position, values), rows.shape)
+
+
+class Operands:
+    def __init__(self, ast: UOp, renderer: Renderer) -> None:
+        nodes = inspection.scheduler(ast, renderer).ast.toposort()
+        reductions = [node for node in nodes if node.op is Ops.REDUCE]
+        self.read = {slot for node in nodes if node.op is Ops.STORE for slot in _slots(node.src[1])}
+        # Zero would kill the process as a divisor, and a shift by a large amount is undefined.
+        self.restricted = {slot for node in nodes if node.op in _NEED_SMALL_POSITIVE for slot in _slots(node.src[1])}
+        self.has_product = any(node.arg[0] is Ops.MUL for node in reductions)
+        self.has_maximum = any(node.arg[0] is Ops.MAX for node in reductions)
+        self._axes = [node for node in nodes if node.op is Ops.RANGE]
+        self._outputs = [list(node.src[0].ranges) for node in nodes if node.op is Ops.STORE]
+
+        # The constants that an input meets: before any reduction, by slot, and anywhere in the kernel.
+        self.thresholds: defaultdict[int, list[float]] = defaultdict(list)
+        self.all_thresholds: list[float] = []
+        for node in (node for node in nodes if node.op in _MEET_THRESHOLDS):
+            for constant, other in (node.src, node.src[::-1]):
+                if _is_threshold(constant) and _slots(other):
+                    value = -constant.arg if node.op is Ops.ADD else +constant.arg
+                    self.all_thresholds.append(value)
+                    for slot in _slots(other, through_reductions=False):
+                        self.thresholds[slot].append(value)
+
+        self.reduced_loads = [load for node in reductions if (load := self._widest_load(node))]
+
+    def iterations(self) -> int:
+        """At most how often the innermost loop runs."""
+        return math.prod(int(axis.vmax) + 1 for axis in self._axes)
+
+    def outputs(self, values: Mapping[str, int]) -> int:
+        return sum(math.prod(_size(axis, values) for axis in axes) for axes in self._outputs)
+
+    def _widest_load(self, reduction: UOp) -> ReducedLoad | None:
+        """Of the loads that move with the reduction, the one that varies the most from one iteration to another."""
+        reduced = tuple(axis for axis in reduction.src[1:] if axis.op is Ops.RANGE)
+        loads = [
+            load
+            for load in _loads(reduction.src[0])
+            if any(axis in load.ranges for axis in reduced)
+            and load.src[0].arg.slot not in self.restricted
+            and all(node.op in _INDEX_ARITHMETIC or node.op in _LEAVES for node in load.src[1].toposort())
+        ]
+
+        def reach(load: UOp) -> tuple[int, int]:
+            return sum(axis in load.ranges for axis in reduced), math.prod(int(axis.vmax) + 1 for axis in load.ranges)
+
+        return ReducedLoad(max(loads, key=reach), reduced) if loads else None
+
+
+def _loads(value: UOp, through_reductions: bool = True) -> list[UOp]:
+    nodes = value.toposort(gate=lambda node: through_reductions or node.op is not Ops.REDUCE)
+    loads = (node for node in nodes if node.op is Ops.INDEX and len(node.src) == 2 and node.src[0].op is Ops.PARAM)
+    return [load for load in loads if load.src[0].arg.addrspace is not AddrSpace.ALU]
+
+
+def _slots(value: UOp, through_reductions: bool = True) -> set[int]:
+    nodes = value.toposort(gate=lambda node: through_reductions or node.op is not Ops.REDUCE)
+    return {node.arg.slot for node in nodes if node.op is Ops.PARAM and node.arg.addrspace is not AddrSpace.ALU}
+
+
+def _is_threshold(node: UOp) -> bool:
+    return node.op is Ops.CONST and isinstance(node.arg, int | float) and 1e-3 < abs(node.arg) < math.inf
+
+
+def _size(axis: UOp, values: Mapping[str, int]) -> int:
+    return max(1, inspection.evaluate(axis.src[0], {}, values))
+
+
+def _evaluate(index: UOp, position: Mapping[UOp, np.ndarray], values: Mapping[str, int]) -> Any:
+    known: dict[UOp, Any] = {}
+    for node in index.toposort():
+        if node.op is Ops.CONST:
+            known[node] = -1 if node.arg is Invalid else node.arg
+        elif node.op is Ops.RANGE:
+            known[node] = position.get(node, 0)
+        elif node.op is Ops.PARAM:
+            known[node] = values.get(node.arg.name, 0)
+        else:
+            known[node] = _INDEX_ARITHMETIC[node.op](*(known[source] for source in node.src))
+    return np.asarray(known[index], np.int64)

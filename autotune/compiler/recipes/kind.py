@@ -1,0 +1,30 @@
+"""What a kind of recipe says of itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tinygrad.renderer import Renderer
+
+from autotune.compiler.recipes.loops import KernelLoops
+
+FirstTries = Iterator[tuple[dict[str, int], float]]  # numbers to start from, each with its chance of winning
+
+
+@dataclass(frozen=True)
+class Kind:
+    # `source` is a VectorSource, and `parts` are kernels with no opts yet, which are then searched one by one.
+    makes: Literal["source", "parts"]
+    suits: Callable[[Renderer], bool]  # whether it can make code for this device
+    numbers: Mapping[str, tuple[int, ...]]  # the only values that each may have. The first is its default
+    first_tries: Callable[[KernelLoops], FirstTries]
+    build: Callable[..., Any]  # takes the loops, and the numbers by name. Raises Unfit
+    # Takes the same. Says why values that are each in their list do not go together, on this kernel and device.
+    why_illegal: Callable[..., str] = lambda loops, **numbers: ""
+    version: int = 1  # a record of another version falls back to its opts. CONTRIBUTING.md says how to avoid that
+
+
+def every_device(renderer: Renderer) -> bool:
+    return True

@@ -1,0 +1,1 @@
+"""Recipes that cut a kernel into parts, on any device."""

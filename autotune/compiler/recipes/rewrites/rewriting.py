@@ -1,0 +1,61 @@
+"""Cut a kernel into parts: each computes one value into a scratch buffer, from which the later ones load it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tinygrad.dtype import AddrSpace, dtypes
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import AxisType, KernelInfo, UOp
+
+from autotune.compiler.codegen import scratch
+from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
+
+MOST_SCRATCH_BYTES, MOST_PARTS = 256 << 20, 4  # of one kernel
+_FIRST_SCRATCH_SLOT = 1000  # beyond any kernel's own
+
+
+class Rewrite:
+    def __init__(self, loops: KernelLoops) -> None:
+        self._loops, self._bytes = loops, 0
+        self._calls: list[UOp] = []
+        self._instead: dict[UOp, UOp] = {}
+
+    def set_aside(self, value: UOp, axes: Sequence[UOp]) -> UOp:
+        """Add a part that computes `value` over its open axes, which are laid out in this order. Returns its load."""
+        self._bytes += volume(axes) * value.dtype.itemsize
+        if self._bytes > MOST_SCRATCH_BYTES or len(self._calls) + 2 > MOST_PARTS:
+            raise Unfit(f"it takes more than {MOST_PARTS} parts, or {MOST_SCRATCH_BYTES >> 20} MB of scratch")
+        if value.dtype not in dtypes.all or set(axes) != set(value.ranges):
+            raise Unfit("the value cannot be stored")
+        slot, device = _FIRST_SCRATCH_SLOT + len(self._calls), self._loops.buffers[0].arg.device
+        offset = UOp.const(0)
+        for axis in axes:
+            offset = offset * size(axis) + axis
+        place = UOp.param(slot, value.dtype, (volume(axes),), device, name=scratch.NAME).index(offset)
+        self._add_part(place.store(value), axes)
+        return place
+
+    def replace(self, node: UOp, by: UOp) -> None:
+        """In every later part."""
+        self._instead[node] = by
+
+    def finish(self) -> UOp:
+        self._add_part(self._loops.store, self._loops.outputs)
+        return UOp(Ops.LINEAR, src=tuple(self._calls))
+
+    def _add_part(self, store: UOp, axes: Sequence[UOp]) -> None:
+        """It is numbered as tinygrad's own kernels are: output axes first, and the output before the inputs."""
+        store = store.substitute(self._instead, walk=True)
+        nodes = store.toposort()
+        reduced = sorted(
+            (node for node in nodes if node.op is Ops.RANGE and node not in axes), key=lambda r: r.arg[:-1]
+        )
+        kinds = [(axis, AxisType.WEAK) for axis in axes] + [(axis, AxisType.REDUCE) for axis in reduced]
+        numbered = {axis: axis.replace(arg=(at, kind)) for at, (axis, kind) in enumerate(kinds)}
+        params = [node for node in nodes if node.op is Ops.PARAM and node.arg.addrspace is not AddrSpace.ALU]
+        params = list(dict.fromkeys([store.src[0].buf_uop, *params]))
+        numbered |= {each: each.replace(arg=replace(each.arg, slot=at, name=None)) for at, each in enumerate(params)}
+        ast = store.end(*axes).substitute(numbered, walk=True).sink(arg=KernelInfo())
+        self._calls.append(UOp(Ops.CALL, src=(ast, *params)))

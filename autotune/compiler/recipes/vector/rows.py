@@ -1,0 +1,37 @@
+"""Vectors along the terms of each sum: matrix times vector, softmax, layer norm."""
+
+from __future__ import annotations
+
+from autotune.compiler.recipes.kind import FirstTries, Kind
+from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
+from autotune.compiler.recipes.products import suits_plain_vectors
+from autotune.compiler.recipes.vector import sums
+from autotune.compiler.recipes.vector.source import VectorSource
+from autotune.compiler.recipes.vector.writer import LANES, Writer, is_clang, vector_unit
+
+NUMBERS = {"lanes": LANES, "rows": (1, 2, 4, 8)}
+_BLOCK = 4096
+
+
+def first_tries(loops: KernelLoops) -> FirstTries:
+    lanes, _ = vector_unit(loops.renderer)
+    if loops.sums:
+        total = max(loops.sums, key=lambda each: volume(each.src[0].ranges))
+        axis = loops.reduced_axes(total)[-1]
+        if size(axis) >= LANES[0]:
+            fits = not loops.step(total.src[0], axis) and size(axis) >= lanes
+            yield {"lanes": lanes, "rows": 4}, (1.0 if fits else 0.02) * suits_plain_vectors(loops, total)
+
+
+def build(loops: KernelLoops, lanes: int, rows: int) -> VectorSource:
+    if not loops.sums:
+        raise Unfit("it has no float sum or maximum")
+    code = Writer(loops, lanes)
+    with code.blocks(loops.outputs, _BLOCK, lanes) as block:
+        for total in loops.sums:
+            sums.along_terms(code, total, block, rows)
+        sums.store(code, block)
+    return code.source("rows")
+
+
+KIND = Kind("source", is_clang, NUMBERS, first_tries, build)

@@ -1,0 +1,135 @@
+"""Decide what a kernel compiles to: try each offer in turn, and fall back to the default.
+
+This is the only such loop. The hook, `--live`, `replay` and the export to tinygrad's cache differ in how they compile.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from tinygrad.renderer import Renderer
+from tinygrad.uop.ops import UOp
+
+from autotune.compiler.codegen import refit
+from autotune.compiler.codegen.build import build, build_and_compile, is_named_by
+from autotune.compiler.codegen.miscompiles import known_failure
+from autotune.compiler.kernel import codec
+from autotune.compiler.serving.offers import UNUSABLE, Answer, Offer
+from autotune.errors import FormatError, one_line
+from autotune.types import DEFAULT, Candidate, Kernel, Target
+
+
+class Reason(StrEnum):
+    """Why an offer was passed over. Each is a message, about a record's `recipe` or its `opts`."""
+
+    UNKNOWN_OPT = "a record names the unknown opt {detail}"
+    NOT_BUILT = "a record's {what} cannot be built ({detail})"
+    MISCOMPILED = "a record has {detail} (`autotune store verify` withdraws it)"
+    NOT_COMPILED = "a record's {what} {does} not compile ({detail})"
+    OTHER_CODE = "a record's {what} now gives other code"
+    NOT_LOADED = "a record's {what} {does} not load ({detail})"
+
+
+class Rejection(NamedTuple):
+    offer: Offer
+    reason: Reason
+    detail: str = ""
+
+    def __str__(self) -> str:
+        what, does = ("recipe", "does") if self.offer.candidate.recipe else ("opts", "do")
+        return self.reason.format(what=what, does=does, detail=self.detail)
+
+
+@dataclass(eq=False)
+class Choice:
+    """What a kernel compiles to, and how often that has run since the last report."""
+
+    ast: UOp  # or its program, or its parts
+    offer: Offer | None = None  # None if no record serves it
+    candidate: Candidate = DEFAULT
+    cause: str = ""  # why no record of its own serves it
+    rejections: tuple[Rejection, ...] = ()  # of its own record's offers, which are expected to work
+    calls: int = 0
+
+    @property
+    def is_hit(self) -> bool:
+        return self.offer is not None and not self.offer.other_size
+
+    @property
+    def problems(self) -> list[str]:
+        """What to tell the user."""
+        outcome = "used its opts" if self.offer else "used tinygrad's default"
+        return [f"{each}; {outcome}" for each in self.rejections[-1:]]
+
+
+class Chooser:
+    def __init__(self, ast: UOp, kernel: Kernel, target: Target, renderer: Renderer, answer: Answer) -> None:
+        self.ast, self._kernel, self._target, self.renderer, self._answer = ast, kernel, target, renderer, answer
+        self._rejections: list[Rejection] = []
+        self._built = self._build_each()
+        self.first = next(self._built, None)  # so that a caller can compile many kernels' first choices together
+
+    def choose(
+        self, compile_: Callable[[Choice], UOp] | None = None, load: Callable[[UOp], None] = lambda program: None
+    ) -> Choice:
+        """The first offer that compiles to the code that its record names, and loads.
+
+        If there is none, the choice is the kernel as it came, and is not compiled.
+        """
+        choice = self.first
+        while choice and choice.offer:
+            offer, step = choice.offer, Reason.NOT_COMPILED
+            try:
+                program = compile_(choice) if compile_ else build_and_compile(self.ast, choice.candidate, self.renderer)
+                if not offer.code or is_named_by(offer.code, program, self.ast, choice.candidate, self.renderer):
+                    step = Reason.NOT_LOADED
+                    load(program)
+                    return self._explained(program, offer, choice.candidate)
+                self._rejections.append(Rejection(offer, Reason.OTHER_CODE))
+            except Exception as error:
+                self._rejections.append(Rejection(offer, step, one_line(error)))
+            choice = next(self._built, None)
+        return self._explained(self.ast, None, DEFAULT)
+
+    def _explained(self, ast: UOp, offer: Offer | None, candidate: Candidate) -> Choice:
+        if not (cause := self._answer.cause):
+            return Choice(ast, offer, candidate, "" if offer else UNUSABLE, tuple(self._rejections))
+        differs = any(each.offer.code for each in self._rejections)
+        return Choice(ast, offer, candidate, f"{cause} whose code differs" if differs else cause)
+
+    def _build_each(self) -> Iterator[Choice]:
+        for offer in self._answer.offers:
+            try:
+                if (candidate := self._refitted(offer) if offer.other_size else offer.candidate) is None:
+                    continue
+                built = self._build(candidate, offer.code)
+            except KeyError as error:
+                self._rejections.append(Rejection(offer, Reason.UNKNOWN_OPT, str(error)))
+            except Exception as error:
+                self._rejections.append(Rejection(offer, Reason.NOT_BUILT, one_line(error)))
+            else:
+                if failure := known_failure(self._kernel, candidate, self._target):
+                    self._rejections.append(Rejection(offer, Reason.MISCOMPILED, failure.detail))
+                else:
+                    yield Choice(built, offer, candidate)
+
+    def _build(self, candidate: Candidate, code: str) -> UOp:
+        if not (candidate.recipe and code):
+            return build(self.ast, candidate, self.renderer)
+        from autotune.compiler.codegen import source_cache
+
+        return source_cache.build(self.ast, candidate.recipe, code, self._target, self.renderer)
+
+    def _refitted(self, offer: Offer) -> Candidate | None:
+        with contextlib.suppress(FormatError):
+            theirs = codec.decode(Kernel(offer.other_size), self._target.device)
+            if offer.candidate.recipe:
+                recipe = refit.refit_recipe(offer.candidate.recipe, theirs, self.ast, self.renderer)
+                return None if recipe is None else Candidate.of(recipe)
+            opts = refit.refit(offer.candidate.opts or (), theirs, self.ast, self.renderer)
+            return None if opts is None else Candidate(opts)
+        return None

@@ -1,0 +1,78 @@
+"""What the hook and its source of records tell each other. Plain data, so `autotune run` never loads tinygrad."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, Protocol
+
+from autotune.types import Candidate, Target, Verdict
+
+NEARBY, MISSED = "nearby", "missed"  # a kernel's state is one of these, or its record's verdict
+UNUSABLE = "with an unusable record"
+
+
+@dataclass(frozen=True)
+class Question:
+    FORMAT: ClassVar[int] = 1
+
+    target: Target
+    kernels: tuple[str, ...]
+    layers: tuple[tuple[str, tuple[int, ...]], ...] = ()  # each kernel's, if records of other sizes are wanted
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A record that may serve a kernel."""
+
+    candidate: Candidate
+    verdict: Verdict
+    default_s: float
+    tuned_s: float
+    code: str = ""  # for a recipe, or a record of another tinygrad build: the hash that the generated code must have
+    other_size: bytes = b""  # for a record of the same layer at another size: its kernel
+
+    @property
+    def state(self) -> str:
+        return NEARBY if self.other_size else self.verdict.value
+
+
+@dataclass(frozen=True)
+class Answer:
+    offers: tuple[Offer, ...] = ()  # best first
+    cause: str = ""  # why the kernel misses, if none of its own records can be used
+
+
+@dataclass(frozen=True)
+class Reply:
+    FORMAT: ClassVar[int] = 1
+
+    answers: tuple[Answer, ...]  # one for each kernel of the question
+
+
+class Runs(NamedTuple):
+    """Some executions of one kernel."""
+
+    kernel: str
+    target: str
+    device: str
+    state: str
+    cause: str
+    label: str = ""
+    shape: str = ""
+    calls: int = 0
+    default_s: float = 0.0  # these two are its own record's, and 0 without one
+    tuned_s: float = 0.0
+    operations: float = 0.0  # these two are tinygrad's estimates for one execution
+    bytes: float = 0.0
+
+
+class RecordSource(Protocol):
+    def offers(self, question: Question) -> Sequence[Answer]:
+        """It may be called from a background thread."""
+
+    def report(self, runs: Sequence[Runs], wait: bool) -> None:
+        """What ran since the last report. Without `wait` it must return at once."""
+
+    def failed(self, problem: str, kernel: str = "") -> None:
+        """A record could not be used, or the lookup itself went wrong."""

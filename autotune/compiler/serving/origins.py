@@ -1,0 +1,83 @@
+"""Which kernel each JIT program came from. A pickled TinyJit holds only programs, and replay needs their kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import weakref
+from collections import defaultdict, deque
+from pathlib import Path
+from typing import Any
+
+from tinygrad.engine import jit, realize
+from tinygrad.renderer import Renderer
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import UOp
+
+from autotune import settings
+from autotune.compiler.codegen import parts
+from autotune.compiler.kernel import capture
+from autotune.db import wire
+from autotune.errors import FormatError
+from autotune.system import cache_folder, files
+from autotune.types import Recipe, Sighting
+
+MOST_BYTES = 32 << 20  # beyond this, the programs that were used longest ago are forgotten
+_kernels_of_parts: weakref.WeakKeyDictionary[UOp, UOp] = weakref.WeakKeyDictionary()
+
+
+def start_recording() -> None:
+    patched: Any = jit
+    patched.compile_linear = _compile_and_record
+
+
+def stop_recording() -> None:
+    jit.compile_linear = realize.compile_linear
+
+
+def of_program(program: UOp) -> Sighting | None:
+    with contextlib.suppress(OSError, FormatError):
+        cache_folder.mark_used(path := _path(program))
+        return wire.unpack(Sighting, path.read_bytes())
+    return None
+
+
+def note_parts(kernel: UOp, recipe: Recipe | None, renderer: Renderer, compiled: UOp) -> None:
+    """A recipe's calls take scratch, so they are known by their programs. Each part stands as a kernel of its own."""
+    if recipe and not recipe.parts:
+        _kernels_of_parts[compiled] = kernel
+    if recipe and recipe.parts:
+        from autotune.compiler import recipes
+
+        _kernels_of_parts.update(zip(parts.each(compiled), recipes.parts_of(kernel, recipe, renderer)))
+
+
+def _compile_and_record(linear: UOp, *args: Any, **kwargs: Any) -> UOp:
+    compiled = realize.compile_linear(linear, *args, **kwargs)
+    # A call keeps its arguments and its turn, unless it is cut into parts, or merged with others under HCQ2.
+    waiting: defaultdict[tuple[UOp, ...], deque[UOp]] = defaultdict(deque)
+    for call in linear.src:
+        waiting[call.src[1:]].append(call.src[0])
+    programs = {}
+    for call in compiled.src:
+        ast = waiting[call.src[1:]].popleft() if waiting[call.src[1:]] else _kernels_of_parts.get(call.src[0])
+        if ast is not None and call.src[0].op is Ops.PROGRAM:
+            programs[call.src[0]] = ast
+    new = {path: ast for program, ast in programs.items() if not cache_folder.mark_used(path := _path(program))}
+    with contextlib.suppress(OSError):  # a home that cannot be written must not break the program
+        sightings = {path: seen for path, ast in new.items() if (seen := capture.sighting(ast))}
+        for path, seen in sightings.items():
+            files.write_atomically(path, wire.pack(seen), make_folder=True)
+        if sightings:
+            cache_folder.forget_least_used(_folder(), MOST_BYTES)
+    return compiled
+
+
+def _folder() -> Path:
+    return settings.home() / "programs"
+
+
+def _path(program: UOp) -> Path:
+    """A program's file is named after its source, which is the same on every device."""
+    source = next((part.arg for part in program.src if part.op is Ops.SOURCE), "")
+    return _folder() / hashlib.sha256(source.encode()).hexdigest()[:32]
