@@ -214,5 +214,4 @@ def test_replay_and_the_tinygrad_cache_take_another_build_s_record_as_run_does(k
     kernel.hold(RIGHT, target=replace(target, tinygrad="0.14.0+0"), code=code if is_the_same else "0" * 16)
     [answer] = replay._answers(kernel.store, target, {0: Sighting(kernel.kernel.data, "", "", (), 1, {})}).values()
     assert [offer.candidate for offer in answer.offers] == [Candidate(RIGHT)]
-    in_process("export", "--tinygrad-cache")
-    assert cache() == [(2, RIGHT)] * 2 * is_the_same
+    assert json.loads(in_process("export", "--tinygrad-cache", "--json").stdout)[0]["records"] == is_the_same
