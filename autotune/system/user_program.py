@@ -1,7 +1,7 @@
 """The user's program as a child process that gets each signal once, and that never outlives this process.
 
-Replacing this process with the program would pass signals on for free. But then nothing could write the summary and
-the statistics between the program's end and the moment that its caller goes on.
+An exec would deliver signals with no work. But then nothing would be left to write the summary and the statistics
+after the program ends, and before its caller goes on.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from autotune.system.processes import die_with_parent
 _JOB_CONTROL = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}  # sent to the group
 _OUR_OWN_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGPIPE, signal.SIGXFSZ}
 _PASSED_ON = signal.valid_signals() - _JOB_CONTROL - _OUR_OWN_FAULTS - {signal.SIGKILL, signal.SIGCHLD}
-_SWEEP_S = 0.05  # systemd and Slurm signal a job's processes one by one, so the witness may come a little after us
+_SWEEP_S = 0.05  # systemd and Slurm signal a job's processes one by one, so the witness may get it a little after us
 
 
 class UserProgram:
@@ -70,8 +70,8 @@ class _Witness:
     def __init__(self, command: Sequence[str]) -> None:
         self._socket, theirs = socket.socketpair()
         self._process: subprocess.Popen[bytes] | None = None
-        # A signal sent by name must find it only if it finds the program too. So its command line holds the
-        # program's, and no path with "autotune" in it.
+        # `pkill -f` must match the witness only if it also matches the program. So the witness's command line includes
+        # the program's, and has no path with "autotune" in it.
         words = [os.path.realpath(sys.executable), "-I", "-S", "witness.py", *command]
         blocked = signal.pthread_sigmask(signal.SIG_SETMASK, _PASSED_ON)
         with theirs, contextlib.suppress(OSError):  # without a witness, every signal is passed on

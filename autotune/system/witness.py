@@ -8,7 +8,7 @@ import os
 import signal
 import time
 
-# A signal may reach this process and not `run`. It must not be mistaken for a later one that `run` alone receives.
+# A signal may reach this process but not `run`. Forget it soon, or it would hide a later one that only `run` gets.
 _REMEMBER_S = 2.0
 
 

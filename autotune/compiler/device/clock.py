@@ -1,4 +1,4 @@
-"""How one launch is timed. Most back ends stamp it on the device, and tinygrad's own time serves."""
+"""How one launch is timed. Most back ends time it on the device, so tinygrad's own figure is used."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class _QueuedClock:
             check(cuda.cuEventCreate(ctypes.byref(event), 0))
 
     def __call__(self, launch: Launch) -> float:
-        """If the card ran out of work before all was queued, it tries again behind more."""
+        """Time one launch. If the fills ended before the launch was queued, try again with more of them."""
         flushes = 2
         while not self._queue(launch, flushes) and flushes < _MOST_FLUSHES:
             flushes *= 2

@@ -11,7 +11,7 @@ from autotune.errors import UsageError
 
 # NULL computes nothing and its timings are made up; the rest only hold data.
 _NOT_FOR_TUNING = {"NULL", "DISK", "NPY", "TINYFS", "RDMA"}
-# Only the kind and the card's index are ours to read. tinygrad parses the rest, in the process that opens the device.
+# We read only the kind and the card's index. tinygrad parses the rest, in the process that opens the device.
 _NAME = re.compile(r"(?P<interface>[^+;]*\+)?(?P<kind>[A-Za-z]+)(?::(?P<index>\d+))?(?P<rest>(:[^:+;]*){0,2})")
 
 
@@ -36,7 +36,7 @@ class DeviceName:
 
     @classmethod
     def chosen(cls, text: str | None) -> DeviceName | None:
-        """The device that the user names here or else in DEV, or None if tinygrad is left to find one."""
+        """The device that `text` names, or else the one in DEV. None leaves the choice to tinygrad."""
         if text is not None:
             return cls.parse(text)
         kind = _kind_of(os.environ.get("DEV", "").partition(";")[0])

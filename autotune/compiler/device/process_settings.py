@@ -1,7 +1,7 @@
 """The tinygrad settings that change a kernel's code or speed, and hold for a whole process.
 
-A worker cannot adopt a workload's values of these, as it does with those in `flags`. So they are part of the worker's
-own target, where they are written after the compiler, as in `clang 19 ALIGNED=0`.
+A worker adopts a workload's codegen flags (kernel/flags.py), but it cannot adopt these. So they are part of the
+worker's own target, where they are written after the compiler, as in `clang 19 ALIGNED=0`.
 """
 
 from __future__ import annotations

@@ -72,7 +72,7 @@ def runs_on_host_cores(name: str) -> bool:
 
 
 def memory_bytes(name: str) -> int | None:
-    """The limit for one kernel's buffers, on a device that would allocate more and then kill the process."""
+    """The most that one kernel's buffers may take of the host's RAM, where too much gets the process killed."""
     if not runs_on_host_cores(name):
         return None
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
@@ -135,9 +135,9 @@ def _model(device: Any) -> str:
 
 
 def _amd_model(device: Any) -> str:
-    # An Instinct card's id names its model, and its dies tell the whole card from a partition of it. Its compute units
-    # would not do: the kernel's driver counts the enabled ones, and tinygrad's counts them all.
-    # Several Radeon models share an id, and differ in their units.
+    # An Instinct card is named by its id and its number of dies, which tells a partition from the whole card.
+    # Its compute units would not do: the kernel's driver counts only the enabled ones, and tinygrad's counts them all.
+    # A Radeon is named by its id and its compute units, because several models share an id.
     is_instinct = device.arch.startswith("gfx9")
     size = f"{device.xccs}-die" if is_instinct else f"{device.cu_cnt} CUs"
     return f"{device.arch} {size}, device {_amd_device_id(device):#x}"
@@ -191,7 +191,11 @@ def _compiler(device: Any, compiler: Any) -> str:
 
 
 def _clang() -> str:
-    """Without clang, tinygrad runs what is in its compile cache. So that cache also notes which clang has filled it."""
+    """clang's name and major version.
+
+    A machine without clang can still run what is in tinygrad's compile cache. So the name is also noted in that cache,
+    and is read back from there if clang is missing.
+    """
     try:
         banner = _output(os.environ.get("CC", "clang"), "--version")
     except OSError:

@@ -79,7 +79,7 @@ def watch(report: Callable[[list[Sighting]], None]) -> Callable[[], None]:
 
 
 def watch_warm_ups(report: Callable[[int, str], None]) -> None:
-    """Report each TinyJit as `running` or `resting` until it has captured its steady state, and then as `done`."""
+    """Report each TinyJit's warm-up: `running` in a call, `resting` between calls, and `done` once it has captured."""
     call = jit._TinyJit.__call__
 
     def watched(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from autotune.compiler.opts import FLAG_DEFAULTS
 from autotune.errors import FormatError
 from autotune.types import Flags
 
-# tinygrad's `to_program_config` at its defaults, less the count of cores, which a target leaves out.
+# tinygrad's `to_program_config` at its defaults, without the number of cores, which a target leaves out.
 DEFAULTS: dict[str, int | str] = {
     "ALLOW_TF32": 0,
     "DEFAULT_FLOAT": "float32",

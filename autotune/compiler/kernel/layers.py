@@ -1,4 +1,4 @@
-"""Tell which kernels are one layer at different sizes. It reads a kernel's bytes, and loads no tinygrad."""
+"""Tell which kernels are the same layer at different sizes. It reads a kernel's bytes, and loads no tinygrad."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ import msgpack
 
 from autotune.types import Kernel, Record, digest
 
-_MOST_STRETCH = 4  # of any one axis
+_MOST_STRETCH = 4  # how many times longer or shorter any one axis may be
 _EITHER_ORDER = {"ADD", "MUL", "MAX", "AND", "OR", "XOR", "CMPNE", "CMPEQ"}
 
 
 class Layer(NamedTuple):
-    key: str  # a hash of the kernel's arithmetic and of the axes that each access follows, without any number
+    key: str  # a hash of the kernel's arithmetic and of the axes that each access follows. It ignores constants
     sizes: tuple[int, ...]  # of its axes; for a symbolic one, its variable's upper bound
 
 
 class _Address(NamedTuple):
-    """What is left of an index expression without its numbers."""
+    """An index expression, reduced to what does not change with the kernel's sizes, and its largest number."""
 
     follows: frozenset[str] = frozenset()  # the axes, variables and loaded values that it depends on
     steps_by_one: frozenset[str] = frozenset()
@@ -29,7 +29,7 @@ class _Address(NamedTuple):
 
 
 def layer_of(kernel: Kernel) -> Layer:
-    """The kernel must be one that the codec made or has decoded."""
+    """The bytes are not validated here, so the codec must have made or decoded this kernel."""
     seen: list[str | _Address] = []
     sizes: dict[str, int] = {}
     for op, dtype, sources, arg in msgpack.unpackb(kernel.data)[1]:
@@ -51,7 +51,7 @@ def with_layer(record: Record, kernel: Kernel) -> Record:
 
 
 def distance(ours: Sequence[int], theirs: Sequence[int]) -> float:
-    """How far apart two sizes of one layer are. Infinite if they are too far for one's tile to suit the other."""
+    """How far apart two sizes of one layer are. Infinite if they are too far apart to share a tile."""
     stretches = [max(a, b, 1) / max(min(a, b), 1) for a, b in zip(ours, theirs)]
     fits = len(ours) == len(theirs) and max(stretches, default=1) <= _MOST_STRETCH
     return sum(map(math.log, stretches)) if fits else math.inf

@@ -45,7 +45,7 @@ def counts_padding(ast: UOp, axis: UOp) -> bool:
             return len(node.src) > 1 and axis in node.src[1].get_idx().backward_slice_with_self
         if node.op is Ops.WHERE:  # a mask, such as a convolution's border, picks a valid constant instead of the load
             return becomes_invalid(node.src[0]) or all(map(becomes_invalid, node.src[1:]))
-        # An inner reduction is not on this list: it leaves out its own invalid terms, and gives a valid result.
+        # An inner reduction never becomes invalid: it leaves out its own invalid terms, and gives a valid result.
         return (node.op in GroupOp.ALU or node.op in (Ops.CAST, Ops.BITCAST)) and any(map(becomes_invalid, node.src))
 
     reductions = (node for node in ast.toposort() if node.op is Ops.REDUCE)
@@ -53,7 +53,7 @@ def counts_padding(ast: UOp, axis: UOp) -> bool:
 
 
 class _Watched(Scheduler):
-    """Also sees the padding that a tensor core applies by itself."""
+    """A scheduler that notes the first fault as opts are applied, including in a tensor core's own padding."""
 
     def __init__(self, bare: Scheduler) -> None:
         super().__init__(bare.ast, bare.ren)

@@ -1,1 +1,1 @@
-"""Records at work in a user's program, a saved JIT or tinygrad's own cache."""
+"""Apply records to a user's program, a saved JIT or tinygrad's own cache."""

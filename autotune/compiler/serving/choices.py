@@ -24,7 +24,7 @@ from autotune.types import DEFAULT, Candidate, Kernel, Target
 
 
 class Reason(StrEnum):
-    """Why an offer was passed over. Each is a message, about a record's `recipe` or its `opts`."""
+    """Why an offer was passed over. Each value is a message template, in which `what` is `recipe` or `opts`."""
 
     UNKNOWN_OPT = "a record names the unknown opt {detail}"
     NOT_BUILT = "a record's {what} cannot be built ({detail})"
@@ -48,11 +48,11 @@ class Rejection(NamedTuple):
 class Choice:
     """What a kernel compiles to, and how often that has run since the last report."""
 
-    ast: UOp  # or its program, or its parts
+    ast: UOp  # the kernel as built: an AST, a compiled program, or several parts
     offer: Offer | None = None  # None if no record serves it
     candidate: Candidate = DEFAULT
     cause: str = ""  # why no record of its own serves it
-    rejections: tuple[Rejection, ...] = ()  # of its own record's offers, which are expected to work
+    rejections: tuple[Rejection, ...] = ()  # kept only for its own record's offers, since only those should work
     calls: int = 0
 
     @property
@@ -78,7 +78,7 @@ class Chooser:
     ) -> Choice:
         """The first offer that compiles to the code that its record names, and loads.
 
-        If there is none, the choice is the kernel as it came, and is not compiled.
+        If there is none, the choice holds the original AST, not yet compiled.
         """
         choice = self.first
         while choice and choice.offer:

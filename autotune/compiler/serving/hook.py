@@ -1,4 +1,4 @@
-"""Make tinygrad compile with stored opts, by wrapping the one function that every compile passes through."""
+"""Make tinygrad compile with stored records, by wrapping the one function that every compile passes through."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Hook:
     def compile(self, linear: UOp, inputs: Mapping[int, int]) -> tuple[UOp, list[KnownKernel], list[KnownKernel]]:
         """Returns the compiled calls, the kernel of each that can be tuned, and the kernels with a new answer.
 
-        `inputs` says which of a TinyJit's are misaligned.
+        `inputs` says which of a TinyJit's inputs are misaligned.
         """
         try:
             kernels = self._kernels(linear, inputs)
@@ -100,7 +100,7 @@ class Hook:
     def _compile(self, linear: UOp, kernels: Mapping[UOp, KnownKernel], choosers: Mapping[KnownKernel, Chooser]) -> UOp:
         try:
             if firsts := {known: each.first.ast for known, each in choosers.items() if each.first}:
-                # tinygrad compiles these in parallel. One illegal opt aborts that, and the rest then go one by one.
+                # tinygrad compiles these in parallel. If one fails, the rest are compiled one by one below.
                 with contextlib.suppress(Exception):
                     _stock(
                         _with(linear, {call: firsts.get(known, known.choice.ast) for call, known in kernels.items()})
@@ -122,9 +122,10 @@ class Hook:
 
 
 def load(device: str, program: UOp) -> None:
-    """Code that was verified elsewhere may call a helper that this machine's libraries lack, and then this raises.
+    """Load a program now, so that a failure raises while we can still fall back.
 
-    tinygrad keeps what is loaded here, and would load it before the first launch anyway.
+    Code that was verified elsewhere may call a helper that this machine's libraries lack. Loading early costs nothing,
+    since tinygrad keeps the result for the first launch.
     """
     for part in parts.each(program):
         realize.get_runtime(device, part)
@@ -145,7 +146,7 @@ def _with(linear: UOp, chosen: Mapping[UOp, UOp]) -> UOp:
 
 
 def _compiled(chooser: Chooser, choice: Choice) -> UOp:
-    """From tinygrad's cache of programs if it can be, and into that cache otherwise."""
+    """The choice's program, from tinygrad's cache of programs. If it is not there, it is compiled and added."""
     renderer = chooser.renderer
     keys = [to_program_key(ast, renderer) for ast in parts.each(choice.ast)]
     if any(key not in to_program_cache for key in keys):

@@ -21,7 +21,7 @@ class KnownKernel:
     def __init__(self, ast: UOp, device: str, target: Target, is_misaligned: bool) -> None:
         """Raises FormatError for a kernel that the codec refuses."""
         self.ast, self.device, self.target = ast, device, target
-        self.is_misaligned = is_misaligned  # its calls have views that only the default may be given
+        self.is_misaligned = is_misaligned  # its calls take misaligned views, so only the default is safe
         self.kernel = codec.encode(ast)
         self.choice = Choice(ast)
         self.answer: Answer | None = None  # the last one that was acted on
@@ -40,7 +40,7 @@ class KnownKernel:
         self._work = sum(_typical(each.ops) for each in known), sum(_typical(each.mem) for each in known)
 
     def take_runs(self, choice: Choice) -> Runs:
-        """The executions of one of its choices since the last call."""
+        """How often this choice has run since it was last asked. The count is then reset."""
         calls, choice.calls = choice.calls, 0
         offer = choice.offer
         times = (offer.default_s, offer.tuned_s) if offer and choice.is_hit else (0.0, 0.0)

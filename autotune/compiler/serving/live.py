@@ -51,7 +51,7 @@ class Updates:
         self._stopped.set()
 
     def take_up(self) -> list[KnownKernel]:
-        """Call it between two steps. Returns the kernels that have changed."""
+        """Load the new programs that are ready, and return their kernels. Call it between two steps."""
         if self._pid != os.getpid():  # the first step, or the first in a fork, which has no threads
             self._pid = os.getpid()
             for known in filter(None, self._hook.known.values()):
@@ -122,7 +122,7 @@ class Updates:
 
 
 def _keeps_its_program(choice: Choice, answer: Answer) -> bool:
-    """Whether that is plain without compiling."""
+    """Whether we can tell, without compiling, that the new answer gives the same program."""
     if not answer.offers:
         return choice.candidate == DEFAULT
     first = answer.offers[0]
@@ -144,7 +144,7 @@ class Compiler:
 
 
 def lower_again(uncompiled: UOp, active: Flags, inputs: Sequence[UOp]) -> UOp:
-    """A JIT's calls with their kernels' present programs, as graphs that are ready to run."""
+    """Compile a JIT's calls again with each kernel's current program, and make its graphs ready to run."""
     with flags.applied(active):
         linear = jit.compile_linear(uncompiled, beam=0)
     if JIT < 2:

@@ -27,14 +27,14 @@ _MOST_CARDS = 16
 
 
 def choose(device: str, kernel: Kernel, target: Target, answer: Answer) -> Choice:
-    """Only opts that name their code are compiled, since nothing is run here."""
+    """The offer to export. Nothing runs here, so only other builds' opts are compiled, to compare their hash."""
     with flags.applied(target.flags):
         chooser = Chooser(codec.decode(kernel, device), kernel, target, Device[device].renderer, answer)
         return chooser.choose(None if answer.cause else lambda choice: choice.ast)
 
 
 def put(device: str, kernel: Kernel, target: Target, opts: Opts, beam: int) -> bool:
-    """False if the opts are illegal on this host. Stock tinygrad would raise on such a row, so none is written."""
+    """Write a kernel's rows. If the opts are illegal on this host, return False: stock tinygrad would raise on them."""
     renderer = Device[device].renderer
     with flags.applied(target.flags), Context(CACHELEVEL=1):
         bare = _as_searched(kernel, device, renderer, beam)
@@ -43,7 +43,7 @@ def put(device: str, kernel: Kernel, target: Target, opts: Opts, beam: int) -> b
             try:
                 apply(state, opt)
             except KernelOptError:
-                if at < len(opts) or not is_outer_loop(opt):  # a last one for more cores than this host has is left off
+                if at < len(opts) or not is_outer_loop(opt):  # a final THREAD too wide for this host is just left off
                     return False
         for estimate in (True, False):  # the program's BEAM_ESTIMATE
             key = {"ast": bare.ast.key, "amt": beam, "allow_test_size": estimate, "device": renderer.target.device}
@@ -85,7 +85,7 @@ class Rows:
             return self._db.executemany(f"DELETE FROM {_TABLE} WHERE rowid = ?", ours).rowcount if ours else 0
 
     def _with_opts(self, target: Target, opts: Opts) -> list[_Row]:
-        written = [opts, opts[:-1]] if opts and is_outer_loop(opts[-1]) else [opts]  # `put` may leave that one off
+        written = [opts, opts[:-1]] if opts and is_outer_loop(opts[-1]) else [opts]  # `put` may drop a final THREAD
         return [row for each in written for row in self._rows[target.device, each]]
 
 

@@ -18,12 +18,12 @@ class Question:
 
     target: Target
     kernels: tuple[str, ...]
-    layers: tuple[tuple[str, tuple[int, ...]], ...] = ()  # each kernel's, if records of other sizes are wanted
+    layers: tuple[tuple[str, tuple[int, ...]], ...] = ()  # each kernel's layer and sizes, under `--nearby`
 
 
 @dataclass(frozen=True)
 class Offer:
-    """A record that may serve a kernel."""
+    """One candidate of a record that may serve a kernel."""
 
     candidate: Candidate
     verdict: Verdict
@@ -51,7 +51,7 @@ class Reply:
 
 
 class Runs(NamedTuple):
-    """Some executions of one kernel."""
+    """How often one kernel ran in one state, with what is needed to estimate its time."""
 
     kernel: str
     target: str
@@ -61,15 +61,15 @@ class Runs(NamedTuple):
     label: str = ""
     shape: str = ""
     calls: int = 0
-    default_s: float = 0.0  # these two are its own record's, and 0 without one
+    default_s: float = 0.0  # this and `tuned_s` come from the kernel's own record, and are 0 without one
     tuned_s: float = 0.0
-    operations: float = 0.0  # these two are tinygrad's estimates for one execution
+    operations: float = 0.0  # this and `bytes` are tinygrad's estimates for one execution
     bytes: float = 0.0
 
 
 class RecordSource(Protocol):
     def offers(self, question: Question) -> Sequence[Answer]:
-        """It may be called from a background thread."""
+        """One answer for each kernel of the question. It may be called from a background thread."""
 
     def report(self, runs: Sequence[Runs], wait: bool) -> None:
         """What ran since the last report. Without `wait` it must return at once."""

@@ -43,7 +43,10 @@ def of_program(program: UOp) -> Sighting | None:
 
 
 def note_parts(kernel: UOp, recipe: Recipe | None, renderer: Renderer, compiled: UOp) -> None:
-    """A recipe's calls take scratch, so they are known by their programs. Each part stands as a kernel of its own."""
+    """Remember the kernel behind each program of a recipe. A rewrite's parts count as kernels of their own.
+
+    Other calls are matched to their kernels by their arguments, but a recipe adds scratch to those.
+    """
     if recipe and not recipe.parts:
         _kernels_of_parts[compiled] = kernel
     if recipe and recipe.parts:
@@ -54,7 +57,7 @@ def note_parts(kernel: UOp, recipe: Recipe | None, renderer: Renderer, compiled:
 
 def _compile_and_record(linear: UOp, *args: Any, **kwargs: Any) -> UOp:
     compiled = realize.compile_linear(linear, *args, **kwargs)
-    # A call keeps its arguments and its turn, unless it is cut into parts, or merged with others under HCQ2.
+    # Compiling keeps each call's arguments and order, unless it is cut into parts, or merged with others under HCQ2.
     waiting: defaultdict[tuple[UOp, ...], deque[UOp]] = defaultdict(deque)
     for call in linear.src:
         waiting[call.src[1:]].append(call.src[0])

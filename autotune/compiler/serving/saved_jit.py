@@ -99,7 +99,7 @@ class SavedJit:
             return build_and_compile(ast, candidate, Device[self.device].renderer)
 
     def choose(self, program: UOp, origin: Sighting, answer: Answer) -> Choice:
-        """What to put in this program's place."""
+        """Choose the program that replaces this one. If any of its calls is misaligned, that is the default."""
         its_calls = (call for call in self.calls if call.src[0] is program)
         if alignment.matters_on(self.device) and any(alignment.has_misaligned_view(call, {}) for call in its_calls):
             answer = replace(answer, offers=tuple(replace(each, candidate=DEFAULT, code="") for each in answer.offers))

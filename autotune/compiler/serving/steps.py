@@ -30,7 +30,7 @@ _REPORT_EVERY_S = 1.0
 
 @dataclass
 class _Jit:
-    """What a captured TinyJit runs. It keeps its choices when their kernels get new ones, until it is rebuilt."""
+    """What a captured TinyJit runs. It keeps these choices until it is rebuilt, even if its kernels get new ones."""
 
     calls: Counter[tuple[KnownKernel, Choice]]
     uncompiled: UOp  # its calls as the hook got them
@@ -49,7 +49,7 @@ class Steps:
     def __init__(self, source: RecordSource, nearby: bool, live: bool) -> None:
         self._hook, self._source = Hook(source, nearby), source
         self._unreported: dict[Choice, KnownKernel] = {}
-        self._counting = threading.Lock()  # guards that, and each choice's count
+        self._counting = threading.Lock()  # guards `_unreported`, and each choice's count
         self._next_report, self._pid = time.monotonic() + _REPORT_EVERY_S, os.getpid()
         self._jits: weakref.WeakKeyDictionary[UOp, _Jit] = weakref.WeakKeyDictionary()
         self._here, self._first_thread = _ThisThread(), 0
@@ -77,7 +77,7 @@ class Steps:
         with self._counting:
             unreported, self._unreported = self._unreported, {}
             self._next_report = time.monotonic() + _REPORT_EVERY_S
-            # A kernel's last row gives its state, so the choice that it has now comes last.
+            # A kernel's state is read from the last of its runs, so its current choice must come last.
             in_order = sorted(unreported.items(), key=lambda pair: pair[0] is pair[1].choice)
             runs = [known.take_runs(choice) for choice, known in in_order]
         if runs:
@@ -157,7 +157,7 @@ class Steps:
         self._notice_a_fork()
         self._first_thread = self._first_thread or threading.get_ident()
         if threading.get_ident() != self._first_thread:
-            # While tinygrad compiles, it bars every thread from the devices. So a warm server must not start again.
+            # While tinygrad compiles, no thread may use a device. So a threaded program must not recompile its misses.
             self._hook.misses_expire = False
         if self._updates and (changed := self._updates.take_up()):
             self._generation += 1
@@ -172,7 +172,7 @@ class Steps:
                 self._unreported[choice] = known
 
     def _notice_a_fork(self) -> None:
-        """The parent reports what ran before the fork."""
+        """In a new fork, drop the inherited counts. The parent reports what ran before the fork."""
         if self._pid != os.getpid():
             self._pid, self._counting = os.getpid(), threading.Lock()  # another thread may have held the old one
             for choice in self._unreported:

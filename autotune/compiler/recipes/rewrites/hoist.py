@@ -29,7 +29,7 @@ def build(loops: KernelLoops) -> UOp:
 
 
 def _repeated(loops: KernelLoops) -> list[UOp]:
-    """The largest expressions in a sum that are costly for each term, and the same for several outputs."""
+    """The largest costly expressions inside a sum that change with each term, but are shared by several outputs."""
     found: dict[UOp, None] = {}
     for total in loops.sums:
 

@@ -23,7 +23,7 @@ class Rewrite:
         self._instead: dict[UOp, UOp] = {}
 
     def set_aside(self, value: UOp, axes: Sequence[UOp]) -> UOp:
-        """Add a part that computes `value` over its open axes, which are laid out in this order. Returns its load."""
+        """Add a part that stores `value` in scratch, laid out along `axes` in this order. Returns the load of it."""
         self._bytes += volume(axes) * value.dtype.itemsize
         if self._bytes > MOST_SCRATCH_BYTES or len(self._calls) + 2 > MOST_PARTS:
             raise Unfit(f"it takes more than {MOST_PARTS} parts, or {MOST_SCRATCH_BYTES >> 20} MB of scratch")
@@ -38,7 +38,7 @@ class Rewrite:
         return place
 
     def replace(self, node: UOp, by: UOp) -> None:
-        """In every later part."""
+        """Use `by` in place of `node` in every part that is added from now on."""
         self._instead[node] = by
 
     def finish(self) -> UOp:
@@ -46,7 +46,7 @@ class Rewrite:
         return UOp(Ops.LINEAR, src=tuple(self._calls))
 
     def _add_part(self, store: UOp, axes: Sequence[UOp]) -> None:
-        """It is numbered as tinygrad's own kernels are: output axes first, and the output before the inputs."""
+        """Number the part as tinygrad numbers its kernels: output axes first, and the output before the inputs."""
         store = store.substitute(self._instead, walk=True)
         nodes = store.toposort()
         reduced = sorted(

@@ -1,4 +1,4 @@
-"""A part for each of a kernel's sums. One kernel's tiles and tensor cores can suit only one of them."""
+"""Give each of a kernel's sums its own part, since a single kernel's opts can suit only one of them."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ def build(loops: KernelLoops) -> UOp:
     if len(totals := loops.reductions) < 2:
         raise Unfit("it does not have two sums")
     rewrite = Rewrite(loops)
-    # One may stay with the store, if it is the whole output's and no other sum uses it.
+    # One sum may stay in the last part, if it spans the whole output and no other sum uses it.
     unused = [total for total in totals if not any(total in other.backward_slice for other in totals)]
     whole = [total for total in unused if loops.outputs_of(total) == loops.outputs]
     kept = max(reversed(whole), key=lambda total: volume(total.src[1:]), default=None)
     for total in (total for total in totals if total is not kept):
-        terms = [axis for axis in total.ranges if axis not in loops.outputs]  # of a sum that it is inside
+        terms = [axis for axis in total.ranges if axis not in loops.outputs]  # the axes of any sum around this one
         terms.sort(key=lambda axis: (-loops.step(total.src[0], axis), axis.arg[:-1]))
         rewrite.replace(total, rewrite.set_aside(total, [*loops.outputs_of(total), *terms]))
     return rewrite.finish()

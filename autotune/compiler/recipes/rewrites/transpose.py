@@ -10,11 +10,11 @@ from autotune.compiler.recipes.products import Operand, operands
 from autotune.compiler.recipes.rewrites.rewriting import Rewrite
 
 NUMBERS = {"side": (0, 1)}  # which operand of each product
-_LEAST_USES = 64  # of each element, for the copy to be a small part of the work
+_LEAST_USES = 64  # each element must be read this often, so that copying it is a small part of the work
 
 
 def first_tries(loops: KernelLoops) -> FirstTries:
-    """The side with less to copy is the likelier."""
+    """The side with less to copy is more likely to win."""
     sizes = {side: sum(volume(load.ranges) for load in _strided_loads(loops, side)) for side in NUMBERS["side"]}
     for side, copied in sizes.items():
         if copied:
@@ -32,7 +32,7 @@ def build(loops: KernelLoops, side: int) -> UOp:
 
 
 def _strided_loads(loops: KernelLoops, side: int) -> dict[UOp, Operand]:
-    """The main load of each product's operand, if it has gaps along the operand's innermost output axis."""
+    """The main load of this side of each product, if it is not contiguous along its innermost output axis."""
     found = {}
     for pair in filter(None, (operands(loops, total) for total in loops.sums)):
         ours, uses = pair[side], volume(pair[1 - side].axes)
