@@ -35,9 +35,11 @@ class Case(NamedTuple):
     size: Size = "usual"
     seed: int = 0
     needles: Needles | None = None
+    whole_bytes: bool = False  # integers span a byte, whatever the fill
 
     def __str__(self) -> str:
         inputs = "chosen elements" if self.needles else f"{self.fill.name.lower().replace('_', ' ')} values"
+        inputs = "integers that span a byte" if self.whole_bytes else inputs
         return inputs if self.size == "usual" else f"{inputs} at the {self.size} size"
 
 

@@ -22,7 +22,10 @@ def choose(kernel: LoadedKernel, run: Callable[[Case], Outputs]) -> list[Case]:
     cases = [USUAL, Case(Fill.SIGNED), Case(Fill.NEGATIVE)]
     if not buffers.operands.has_product:  # wide values overflow in one order of multiplying and not in another
         cases += [Case(Fill.WIDE, seed=seed) for seed in range(min(_MOST_WIDE_FILLS, 1 + affordable // 8))]
-    bounds: list[Size] = ["least", "most"] if any(low != high for low, high in buffers.bounds.values()) else []
+    if buffers.operands.has_integer_sum:
+        cases.append(Case(Fill.SIGNED, whole_bytes=True))
+    ends: tuple[Size, ...] = "least", "most"
+    bounds = [size for size in ends if kernel.values(size) != kernel.values("usual")]
     cases += [Case(fill, size) for size in bounds for fill in (Fill.POSITIVE, Fill.SIGNED)]
     for load in range(len(buffers.operands.reduced_loads)):
         if kind := _best_kind(kernel, load, run):

@@ -7,15 +7,18 @@ kernel cannot land on the other side of a comparison that follows the sum.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.compiler.device.launch import Slot, float8_values
+from autotune.compiler.device.launch import Slot, dtype_name, float8_values
+from autotune.compiler.kernel.packed_bytes import FloatField, PackedBuffer
 from autotune.measure.cases import Fill
 
 # A buffer repeats one random block. Its length is prime, so no stride of a wrong index lands on equal values.
-_BLOCK = 65521
+_BLOCK, _PERIODS_IN_A_BLOCK = 65521, 8191
+_SCALE = 2**-9
 _UNWRITTEN_BYTE = 0x7F  # no bool, and a NaN or a huge number in every other type
 _WIDE_MAGNITUDES = (0.25, 0.5, 1, 1, 2, 3, 5, 12, 32)
 _RAW_TYPES = {"bfloat16": "uint16", "bool": "uint8"}
@@ -25,6 +28,35 @@ def fill(slot: Slot, kind: Fill, seed: int = 0, thresholds: Sequence[float] = ()
     """A buffer's contents for this fill, as raw bits of its type."""
     around = tuple(sorted(set(thresholds))) if kind >= Fill.WIDE else ()
     return np.resize(_block(abs(slot.index), slot.dtype, kind, seed, around, min(slot.size, _BLOCK)), slot.size)
+
+
+def fill_packed(slot: Slot, layout: PackedBuffer, kind: Fill, seed: int) -> np.ndarray:
+    """Packed integers use all of their bits, and bytes that become a float hold an ordinary one."""
+    length = min(slot.size, _PERIODS_IN_A_BLOCK * math.lcm(*(field.period for field in layout.floats)))
+    rng, raw = np.random.default_rng([abs(slot.index), kind, seed]), empty(slot)
+    block = np.frombuffer(bytearray(rng.bytes(length * raw.itemsize)), np.uint8)
+    for field in layout.floats:
+        starts = np.arange(field.first, len(block), field.period)
+        found = _float_bytes(rng, field, len(starts), kind, layout.has_codes)
+        for at in range(found.shape[1]):
+            places = block[field.first + at :: field.period]
+            places[:] = found[: len(places), at]
+    return np.resize(block.view(raw.dtype), slot.size)
+
+
+def _float_bytes(rng: np.random.Generator, field: FloatField, count: int, kind: Fill, is_scale: bool) -> np.ndarray:
+    """A row of bytes for each float. Every bit of the mantissa counts. Scales keep weights near 1, as a model's are."""
+    kind = min(kind, Fill.SIGNED) if is_scale and kind in (Fill.WIDE, Fill.NOT_FINITE) else kind
+    values = rng.choice(_floats(kind, ()), count) * rng.uniform(1, 2, count) * (_SCALE if is_scale else 1)
+    if field.dtype is None:
+        return (values.astype(np.float32).view(np.uint32) >> 23).astype(np.uint8)[:, None]
+    return as_raw(values, dtype_name(field.dtype)).view(np.uint8).reshape(count, -1)
+
+
+def fill_with_bytes(slot: Slot, seed: int) -> np.ndarray:
+    """Integers that span a whole byte, as a quantised layer's do."""
+    rng = np.random.default_rng([abs(slot.index), seed])
+    return np.resize(rng.integers(-128, 128, min(slot.size, _BLOCK)).astype(slot.dtype), slot.size)
 
 
 def constant(slot: Slot, value: float) -> np.ndarray:

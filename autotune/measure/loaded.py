@@ -67,7 +67,7 @@ class LoadedKernel:
         self._contents.clear()
 
     def tolerance(self, case: Case) -> float:
-        exact = outputs.tolerance(self.buffers.float_types)
+        exact = outputs.tolerance(self.buffers.float_types, self.buffers.operands.use_of_halves)
         tf32 = _TF32_TOLERANCE if dict(self.buffers.instance.flags).get("ALLOW_TF32") else 0
         return exact and max(exact, tf32, _WIDE_TOLERANCE if case.fill >= Fill.WIDE else 0)
 
@@ -84,6 +84,10 @@ class LoadedKernel:
             return "restricted", lambda: inputs.fill(slot, Fill.POSITIVE)
         if chosen and (load := operands.reduced_loads[chosen.load]).slot == slot.index:
             return case, lambda: needles.fill(slot, load, chosen, self.values(case.size))
+        if (layout := operands.packed.get(slot.index)) and (layout.floats or slot.dtype[-1] == "8" or case.fill):
+            return (case.fill, case.seed), lambda: inputs.fill_packed(slot, layout, case.fill, case.seed)
+        if case.whole_bytes and "int" in slot.dtype:
+            return case, lambda: inputs.fill_with_bytes(slot, case.seed)
         if chosen and (others := chosen.others) is not None:
             return others, lambda: inputs.constant(slot, others)
         return (case.fill, case.seed), lambda: inputs.fill(slot, case.fill, case.seed, operands.thresholds[slot.index])

@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 _CHUNK = _SAMPLE = 1 << 16
-_TOLERANCES = {"float16": 1e-2, "bfloat16": 4e-2, "float32": 1e-4, "float64": 1e-4}
+_TOLERANCES = {"bfloat16": 4e-2, "float32": 1e-4, "float64": 1e-4}
 _FLOAT8_TOLERANCE = 0.13
+_FLOAT16_TOLERANCES = {"read": 1e-4, "rounded": 1.5e-3, "computed": 1e-2}  # one rounding may be 1e-3 off
 
 
-def tolerance(float_types: Iterable[str]) -> float:
+def tolerance(float_types: Iterable[str], use_of_halves: str = "computed") -> float:
     """The coarsest float type anywhere in a kernel sets its tolerance: opts may reorder sums in it."""
-    return max((_TOLERANCES.get(name, _FLOAT8_TOLERANCE) for name in float_types), default=0.0)
+    tolerances = _TOLERANCES | {"float16": _FLOAT16_TOLERANCES[use_of_halves]}
+    return max((tolerances.get(name, _FLOAT8_TOLERANCE) for name in float_types), default=0.0)
 
 
 def error(output: np.ndarray, reference: np.ndarray) -> float:

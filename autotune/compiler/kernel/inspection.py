@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -25,6 +26,7 @@ _COSTS = {Ops.EXP2: 25, Ops.LOG2: 25, Ops.SIN: 40, Ops.POW: 50, Ops.THREEFRY: 80
 _TC_AXIS_CHOICES = 9  # three output axes by three reduce axes, as in a convolution
 
 
+@functools.lru_cache(maxsize=16)
 def simplified(ast: UOp) -> UOp:
     """The AST just before tinygrad applies opts. The rewrites until then merge and split axes."""
     ast = graph_rewrite(ast, codegen.multi_pm)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Literal
 
 import numpy as np
-from tinygrad.dtype import AddrSpace, Invalid
+from tinygrad.dtype import AddrSpace, dtypes
 from tinygrad.renderer import Renderer
 from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.kernel import inspection
+from autotune.compiler.kernel import index_arrays, inspection, packed_bytes
 
 _NEED_SMALL_POSITIVE = (
     Ops.CDIV,
@@ -23,13 +23,9 @@ _NEED_SMALL_POSITIVE = (
     Ops.SHL,
     Ops.SHR,
 )  # their second operand must be
+_LONGEST_PLAIN_SUM, _LEAST_PLAIN_ROWS = 1 << 15, 64
 _MEET_THRESHOLDS = (*GroupOp.Comparison, Ops.MAX, Ops.ADD)
-_INDEX_ARITHMETIC: dict[Ops, Callable[..., Any]] = {
-    Ops.ADD: np.add, Ops.MUL: np.multiply, Ops.FLOORDIV: np.floor_divide, Ops.FLOORMOD: np.mod, Ops.MAX: np.maximum,
-    Ops.CMPLT: np.less, Ops.CMPNE: np.not_equal, Ops.CMPEQ: np.equal, Ops.AND: np.bitwise_and, Ops.OR: np.bitwise_or,
-    Ops.XOR: np.bitwise_xor, Ops.WHERE: np.where, Ops.CAST: np.asarray,
-}  # fmt: skip
-_LEAVES = (Ops.CONST, Ops.RANGE, Ops.PARAM)
+UseOfHalves = Literal["read", "rounded", "computed"]  # the most that a kernel does with float16
 
 
 class ReducedLoad:
@@ -53,16 +49,19 @@ class ReducedLoad:
         for axes, flat in ((self._kept, rows), (self._reduced, iterations)):
             if axes:
                 position.update(zip(axes, np.unravel_index(flat, [_size(axis, values) for axis in axes])))
-        return np.broadcast_to(_evaluate(self._index, position, values), rows.shape)
+        return np.broadcast_to(index_arrays.evaluate(self._index, position, values), rows.shape)
 
 
 class Operands:
     def __init__(self, ast: UOp, renderer: Renderer) -> None:
-        nodes = inspection.scheduler(ast, renderer).ast.toposort()
+        nodes = (ast := inspection.scheduler(ast, renderer).ast).toposort()
         reductions = [node for node in nodes if node.op is Ops.REDUCE]
         self.read = {slot for node in nodes if node.op is Ops.STORE for slot in _slots(node.src[1])}
         # Zero would kill the process as a divisor, and a shift by a large amount is undefined.
         self.restricted = {slot for node in nodes if node.op in _NEED_SMALL_POSITIVE for slot in _slots(node.src[1])}
+        self.packed = packed_bytes.packed_buffers(ast)
+        self.use_of_halves: UseOfHalves = _use_of_halves(nodes) if self.packed else "computed"
+        self.has_integer_sum = any(node.arg[0] is Ops.ADD and dtypes.is_int(node.dtype) for node in reductions)
         self.has_product = any(node.arg[0] is Ops.MUL for node in reductions)
         self.has_maximum = any(node.arg[0] is Ops.MAX for node in reductions)
         self._axes = [node for node in nodes if node.op is Ops.RANGE]
@@ -79,7 +78,8 @@ class Operands:
                     for slot in _slots(other, through_reductions=False):
                         self.thresholds[slot].append(value)
 
-        self.reduced_loads = [load for node in reductions if (load := self._widest_load(node))]
+        hiding = (node for node in reductions if not self._shows_every_term(node))
+        self.reduced_loads = [load for node in hiding if (load := self._widest_load(node))]
 
     def iterations(self) -> int:
         """At most how often the innermost loop runs."""
@@ -87,6 +87,16 @@ class Operands:
 
     def outputs(self, values: Mapping[str, int]) -> int:
         return sum(math.prod(_size(axis, values) for axis in axes) for axes in self._outputs)
+
+    def _shows_every_term(self, reduction: UOp) -> bool:
+        """Whether random inputs show a dropped term. They do in a layer's signed sums, given a tight tolerance."""
+        term, length = reduction.src[0], math.prod(int(axis.vmax) + 1 for axis in reduction.src[1:])
+        rows = math.prod(
+            int(axis.vmin if axis.src[0].op is not Ops.CONST else axis.vmax) + 1 for axis in reduction.ranges
+        )
+        is_layer = reduction.arg[0] is Ops.ADD and term.op is Ops.MUL and bool(_slots(term) & self.packed.keys())
+        is_tight = self.use_of_halves != "computed" and reduction.dtype == dtypes.float32
+        return is_layer and is_tight and length <= _LONGEST_PLAIN_SUM and rows >= _LEAST_PLAIN_ROWS
 
     def _widest_load(self, reduction: UOp) -> ReducedLoad | None:
         """Of the loads that move with the reduction, the one that varies the most from one iteration to another."""
@@ -96,13 +106,21 @@ class Operands:
             for load in _loads(reduction.src[0])
             if any(axis in load.ranges for axis in reduced)
             and load.src[0].arg.slot not in self.restricted
-            and all(node.op in _INDEX_ARITHMETIC or node.op in _LEAVES for node in load.src[1].toposort())
+            and index_arrays.can_evaluate(load.src[1])
         ]
 
         def reach(load: UOp) -> tuple[int, int]:
             return sum(axis in load.ranges for axis in reduced), math.prod(int(axis.vmax) + 1 for axis in load.ranges)
 
         return ReducedLoad(max(loads, key=reach), reduced) if loads else None
+
+
+def _use_of_halves(nodes: Iterable[UOp]) -> UseOfHalves:
+    uses = [(node, source) for node in nodes for source in node.src if source.dtype == dtypes.float16]
+    if any(source.op in {*GroupOp.ALU, Ops.REDUCE} - {Ops.WHERE} for _, source in uses):
+        return "computed"
+    is_rounded = any(source.op is Ops.CAST and not packed_bytes.is_round_trip(node) for node, source in uses)
+    return "rounded" if is_rounded else "read"
 
 
 def _loads(value: UOp, through_reductions: bool = True) -> list[UOp]:
@@ -122,17 +140,3 @@ def _is_threshold(node: UOp) -> bool:
 
 def _size(axis: UOp, values: Mapping[str, int]) -> int:
     return max(1, inspection.evaluate(axis.src[0], {}, values))
-
-
-def _evaluate(index: UOp, position: Mapping[UOp, np.ndarray], values: Mapping[str, int]) -> Any:
-    known: dict[UOp, Any] = {}
-    for node in index.toposort():
-        if node.op is Ops.CONST:
-            known[node] = -1 if node.arg is Invalid else node.arg
-        elif node.op is Ops.RANGE:
-            known[node] = position.get(node, 0)
-        elif node.op is Ops.PARAM:
-            known[node] = values.get(node.arg.name, 0)
-        else:
-            known[node] = _INDEX_ARITHMETIC[node.op](*(known[source] for source in node.src))
-    return np.asarray(known[index], np.int64)

@@ -10,6 +10,7 @@ from tinygrad.renderer import Renderer
 
 from autotune.compiler.recipes.loops import KernelLoops
 
+CLOSELY = "closely"
 FirstTries = Iterator[tuple[dict[str, int], float]]  # numbers to start from, each with its chance of winning
 
 
@@ -23,6 +24,9 @@ class Kind:
     build: Callable[..., Any]  # takes the loops, and the numbers by name. Raises Unfit
     # Takes the same. Says why values that are each in their list do not go together, on this kernel and device.
     why_illegal: Callable[..., str] = lambda loops, **numbers: ""
+    settled: tuple[str, ...] = (CLOSELY,)  # the numbers that the first tries decide, and a search leaves alone
+    # Whether it always builds on closely read loops. Any other kind does so if a recipe's CLOSELY is 1.
+    reads_closely: bool = False
     version: int = 1  # a record of another version falls back to its opts. CONTRIBUTING.md says how to avoid that
 
 

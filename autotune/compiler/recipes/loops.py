@@ -6,13 +6,14 @@ import functools
 import math
 from collections.abc import Iterable
 
-from tinygrad.dtype import AddrSpace, Invalid, dtypes
+from tinygrad.dtype import AddrSpace, DType, Invalid, dtypes
 from tinygrad.renderer import Renderer
 from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import AxisType, UOp
 
 from autotune.compiler.codegen import nans
 from autotune.compiler.kernel import inspection
+from autotune.compiler.recipes import indices
 
 COSTLY = Ops.EXP2, Ops.LOG2, Ops.SIN, Ops.POW, Ops.SQRT, Ops.RECIPROCAL, Ops.THREEFRY
 _LONGEST_AXIS = 1 << 30  # so that a loop's counter and its step fit an int
@@ -25,10 +26,15 @@ class Unfit(ValueError):
 
 
 class KernelLoops:
-    """Raises Unfit for a kernel that is not one nest of rectangular loops around one store."""
+    """Raises Unfit for a kernel that is not one nest of rectangular loops around one store.
 
-    def __init__(self, ast: UOp, renderer: Renderer, keeps_nans: bool) -> None:
-        ast = _without_unused_sums(inspection.simplified(ast))
+    A `closely` read kernel has divisions taken out of its indices, and its sums of integers count as sums. Recipes say
+    which reading they are for, since each gives other code.
+    """
+
+    def __init__(self, ast: UOp, renderer: Renderer, keeps_nans: bool, closely: bool) -> None:
+        ast = _without_unused_sums(ast)
+        ast, self._closely = indices.tidied(ast) if closely else ast, closely
         self.ast, self.renderer = nans.keeping_them(ast) if keeps_nans else ast, renderer
         nodes = self.ast.toposort()
         stores, axes = ([node for node in nodes if node.op is op] for op in (Ops.STORE, Ops.RANGE))
@@ -54,15 +60,19 @@ class KernelLoops:
 
     @functools.cached_property
     def sums(self) -> list[UOp]:
-        """The float sums and maxima that depend on output axes alone. Each comes after those that it uses."""
+        """The sums and maxima that depend on output axes alone. Each comes after those that it uses."""
         return [
             node
             for node in self.reductions
-            if node.arg[0] in (Ops.ADD, Ops.MAX)
-            and node.dtype in _NARROW_FLOATS
+            if self._can_vectorise(node)
             and all(axis in self.outputs for axis in node.ranges)
             and all(axis.op is Ops.RANGE and axis in node.src[0].ranges for axis in node.src[1:])
         ]
+
+    def _can_vectorise(self, reduction: UOp) -> bool:
+        if reduction.dtype in _NARROW_FLOATS:
+            return reduction.arg[0] in (Ops.ADD, Ops.MAX)
+        return self._closely and reduction.dtype in (dtypes.int32, dtypes.uint32) and reduction.arg[0] is Ops.ADD
 
     def outputs_of(self, node: UOp) -> list[UOp]:
         return [axis for axis in self.outputs if axis in node.ranges]
@@ -97,8 +107,13 @@ class KernelLoops:
 
 
 @functools.lru_cache(maxsize=64)
-def loops_of(ast: UOp, renderer: Renderer, keeps_nans: bool) -> KernelLoops:
-    return KernelLoops(ast, renderer, keeps_nans)
+def loops_of(ast: UOp, renderer: Renderer, keeps_nans: bool, closely: bool = False) -> KernelLoops:
+    return KernelLoops(inspection.simplified(ast), renderer, keeps_nans, closely)
+
+
+def working_type(node: UOp) -> DType:
+    """What a sum, and each side of its product, is worked out in."""
+    return dtypes.float32 if dtypes.is_float(node.dtype) else dtypes.int32
 
 
 def _without_unused_sums(ast: UOp) -> UOp:

@@ -10,12 +10,12 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.recipes.loops import KernelLoops, volume
+from autotune.compiler.recipes.loops import KernelLoops, volume, working_type
 
 
 @dataclass(frozen=True)
 class Operand:
-    value: UOp  # any expression, as float32
+    value: UOp  # any expression, in the sum's working type
     axes: tuple[UOp, ...]  # the output axes that the other operand does not vary with
 
 
@@ -23,7 +23,9 @@ def operands(loops: KernelLoops, total: UOp) -> tuple[Operand, Operand] | None:
     """The two sides of a product. The first has the innermost of their output axes."""
     if total.arg[0] is not Ops.ADD:
         return None
-    factors = {at: (each, set(loops.outputs_of(each))) for at, each in enumerate(_factors(loops, total.src[0], total))}
+    factors = {
+        at: (each, set(loops.outputs_of(each))) for at, each in enumerate(factors_of(loops, total.src[0], total))
+    }
     spans = [axes for _, axes in factors.values()]
     widest = [
         axes for at, axes in enumerate(spans) if axes not in spans[:at] and not any(axes < other for other in spans)
@@ -32,7 +34,7 @@ def operands(loops: KernelLoops, total: UOp) -> tuple[Operand, Operand] | None:
         return None
     groups: tuple[list[UOp], list[UOp]] = [], []
     for factor, axes in factors.values():
-        groups[not axes <= widest[0]].append(factor.cast(dtypes.float32))
+        groups[not axes <= widest[0]].append(factor.cast(working_type(total)))
     sides = [
         Operand(functools.reduce(operator.mul, group), tuple(axis for axis in loops.outputs if axis in ours - theirs))
         for group, ours, theirs in zip(groups, widest, widest[::-1])
@@ -52,11 +54,11 @@ def suits_plain_vectors(loops: KernelLoops, total: UOp) -> float:
     return 0.02 if list(inner) else 1 / _reuse(loops, total)
 
 
-def _factors(loops: KernelLoops, node: UOp, total: UOp) -> list[UOp]:
+def factors_of(loops: KernelLoops, node: UOp, total: UOp) -> list[UOp]:
     """It is taken apart only as far as it varies with all of the sum's output axes."""
     is_product = node.op is Ops.MUL or (node.op is Ops.CAST and _only_widens(node.src[0], node))
     if is_product and loops.outputs_of(node) == loops.outputs_of(total):
-        return [factor for source in node.src for factor in _factors(loops, source, total)]
+        return [factor for source in node.src for factor in factors_of(loops, source, total)]
     return [node]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autotune.compiler.recipes.kind import FirstTries, Kind
+from autotune.compiler.recipes.kind import CLOSELY, FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, size, volume
 from autotune.compiler.recipes.products import suits_plain_vectors
 from autotune.compiler.recipes.vector import sums
@@ -16,6 +16,7 @@ NUMBERS = {
     "vectors": (1, 2, 4),
     "block": (256, 1024, 4096),
     "depth": (4, 8, 16, 64),
+    CLOSELY: (0, 1),
 }
 _WINDOW = 64  # a sum of up to this many terms is a window over neighbours
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from tinygrad.codegen import do_to_program
 from tinygrad.device import Compiler
-from tinygrad.dtype import dtypes
+from tinygrad.dtype import DType, dtypes
 from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import KernelInfo, UOp
 
 from autotune.compiler.kernel import flags
-from autotune.compiler.recipes.loops import KernelLoops, size
+from autotune.compiler.recipes.loops import KernelLoops, size, working_type
 from autotune.types import Flags
 
 INLINE = "static inline __attribute__((always_inline)) void"
@@ -30,9 +30,9 @@ class Function:
     parameters: tuple[str, ...]
 
 
-def result(is_integer: bool = False) -> UOp:
+def result(dtype: DType = dtypes.float32) -> UOp:
     """Where a function puts its value."""
-    return UOp.param(_RESULT_SLOT, dtypes.int32 if is_integer else dtypes.float32, (1,)).index(0)
+    return UOp.param(_RESULT_SLOT, dtype, (1,)).index(0)
 
 
 def name_of(loops: KernelLoops, node: UOp) -> str:
@@ -53,7 +53,7 @@ def _function(loops: KernelLoops, name: str, store: UOp, _flags: Flags) -> Funct
     names = {_RESULT_SLOT: RESULT} | {each.arg.slot: name_of(loops, each) for each in loops.buffers}
     values = {}
     for slot, total in enumerate(loops.sums, _FIRST_SUM_SLOT):
-        values[total] = UOp.param(slot, dtypes.float32, (1,)).index(0).cast(total.dtype)
+        values[total] = UOp.param(slot, working_type(total), (1,)).index(0).cast(total.dtype)
         names[slot] = name_of(loops, total)
     # tinygrad tells arguments apart by their slots, so each variable is given one too.
     for slot, each in enumerate([*loops.variables, *loops.axes], _FIRST_VARIABLE_SLOT):

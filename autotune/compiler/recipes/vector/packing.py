@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.recipes.loops import COSTLY, KernelLoops, size
-from autotune.compiler.recipes.vector import expressions
-from autotune.compiler.recipes.vector.writer import LANES, Span, Writer, count, most, round_up
+from autotune.compiler.recipes.loops import COSTLY, KernelLoops, Unfit, size, volume
+from autotune.compiler.recipes.vector import expressions, unpacking
+from autotune.compiler.recipes.vector.lanes import Row
+from autotune.compiler.recipes.vector.writer import LANES, Span, Writer, c_type, count, most, round_up
+from autotune.compiler.recipes.weights import Weights
 
 VECTORS, ROWS = "packed", "strip"  # the arrays
 _CACHE_LINE = 16  # floats
@@ -24,11 +26,13 @@ def goes_by_rows(loops: KernelLoops, value: UOp, outputs: Sequence[UOp], terms: 
     return size(terms[-1]) >= 2 * LANES[0] and loops.step(value, terms[-1]) + 1 < loops.step(value, outputs[-1])
 
 
-def pack_vectors(code: Writer, name: str, value: UOp, outputs: Sequence[Span], terms: Sequence[Span]) -> None:
+def pack_vectors(code: Writer, name: str, value: UOp | Weights, outputs: Sequence[Span], terms: Sequence[Span]) -> None:
     """Fill VECTORS with a row for each term. A row is filled up to a whole vector."""
     lanes, row_pitch = code.lanes, pitch(outputs)
     code.array(VECTORS, round_up(most(terms), lanes) * row_pitch)
-    if goes_by_rows(code.loops, value, [span.axis for span in outputs], [span.axis for span in terms]):
+    if isinstance(value, Weights) or goes_by_rows(
+        code.loops, value, [span.axis for span in outputs], [span.axis for span in terms]
+    ):
         with code.scope(f"for (int column = 0; column < {count(outputs)}; column += {lanes})"):
             pack_rows(code, name, value, outputs, "column", lanes, terms)
             with code.scope(f"for (int term = 0; term < {count(terms)}; term += {lanes})"):
@@ -39,21 +43,56 @@ def pack_vectors(code: Writer, name: str, value: UOp, outputs: Sequence[Span], t
         if not count(outputs).isdigit() or most(outputs) % lanes:  # what was there may be denormal, and so slow
             code.line(f"((vector*)({row}))[({count(outputs)} - 1) / {lanes}] = 0.0f;")
         with code.each(outputs, _gains_by_vectors(code.loops, value, outputs)):
-            code.call(name, expressions.result().store(value), f"{row} + {code.position(outputs)}")
+            _evaluate(code, name, value, f"{row} + {code.position(outputs)}")
 
 
 def pack_rows(
-    code: Writer, name: str, value: UOp, outputs: Sequence[Span], first: str, rows: int, terms: Sequence[Span]
+    code: Writer, name: str, value: UOp | Weights, outputs: Sequence[Span], first: str, rows: int, terms: Sequence[Span]
 ) -> None:
     """Fill ROWS with a row of terms for each of some outputs."""
     code.array(ROWS, rows * pitch(terms))
+    if isinstance(value, Weights):
+        return _unpack_rows(code, name, value, outputs, first, rows, terms)
     code.line("#pragma nounroll")
     with (
         code.scope(f"for (int at = 0; at < {rows}; at++)"),
         code.at(outputs, f"{first} + at"),
         code.each(terms, _gains_by_vectors(code.loops, value, terms)),
     ):
-        code.call(name, expressions.result().store(value), f"{ROWS} + at * {pitch(terms)} + {code.position(terms)}")
+        _evaluate(code, name, value, f"{ROWS} + at * {pitch(terms)} + {code.position(terms)}")
+
+
+def _unpack_rows(
+    code: Writer, name: str, weights: Weights, outputs: Sequence[Span], first: str, rows: int, terms: Sequence[Span]
+) -> None:
+    """The same for stored weights. While a row is unpacked, the one that will take its place is prefetched."""
+    period, length = weights.period, unpacking.step_length(weights, code.lanes)
+    cut = next((at for at, span in enumerate(terms) if span.most > 1), 0)
+    inner = volume(weights.axes[cut + 1 :])
+    if any(each * inner % period for each in (terms[cut].most, size(terms[cut].axis))):
+        raise Unfit("its depth cuts a block of weights")
+    start = " + ".join(f"{span.first} * {volume(weights.axes[at + 1 :])}" for at, span in enumerate(terms))
+    ahead = rows * code.loops.stride(weights.main.buffer.index(weights.main.row), outputs[-1].axis)
+    with code.scope():
+        unpacking.prepare(code, weights)
+        code.line("#pragma nounroll")
+        with code.scope(f"for (int at = 0; at < {rows}; at++)"), code.at(outputs, f"{first} + at"):
+            (row := Row(code, weights, "weights")).find(name)
+            code.line(f"const int first_period = ({start}) / {period};")
+            code.line("int term = 0;")
+            is_whole = all(each * inner % length == 0 for each in (terms[cut].most, size(terms[cut].axis)))
+            for step in [length] * (length <= most(terms)) + [period] * (not is_whole):
+                code.line("#pragma nounroll")
+                with code.scope(f"for (; term + {step} <= {count(terms)}; term += {step})"):
+                    periods = f"(first_period + (unsigned)term / {period})"
+                    if step == length:
+                        unpacking.prefetch(row, periods, step, str(ahead * weights.main.buffer.dtype.itemsize), 2)
+                    unpacking.unpack_in_order(row, periods, step, f"{ROWS} + at * {pitch(terms)} + term")
+
+
+def _evaluate(code: Writer, name: str, value: UOp, address: str) -> None:
+    address = address if c_type(value) == "float" else f"(int*)({address})"
+    code.call(name, expressions.result(value.dtype).store(value), address)
 
 
 def _gains_by_vectors(loops: KernelLoops, value: UOp, spans: Sequence[Span]) -> bool:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from autotune.compiler.recipes.kind import FirstTries, Kind
+from autotune.compiler.recipes.kind import CLOSELY, FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 from autotune.compiler.recipes.products import suits_plain_vectors
 from autotune.compiler.recipes.vector import sums
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.compiler.recipes.vector.writer import LANES, Writer, is_clang, vector_unit
 
-NUMBERS = {"lanes": LANES, "rows": (1, 2, 4, 8)}
+NUMBERS = {"lanes": LANES, "rows": (1, 2, 4, 8), CLOSELY: (0, 1)}
 _BLOCK = 4096
 
 

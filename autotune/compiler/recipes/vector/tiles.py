@@ -8,27 +8,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from tinygrad.dtype import dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.recipes.kind import FirstTries, Kind
+from autotune.compiler.recipes.kind import CLOSELY, FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 from autotune.compiler.recipes.products import Operand, operands
-from autotune.compiler.recipes.vector import expressions, packing, sums
+from autotune.compiler.recipes.vector import instructions, packing, sums
 from autotune.compiler.recipes.vector.source import VectorSource
+from autotune.compiler.recipes.vector.tile_block import Block
 from autotune.compiler.recipes.vector.writer import (
     LANES,
-    Span,
     Writer,
     block_sizes,
-    count,
     is_clang,
-    most,
     round_up,
     vector_unit,
 )
+from autotune.compiler.recipes.weights import Weights, weights_of
 
 NUMBERS = {
     "side": (0, 1),  # which operand gives the vectors
@@ -39,6 +38,9 @@ NUMBERS = {
     "height": (64, 128, 256, 512, 1024),
     "depth": (64, 128, 256, 512, 1024),
     "pack": (0, 1),  # whether the rows' operand is packed too
+    "unpack": (0, 1),  # whether quantised weights are unpacked with vector code
+    "bits": (16, 8),  # of the numbers that a sum of integers is narrowed to
+    CLOSELY: (0, 1),
 }
 _FLOATS_OF_SUMS, _PACKED = 128 << 10, 64 << 10  # what a first try aims for, to stay in the second-level cache
 # What moving one element costs, in the time of one vector's multiply and add.
@@ -58,104 +60,49 @@ def first_tries(loops: KernelLoops) -> FirstTries:
 
 
 def build(
-    loops: KernelLoops, side: int, lanes: int, vectors: int, rows: int, width: int, height: int, depth: int, pack: int
+    loops: KernelLoops,
+    side: int,
+    lanes: int,
+    vectors: int,
+    rows: int,
+    width: int,
+    height: int,
+    depth: int,
+    pack: int,
+    unpack: int,
+    bits: int,
 ) -> VectorSource:
     if not (products := _products(loops, side)):
         raise Unfit("none of its sums is a matrix product")
     code, (wide, tall) = Writer(loops, lanes), next(iter(products.values()))
+    # Outputs that repeat the products lie inside a block, where they share them.
+    repeats = [axis for axis in loops.outputs if unpack and all(axis not in total.ranges for total in loops.sums)]
     with (
-        code.blocks([axis for axis in loops.outputs if axis not in (*wide.axes, *tall.axes)], 1) as batch,
+        code.blocks([axis for axis in loops.outputs if axis not in (*wide.axes, *tall.axes, *repeats)], 1) as batch,
         code.blocks(wide.axes, width, vectors * lanes) as across,
         code.blocks(tall.axes, height, rows) as down,
         code.each(batch),
     ):
-        block = _Block(code, across, down, vectors, rows)
+        block = Block(code, across, down, vectors, rows)
         for total in loops.sums:
-            if total in products:
-                block.multiply(total, *products[total], depth, bool(pack))
-            else:
+            if total not in products:
                 sums.along_terms(code, total, [*down, *across], 4)
-        block.store(list(products), is_transposed=bool(side))
+            elif dtypes.is_int(total.dtype):
+                block.multiply_integers(total, products[total][0].value, products[total][1].value, depth, bits)
+            else:
+                first, second = ((unpack and _stored(loops, total, each)) or each.value for each in products[total])
+                block.multiply(total, first, second, depth, bool(pack))
+        with code.each([code.whole(axis) for axis in repeats]):
+            block.store(list(products), is_transposed=bool(side))
     return code.source("tiles")
 
 
-@dataclass(frozen=True)
-class _Block:
-    code: Writer
-    across: Sequence[Span]  # the axes of the vectors
-    down: Sequence[Span]  # the axes of the rows
-    vectors: int
-    rows: int
-
-    @property
-    def _pitch(self) -> int:
-        return packing.pitch(self.across)
-
-    def multiply(self, total: UOp, wide: Operand, tall: Operand, depth: int, pack: bool) -> None:
-        code, lanes = self.code, self.code.lanes
-        name = code.array(code.name(total), round_up(round_up(most(self.down), self.rows), lanes) * self._pitch)
-        code.addresses[total] = f"{name} + {code.position(self.down)} * {self._pitch} + {code.position(self.across)}"
-        with code.blocks(code.loops.reduced_axes(total), depth, lanes) as terms:
-            packing.pack_vectors(code, f"{name}_vectors", wide.value, self.across, terms)
-            with code.scope(f"for (int row = 0; row < {count(self.down)}; row += {self.rows})"):
-                if pack:
-                    packing.pack_rows(code, f"{name}_rows", tall.value, self.down, "row", self.rows, terms)
-                code.line("int column = 0;")
-                for vectors in self._tile_widths():
-                    reaches = f"column + {(vectors - 1) * lanes} < {count(self.across)}"
-                    with code.scope(f"for (; {reaches}; column += {vectors * lanes})"):
-                        self._tile(name, None if pack else tall.value, terms, vectors)
-
-    def store(self, products: Sequence[UOp], is_transposed: bool) -> None:
-        """Where the output is contiguous along the rows, strips of the sums are transposed first."""
-        code = self.code
-        if not is_transposed:
-            return sums.store(code, [*self.down, *self.across])
-        pitch = packing.pitch(self.down)
-        with code.scope(f"for (int column = 0; column < {count(self.across)}; column += {code.lanes})"):
-            for at, total in enumerate(products):
-                strip = code.array(f"strip{at or ''}", code.lanes * pitch)
-                with code.scope(f"for (int row = 0; row < {count(self.down)}; row += {code.lanes})"):
-                    source = f"{code.name(total)} + row * {self._pitch} + column"
-                    packing.transpose(code, f"{strip} + row", pitch, source, self._pitch)
-                code.addresses[total] = f"{strip} + lane * {pitch} + {code.position(self.down)}"
-            with (
-                code.scope(f"for (int lane = 0; lane < LEAST({code.lanes}, {count(self.across)} - column); lane++)"),
-                code.at(self.across, "column + lane"),
-            ):
-                sums.store(code, self.down)
-
-    def _tile_widths(self) -> list[int]:
-        """The full tile, then narrower ones for what a block leaves over."""
-        whole, rest = divmod(-(-most(self.across) // self.code.lanes), self.vectors)
-        widths = [self.vectors if whole else 0, rest, 0 if count(self.across).isdigit() else 1]
-        return list(dict.fromkeys(filter(None, widths)))
-
-    def _tile(self, name: str, unpacked: UOp | None, terms: Sequence[Span], vectors: int) -> None:
-        code, pitch = self.code, self._pitch
-        cells = {
-            f"tile{row}_{at}": f"((vector*)({name} + (row + {row}) * {pitch} + column))[{at}]"
-            for row in range(self.rows)
-            for at in range(vectors)
-        }
-        code.line(f"vector {', '.join(f'{cell} = 0.0f' for cell in cells)};")
-        with code.each(terms):
-            term = code.position(terms)
-            code.line(f"const vector *vectors = (vector*)({packing.VECTORS} + {term} * {pitch} + column);")
-            code.line("float number;")
-            for row in range(self.rows):
-                if unpacked is None:
-                    code.line(f"number = {packing.ROWS}[{row * packing.pitch(terms)} + {term}];")
-                else:
-                    with code.at(self.down, f"row + {row}"):
-                        code.call(f"{name}_rows", expressions.result().store(unpacked), "&number")
-                code.line(" ".join(f"tile{row}_{at} += number * vectors[{at}];" for at in range(vectors)))
-        if later := " || ".join(span.first for span in terms if span.first != "0"):
-            with code.scope(f"if ({later})"):
-                for cell, memory in cells.items():
-                    code.line(f"{cell} += {memory};")
-        for cell, memory in cells.items():
-            code.line(f"{memory} = {cell};")
+def _stored(loops: KernelLoops, total: UOp, operand: Operand) -> Weights | None:
+    """An operand that is unpacked from bytes, along the sum."""
+    if not dtypes.is_float(total.dtype) or not any(dtypes.is_int(load.dtype) for load in loops.loads(operand.value)):
+        return None
+    weights = weights_of(loops, total, operand.value)
+    return weights if weights and weights.is_packed else None
 
 
 def _products(loops: KernelLoops, side: int) -> dict[UOp, tuple[Operand, Operand]]:
@@ -182,7 +129,12 @@ def _first_try(loops: KernelLoops, side: int, lanes: int, registers: int) -> dic
     is_plain = all(
         each.value.op is Ops.INDEX and each.value.src[1].op is not Ops.WHERE for _, each in products.values()
     )
-    return dict(zip(NUMBERS, (side, lanes, vectors, rows, width, height, depth, int(not is_plain))))
+    numbers = dict(zip(NUMBERS, (side, lanes, vectors, rows, width, height, depth, int(not is_plain))))
+    if any(_stored(loops, total, each) for total, pair in products.items() for each in pair):
+        numbers |= {"unpack": 1, "depth": max(depth, 512)}
+    if any(dtypes.is_int(total.dtype) for total in products):
+        numbers |= {"bits": 8 if instructions.has_dot_of_bytes(loops.renderer) else 16, "depth": max(depth, 512)}
+    return numbers
 
 
 def _cost(loops: KernelLoops, side: int, lanes: int, rows: int, width: int, height: int, pack: int, **_: int) -> float:
@@ -191,10 +143,14 @@ def _cost(loops: KernelLoops, side: int, lanes: int, rows: int, width: int, heig
     for total, (wide, tall) in _products(loops, side).items():
         axes, columns, all_rows = loops.reduced_axes(total), volume(wide.axes), volume(tall.axes)
 
-        def to_copy(value: UOp, axis: UOp) -> float:
+        stored = [each.value for each in (wide, tall) if _stored(loops, total, each)]
+
+        def to_copy(value: UOp, axis: UOp, stored: Sequence[UOp] = stored) -> float:
+            if value in stored:
+                return 2 * _COPY
             return _SCALAR_COPY if loops.step(value, axis) else _COPY + 2 / size(axis)
 
-        by_rows = packing.goes_by_rows(loops, wide.value, wide.axes, axes)
+        by_rows = wide.value in stored or packing.goes_by_rows(loops, wide.value, wide.axes, axes)
         to_pack = _TRANSPOSE + to_copy(wide.value, axes[-1]) if by_rows else to_copy(wide.value, wide.axes[-1])
         each_term = _padded(wide.axes, width, lanes) / lanes * round_up(all_rows, rows)
         each_term += to_pack * columns * math.ceil(all_rows / height)
@@ -210,4 +166,4 @@ def _padded(axes: Sequence[UOp], width: int, lanes: int) -> int:
     return whole * round_up(block, lanes) + round_up(rest, lanes)
 
 
-KIND = Kind("source", is_clang, NUMBERS, first_tries, build)
+KIND = Kind("source", is_clang, NUMBERS, first_tries, build, settled=(CLOSELY, "unpack", "bits"))

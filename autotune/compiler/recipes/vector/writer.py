@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from tinygrad.dtype import dtypes
 from tinygrad.renderer import Renderer
 from tinygrad.renderer.cstyle import ClangRenderer
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.recipes.loops import KernelLoops, Unfit, size
+from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, working_type
 from autotune.compiler.recipes.vector import expressions
 from autotune.compiler.recipes.vector.source import VectorSource
 
@@ -76,6 +78,15 @@ def block_sizes(axes: Sequence[UOp], limit: int, unit: int = 1) -> list[int]:
     return sizes
 
 
+def c_type(node: UOp) -> str:
+    return "float" if working_type(node) == dtypes.float32 else "int"
+
+
+def typed(array: str, node: UOp) -> str:
+    """A scratch array that holds a node's values. Each is declared as floats."""
+    return array if c_type(node) == "float" else f"((int*){array})"
+
+
 def most(spans: Sequence[Span]) -> int:
     return math.prod(span.most for span in spans)
 
@@ -93,11 +104,14 @@ class Writer:
         self.helpers: dict[str, str] = {}  # the functions that the kernel calls, by name
         self._arrays: dict[str, int] = {}
         self._lines: list[str] = []
-        self._depth = 1
+        self._depth, self._numbers = 1, itertools.count()
         self._sizes = {axis: self._size(axis) for axis in loops.axes}
 
     def name(self, node: UOp) -> str:
         return expressions.name_of(self.loops, node)
+
+    def fresh_name(self) -> str:
+        return f"value{next(self._numbers)}"
 
     def line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
@@ -226,7 +240,7 @@ class Writer:
     def _size(self, axis: UOp) -> str:
         if axis.src[0].vmin == axis.src[0].vmax:
             return str(size(axis))
-        name, result = f"{self.name(axis)}_size", expressions.result(is_integer=True)
+        name, result = f"{self.name(axis)}_size", expressions.result(dtypes.int32)
         self.line(f"int {name};")
         self.call(f"find_{name}", result.store(axis.src[0].cast(result.dtype)), f"&{name}")
         return name

@@ -1,0 +1,190 @@
+"""Unpack a row of stored weights in registers, one step of terms at a time."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from tinygrad.dtype import dtypes
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import UOp
+
+from autotune.compiler.recipes.vector import instructions
+from autotune.compiler.recipes.vector.lanes import (
+    Lanes,
+    Row,
+    Terms,
+    blended,
+    gathered,
+    picked,
+    pieces,
+    shuffled,
+    vector_type,
+)
+from autotune.compiler.recipes.vector.writer import Writer
+from autotune.compiler.recipes.weights import Weights, bounds
+
+CACHE_LINE = 64
+_BYTES_IN_A_LANE = 4
+# A code is converted where it lies in its lane, which saves a shift. The last would be taken for a sign, so it moves.
+PLACE_VALUES = 1, 1 << 8, 1 << 16, 1
+_LEAST_PIECE = 16  # bytes
+
+
+class Step:
+    """Some whole periods of a sum, dealt out to the lanes of vectors.
+
+    Where the code or its index is `small` enough for a byte, four vectors at a time come from one vector of bytes, and
+    each from one byte of every lane.
+    """
+
+    def __init__(self, weights: Weights, count: int, lanes: int) -> None:
+        self.weights, self.count, self.small, order = weights, count, _small_code(weights), list(range(count))
+        if self.small is not None:  # terms whose bytes are taken apart in the same way go together
+            keys = *_choices_in(weights, self.small), weights.main.offsets
+            order.sort(key=lambda term: [key[term] for key in keys])
+        together = 1 if self.small is None else _BYTES_IN_A_LANE
+        padding = -count % (lanes * together)  # past the end of the sum, lanes repeat the last term and count for zero
+        self._loads = pieces(order + order[-1:] * padding, lanes * together)
+        self.vectors = [terms[at::together] for terms in self._loads for at in range(together)]
+        is_real = pieces([True] * count + [False] * padding, lanes * together)
+        self._is_real = [each[at::together] for each in is_real for at in range(together)]
+
+    def masked(self, vector: int, text: str) -> str:
+        """With zeros in the lanes that are padding."""
+        return blended(text, "(vector)0.0f", self._is_real[vector])
+
+    @property
+    def least_code(self) -> int:
+        """This is taken off each code, and belongs to the offset."""
+        return 0 if self.small is None or self.weights.table is not None else bounds(self.small)[0]
+
+    def place_value(self, vector: int) -> int:
+        """How many times too large that vector's codes are."""
+        return 1 if self.small is None or self.weights.table is not None else PLACE_VALUES[vector % _BYTES_IN_A_LANE]
+
+    def codes(self, lanes: Lanes, code: Writer) -> Iterator[str]:
+        """Each vector's codes, as floats."""
+        return itertools.starmap(self.masked, enumerate(self._codes(lanes, code)))
+
+    def _codes(self, lanes: Lanes, code: Writer) -> Iterator[str]:
+        if self.small is None:
+            yield from (lanes.value(self.weights.code, terms) for terms in self.vectors)
+            return
+        for terms in self._loads:
+            raw = _as_bytes(lanes, self.weights, self.small, terms, self.least_code)
+            if self.weights.table is not None:
+                yield from _looked_up(code, raw)
+                continue
+            words = lanes.named(dtypes.uint32, code.lanes, f"({lanes.type(dtypes.uint32, code.lanes)}){raw}")
+            for at, place in enumerate(PLACE_VALUES):
+                part = f"{words} >> 24" if at == _BYTES_IN_A_LANE - 1 else f"{words} & {255 * place}"
+                yield lanes.converted(f"({lanes.type(dtypes.int32, code.lanes)})({part})", dtypes.float32, code.lanes)
+
+
+def step_length(weights: Weights, lanes: int) -> int:
+    """Whole periods that fill whole vectors of bytes."""
+    return math.lcm(weights.period, _BYTES_IN_A_LANE * lanes)
+
+
+def prepare(code: Writer, weights: Weights) -> None:
+    """Once in each scope that unpacks these weights."""
+    if weights.table is not None:
+        instructions.look_up(code)
+        code.line(
+            f"const struct table table = table_of({code.name(weights.code.src[0])}, {bounds(weights.table)[1] + 1});"
+        )
+
+
+def group_length(weights: Weights, count: int) -> int:
+    return math.gcd(weights.group, count)
+
+
+def first_of_each_group(weights: Weights, count: int) -> list[int]:
+    """As many terms as fill a vector."""
+    firsts = list(range(0, count, group_length(weights, count)))
+    return firsts + firsts[-1:] * ((1 << (len(firsts) - 1).bit_length()) - len(firsts))
+
+
+def in_memory(code: Writer, vector: str, lanes: int) -> str:
+    """A pointer to a copy of a vector. Spreading a number from memory takes a load, and from a register a shuffle."""
+    kind, name = vector_type(code, dtypes.float32, lanes), code.fresh_name()
+    code.line(f"float {name}[{lanes}]; *({kind}*){name} = {vector};")
+    if lanes > 2:
+        code.line(f'__asm__("" : "+m"({name}));')
+    return name
+
+
+def prefetch(row: Row, periods: str, terms: int, ahead: str, locality: int) -> None:
+    """Ask for as many bytes as some terms take, `ahead` bytes from here. A prefetch past a buffer's end is harmless."""
+    weights = row.weights
+    for at in range(0, bytes_of(weights, terms), CACHE_LINE):
+        address = f"(const char*)({row.address(weights.main, periods)}) + {ahead} + {at}"
+        row.code.line(f"__builtin_prefetch({address}, 0, {locality});")
+
+
+def bytes_of(weights: Weights, terms: int) -> int:
+    """How much of the weights' memory some whole periods take."""
+    main = weights.main
+    each = weights.advance(main, weights.period) or max(main.offsets) - min(main.offsets) + 1
+    return abs(each) * main.buffer.dtype.itemsize * terms // weights.period
+
+
+def unpack_in_order(row: Row, periods: str, count: int, to: str) -> None:
+    """Write some whole periods of weights to memory as floats."""
+    code, weights, lanes = row.code, row.weights, Lanes(row, periods)
+    width, group = math.gcd(count, code.lanes), group_length(weights, count)
+    firsts, vectors = first_of_each_group(weights, count), pieces(range(count), width)
+    scales, offsets = (
+        None if node is None else in_memory(code, lanes.value(node, firsts), len(firsts))
+        for node in (weights.scale, weights.offset)
+    )
+    if weights.table is not None and count % (_BYTES_IN_A_LANE * code.lanes) == 0:
+        codes = _looked_up_in_order(lanes, code, weights, count)
+    else:
+        codes = (lanes.value(weights.code, terms) for terms in vectors)
+    for terms, text in zip(vectors, codes):
+        for operator, numbers in (("*", scales), ("+", offsets)):
+            text += f" {operator} {gathered(code, numbers, [term // group for term in terms])}" if numbers else ""
+        code.line(f"*({lanes.type(dtypes.float32, width)}*)({to} + {terms[0]}) = {text};")
+
+
+def _looked_up_in_order(lanes: Lanes, code: Writer, weights: Weights, count: int) -> Iterator[str]:
+    assert weights.table is not None
+    for terms in pieces(range(count), _BYTES_IN_A_LANE * code.lanes):
+        raw = _as_bytes(lanes, weights, weights.table, terms, 0)
+        order = (at // _BYTES_IN_A_LANE + at % _BYTES_IN_A_LANE * code.lanes for at in range(len(terms)))
+        yield from _looked_up(code, shuffled(raw, raw, order))
+
+
+def _looked_up(code: Writer, index: str) -> list[str]:
+    name = code.fresh_name()
+    code.line(f"{vector_type(code, dtypes.float32, code.lanes)} {name}[4]; look_up({name}, &table, {index});")
+    return [f"{name}[{at}]" for at in range(_BYTES_IN_A_LANE)]
+
+
+def _choices_in(weights: Weights, node: UOp) -> list[list[int]]:
+    return [each for choice, each in weights.choices.items() if choice in node.toposort()]
+
+
+def _as_bytes(lanes: Lanes, weights: Weights, node: UOp, terms: Terms, least: int) -> str:
+    """A CPU cannot shift each byte by its own amount, so terms that are taken apart differently are kept apart."""
+    if len(terms) > _LEAST_PIECE and any(len(set(picked(each, terms))) > 1 for each in _choices_in(weights, node)):
+        first, second = (_as_bytes(lanes, weights, node, half, least) for half in pieces(terms, len(terms) // 2))
+        return lanes.named(dtypes.uint8, len(terms), shuffled(first, second, range(len(terms))))
+    narrow = lanes.converted(lanes.value(node, terms), dtypes.uint8, len(terms))
+    return lanes.named(dtypes.uint8, len(terms), f"{narrow} + (unsigned char){-least % 256}")
+
+
+def _small_code(weights: Weights) -> UOp | None:
+    """Whole signed bytes are left out: a CPU widens them as it loads them."""
+    if weights.table is not None:
+        return weights.table
+    node = weights.code
+    while node.op is Ops.CAST and dtypes.is_float(node.dtype):
+        node = node.src[0]
+    least, greatest = bounds(node) if dtypes.is_int(node.dtype) else (0, 255)
+    is_bytes = all(each.dtype.itemsize == 1 for each in weights.loads if each in node.toposort())
+    is_exact = all(each.dtype != dtypes.bfloat16 for each in weights.code.toposort())
+    return node if is_bytes and is_exact and least > -128 and greatest < 256 and greatest - least < 255 else None
