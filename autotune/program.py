@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from autotune.structure import KernelStructure
-from autotune.types import Bindings, Candidate, Flags, Kernel, Opts, Recipe, Target
+from autotune.types import NO_WEIGHTS, Bindings, Candidate, Entry, Flags, Kernel, Opts, Recipe, Target, WeightBuffers
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,11 @@ class KernelInstance:
     kernel: Kernel
     flags: Flags = ()
     bindings: Bindings = ()
+    weights: WeightBuffers = NO_WEIGHTS
+
+    @classmethod
+    def of(cls, kernel: Kernel, entry: Entry) -> KernelInstance:
+        return cls(kernel, entry.flags, entry.bindings, entry.weights)
 
 
 @dataclass(frozen=True)

@@ -200,6 +200,16 @@ class Target:
         return f"{self.device} ({self.model}, {self.compiler}, tinygrad {self.tinygrad}{flags})"
 
 
+class WeightBuffers(NamedTuple):
+    """The buffers that reach a kernel from outside its step. Where a step's do not fit the cache, they are cold."""
+
+    slots: tuple[int, ...] = ()
+    step_bytes: int = 0  # of all such buffers in the step
+
+
+NO_WEIGHTS = WeightBuffers()
+
+
 @dataclass(frozen=True)
 class Sighting:
     """One kernel as capture saw it: it ran `calls` times with these variable values."""
@@ -213,6 +223,7 @@ class Sighting:
     calls: int
     values: dict[str, int]
     refusal: str = ""
+    weights: WeightBuffers = NO_WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -225,6 +236,7 @@ class Entry:
     shape: str
     flags: Flags = ()
     bindings: Bindings = ()
+    weights: WeightBuffers = NO_WEIGHTS
 
 
 @dataclass(frozen=True)
@@ -310,8 +322,9 @@ class Record:
     check: int = 1  # the version of the output check that it passed. Records that name none passed the first
     layer: str = ""  # these two are from compiler/kernel/layers.py
     sizes: tuple[int, ...] = ()
-    calls: int = 1  # these two are as in the workload that it was tuned for
+    calls: int = 1  # these three are as in the workload that it was tuned for
     bindings: Bindings = ()
+    weights: WeightBuffers = NO_WEIGHTS
 
     @property
     def pair(self) -> Pair:

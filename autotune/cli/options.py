@@ -48,13 +48,15 @@ def optional_workload(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def workload(command: Callable[..., Any], required: bool = True) -> Callable[..., Any]:
-    """Add the options that name a workload. The command gets one `source`: a model, an ONNX file or a program."""
+    """Add the options that name a workload. The command gets one `source`: a model, a file or a program."""
     from autotune.workloads.models import DTYPES, ModelSpec
 
     @functools.wraps(command)
     def with_source(
         model: str | None,
         onnx: str | None,
+        gguf: str | None,
+        max_context: int | None,
         shape: tuple[str, ...],
         program: tuple[str, ...],
         capture_for: str | None,
@@ -62,17 +64,22 @@ def workload(command: Callable[..., Any], required: bool = True) -> Callable[...
     ) -> Any:
         from autotune.cli.capturing import CaptureAudience
         from autotune.workloads.capture import Command
+        from autotune.workloads.gguf import GgufFile
         from autotune.workloads.onnx import OnnxFile
         from autotune.workloads.watching import audience
 
         names = ("batch_size", "seq_len", "dtype", "train", "optimizer")
         chosen = {name: value for name in names if (value := given.pop(name)) not in (None, False)}
-        if (model is not None) + (onnx is not None) + bool(program) not in (1, required):
-            raise UsageError("name one workload: --model NAME, --onnx FILE, or a program as in `-- python app.py`")
+        if (model is not None) + (onnx is not None) + (gguf is not None) + bool(program) not in (1, required):
+            raise UsageError(
+                "name one workload: --model NAME, --onnx FILE, --gguf FILE, or a program as in `-- python app.py`"
+            )
         if model is None and chosen:
             raise UsageError(f"--{next(iter(chosen)).replace('_', '-')} goes with --model")
         if onnx is None and shape:
             raise UsageError("--shape goes with --onnx")
+        if gguf is None and max_context:
+            raise UsageError("--max-context goes with --gguf")
         if capture_for is not None and not program:
             raise UsageError("--capture-for goes with a program, as in `--capture-for 30s -- python app.py`")
         audience.set(CaptureAudience(may_go_on=bool(program)))
@@ -80,6 +87,8 @@ def workload(command: Callable[..., Any], required: bool = True) -> Callable[...
             return command(source=ModelSpec(model, **chosen), **given)
         if onnx is not None:
             return command(source=OnnxFile.parse(onnx, shape), **given)
+        if gguf is not None:
+            return command(source=GgufFile.parse(gguf, max_context), **given)
         limit_s = None if capture_for is None else settings.seconds(capture_for, "--capture-for")
         return command(source=Command(program, limit_s) if program else None, **given)
 
@@ -93,6 +102,10 @@ def workload(command: Callable[..., Any], required: bool = True) -> Callable[...
         click.option("--optimizer", metavar="NAME", help="With --train."),
         click.option("--onnx", metavar="FILE", help="An ONNX model."),
         click.option("--shape", multiple=True, metavar="NAME=1x128", help="The size of one of its dynamic inputs."),
+        click.option("--gguf", metavar="FILE", help="A language model, as `python -m tinygrad.llm` runs it."),
+        click.option(
+            "--max-context", "--max_context", type=_POSITIVE, metavar="N", help="As for that app. Default: 4096."
+        ),
         click.option("--capture-for", metavar="TIME", help="Stop the program then, as in 30s, and take what it ran."),
         click.argument("program", nargs=-1, metavar="[-- PROGRAM ...]"),
     )

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import signal
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import click
@@ -44,7 +47,7 @@ def tune(source: WorkloadSource, device: str | None, terms: Terms, url: str | No
     cautions.setFormatter(logging.Formatter("autotune: %(message)s"))
     logging.getLogger("autotune.cautions").addHandler(cautions)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with output.live_progress() as show:
+    with output.live_progress() as show, _on_stored_records(source, url) as source:
         report = job.tune(source, name, terms, url, show)
     _print(report, as_json)
     if report.state == "cancelled":
@@ -77,7 +80,8 @@ def submit(
                 click.echo(f"autotune: {ticket.caution}", err=True)
             return await (_follow(ticket) if wait else ticket.report())
 
-    report = asyncio.run(work())
+    with _on_stored_records(source, url) as source:
+        report = asyncio.run(work())
     if wait or as_json:
         _print(report, as_json)
     else:
@@ -136,6 +140,19 @@ def retune(
         click.echo(f"autotune: {reports[0].detail}", err=True)
     if failed := next((report for report in reports if wait and report.state != "done"), None):
         raise AutotuneError(failed.detail or f"submission {failed.id} was cancelled")
+
+
+@contextlib.contextmanager
+def _on_stored_records(source: WorkloadSource, url: str | None) -> Iterator[WorkloadSource]:
+    """A program is captured while it runs on what has been tuned so far."""
+    from autotune.lookup.run import serving
+    from autotune.workloads.capture import Command
+
+    if not isinstance(source, Command):
+        yield source
+        return
+    with serving(settings.redis_url(url)) as environment:
+        yield replace(source, environment=environment)
 
 
 async def _follow(ticket: Ticket) -> Report:

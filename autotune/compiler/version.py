@@ -24,7 +24,7 @@ NEEDED = {
     "pm_simplify_ranges pm_split_ranges sym",
     "codegen.opt": "KernelOptError Opt OptOps tc",
     "codegen.opt.postrange": "Scheduler.apply_opt Scheduler.convert_loop_to_global Scheduler.real_axis apply_opts",
-    "device": "Buffer BufferSpec Compiler MultiBuffer",
+    "device": "Buffer BufferSpec Compiler MultiBuffer TinyELF",
     "dtype": "AddrSpace ConstFloat DTYPES_DICT DType Invalid InvalidType dtypes.weaks fp8_to_float to_dtype",
     "engine.jit": "CapturedJit _TinyJit compile_linear graph_split_rewrite jit_lower run_linear",
     "engine.realize": "ExecContext compile_linear get_call_arg_uops get_graph_runtime get_runtime lower_and_compile "

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.types import (
+    NO_WEIGHTS,
     POSITIONAL,
     Bindings,
     Candidate,
@@ -17,6 +18,7 @@ from autotune.types import (
     Target,
     Verdict,
     Verified,
+    WeightBuffers,
 )
 
 
@@ -82,6 +84,7 @@ class StoredRecord:
     recipe: Recipe | None = None  # with one, `tuned_s` is its time, and `code` stays that of the opts
     recipe_code: str = ""
     opts_s: float = 0.0  # with a recipe, the time of the opts
+    weights: WeightBuffers = NO_WEIGHTS
 
     @classmethod
     def of(cls, record: Record) -> StoredRecord:

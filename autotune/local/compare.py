@@ -95,7 +95,7 @@ class Comparer:
         """Each method gets `budget_s`, shared among the kernels by their part in the model's time."""
         kernels = {kernel.key: kernel for kernel in workload.kernels}
         entries = [(index, workload.entries[index]) for index in indices]
-        instances = [KernelInstance(kernels[entry.kernel], entry.flags, entry.bindings) for _, entry in entries]
+        instances = [KernelInstance.of(kernels[entry.kernel], entry) for _, entry in entries]
         rows = []
         with self._device_lock.held_and_renewed():
             all_compared = [

@@ -17,6 +17,7 @@ from autotune.program import KernelInstance
 from autotune.system.processes import usable_cores
 from autotune.types import Kernel, Sighting, Terms, Workload
 from autotune.workloads.capture import WorkloadSource, capture
+from autotune.workloads.gguf import GgufFile
 from autotune.workloads.models import ModelSpec
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ def capture_for(
     meanwhile: Callable[[], None] = lambda: None,
 ) -> Workload:
     """Capture for the measurer's device, and leave the measurer open. Defaults compile as their kernels turn up."""
-    runs_kernels = not isinstance(source, ModelSpec | Workload)
+    runs_kernels = not isinstance(source, ModelSpec | GgufFile | Workload)
     if device is None or (runs_kernels and device.kind != "CPU"):
         info = measurer.open()
         device = device or DeviceName.parse(info.name)

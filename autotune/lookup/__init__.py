@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from autotune.compiler import version
+from autotune.compiler import llm_app, version
 from autotune.errors import AutotuneError
 
 if TYPE_CHECKING:
@@ -96,6 +96,7 @@ def attach(source: Client | Resolver, options: Options) -> None:
     from autotune.compiler.serving.offers import RecordSource
     from autotune.compiler.serving.steps import Steps
 
+    llm_app.make_importable()
     _undo.callback(origins.stop_recording)
     origins.start_recording()
     asked: RecordSource = source

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +67,19 @@ def run(
         return Ending(code, None, Usage().stats(errors=1))
     resolver.close()
     return Ending(code, resolver.summary(), resolver.stats())
+
+
+@contextlib.contextmanager
+def serving(url: str | None) -> Iterator[dict[str, str]]:
+    """What to add to a program's environment, for it to run on the store's records while this is open."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def resolver() -> Resolver:
+            return stack.enter_context(contextlib.closing(_resolver(url, None, submit_misses=False)))
+
+        with Relay(RELAY_VARIABLE, lambda request: _answer(resolver(), *request)) as relay:
+            yield relay.environment()
 
 
 def _resolver(url: str | None, file: str | None, submit_misses: bool) -> Resolver:

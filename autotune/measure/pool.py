@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from autotune.program import DeviceInfo, KernelInstance
@@ -25,7 +25,7 @@ _TASKS_PER_PROCESS = 256  # tinygrad's caches keep a little of every kernel that
 
 @dataclass(frozen=True)
 class Task:
-    """A call of one of the methods of compiler.lowering.Lowerer."""
+    """A call of one of the methods of compiler.codegen.lowering.Lowerer."""
 
     method: Literal["lower", "lower_as_served", "structure", "seeds", "text", "smallest_kernel", "known_kernel"]
     instance: KernelInstance = KernelInstance(Kernel(b""))  # noqa: RUF009 - it is frozen
@@ -33,7 +33,7 @@ class Task:
 
     def __post_init__(self) -> None:
         if self.method.startswith("lower"):  # one program serves every value of its variables
-            object.__setattr__(self, "instance", replace(self.instance, bindings=()))
+            object.__setattr__(self, "instance", KernelInstance(self.instance.kernel, self.instance.flags))
 
     @property
     def arguments(self) -> tuple[object, ...]:

@@ -173,4 +173,4 @@ class TrainingSet:
 
 def instances(workload: Workload) -> list[KernelInstance]:
     kernels = {kernel.key: kernel for kernel in workload.kernels}
-    return [KernelInstance(kernels[entry.kernel], entry.flags, entry.bindings) for entry in workload.entries]
+    return [KernelInstance.of(kernels[entry.kernel], entry) for entry in workload.entries]

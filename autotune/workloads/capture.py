@@ -7,8 +7,8 @@ import dataclasses
 import json
 import os
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from autotune.compiler import version
@@ -17,6 +17,7 @@ from autotune.errors import AutotuneError, UsageError
 from autotune.system.processes import python_command
 from autotune.types import Sighting, Workload
 from autotune.workloads import recorder
+from autotune.workloads.gguf import GgufFile
 from autotune.workloads.masking import masked
 from autotune.workloads.models import ModelSpec
 from autotune.workloads.onnx import OnnxFile
@@ -35,6 +36,7 @@ class Command:
 
     words: tuple[str, ...]
     limit_s: float | None = None  # it is stopped after this long
+    environment: Mapping[str, str] = field(default_factory=dict, compare=False)  # beyond the user's own
 
     def __str__(self) -> str:
         """Its name as a workload. That is stored, exported and shown to the whole fleet."""
@@ -42,7 +44,7 @@ class Command:
         return text if len(text) <= 80 else f"{text[:77]}..."
 
 
-WorkloadSource = ModelSpec | OnnxFile | Command
+WorkloadSource = ModelSpec | OnnxFile | GgufFile | Command
 
 
 async def capture(
@@ -59,14 +61,16 @@ async def capture(
     on_device = {"DEV": device.dev, recorder.DEVICE_VARIABLE: device.kind} if device else {}
     if cores is not None and "PARALLEL" not in os.environ:
         on_device["PARALLEL"] = str(cores if cores > 1 else 0)  # a pool of one would only add its start-up
-    if isinstance(source, ModelSpec):
+    if isinstance(source, ModelSpec | GgufFile):
         # The device's name can change a few kernels. CPU's limits are the strictest, so its kernels run anywhere.
         named = {"DEV": device.kind if device else os.environ.get("DEV") or "CPU"}
-        await watch(tally, _our_program("builtin", source), str(source), named)
+        await watch(
+            tally, _our_program("builtin" if isinstance(source, ModelSpec) else "gguf", source), str(source), named
+        )
     elif isinstance(source, OnnxFile):
         await watch(tally, _our_program("onnx", source), source.path, on_device)
     elif isinstance(source, Command):
-        await watch(tally, source.words, f"`{source}`", on_device, source.limit_s)
+        await watch(tally, source.words, f"`{source}`", {**source.environment, **on_device}, source.limit_s)
     else:
         await asyncio.to_thread(_schedule, tally, source)
     workload = tally.workload(str(source) if isinstance(source, WorkloadSource) else "tensors")
@@ -83,7 +87,7 @@ async def capture(
     return workload
 
 
-def _our_program(module: str, source: ModelSpec | OnnxFile) -> list[str]:
+def _our_program(module: str, source: ModelSpec | OnnxFile | GgufFile) -> list[str]:
     return python_command(f"autotune.workloads.{module}", json.dumps(dataclasses.asdict(source)))
 
 

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 
-from autotune.compiler import version
+from autotune.compiler import llm_app, version
 from autotune.db import wire
 from autotune.errors import AutotuneError, UsageError
 from autotune.system import relay
@@ -28,6 +28,7 @@ def start(address: str) -> None:
     _tell(address, {"tinygrad": dataclasses.astuple(version.installation())})
     if (kind := os.environ.get(DEVICE_VARIABLE, "CPU")) != "CPU":
         capture.stand_in(kind)
+    llm_app.make_importable()
     capture.keep_beam_from_searching()
     origins.start_recording()
     is_told = False

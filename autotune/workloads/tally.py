@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
-from autotune.types import Entry, Flags, Kernel, Sighting, Target, Workload
+from autotune.types import Entry, Flags, Kernel, Sighting, Target, WeightBuffers, Workload
 
 
 class Tally:
@@ -14,6 +14,7 @@ class Tally:
         self._first: dict[tuple[bytes, Flags], Sighting] = {}
         self._calls: Counter[tuple[bytes, Flags]] = Counter()
         self._values: defaultdict[tuple[bytes, Flags], dict[str, Counter[int]]] = defaultdict(dict)
+        self._weights: dict[tuple[bytes, Flags], WeightBuffers] = {}  # as in the largest step
         self._refused: dict[str, None] = {}
         self.tinygrad: tuple[str, ...] = ()  # these two are as in Workload
         self.origin: Target | None = None
@@ -32,6 +33,9 @@ class Tally:
                 self._first[key] = seen
                 self._on_new(seen)
             self._calls[key] += seen.calls
+            self._weights[key] = max(
+                self._weights.get(key, seen.weights), seen.weights, key=lambda each: each.step_bytes
+            )
             for name, value in seen.values.items():
                 self._values[key].setdefault(name, Counter())[value] += seen.calls
 
@@ -40,7 +44,9 @@ class Tally:
         for key, seen in self._first.items():
             kernel = kernels[seen.data] = Kernel(seen.data)
             bindings = tuple(sorted((variable, _median(counts)) for variable, counts in self._values[key].items()))
-            entries.append(Entry(kernel.key, self._calls[key], seen.label, seen.shape, seen.flags, bindings))
+            entries.append(
+                Entry(kernel.key, self._calls[key], seen.label, seen.shape, seen.flags, bindings, self._weights[key])
+            )
         return Workload(name, tuple(entries), tuple(kernels.values()), tuple(self._refused), self.tinygrad, self.origin)
 
 

@@ -19,7 +19,7 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler import version
 from autotune.compiler.codegen import parts, scratch
-from autotune.compiler.device import clock, target
+from autotune.compiler.device import clock, cold, target
 from autotune.compiler.kernel import codec
 from autotune.compiler.kernel.operands import Operands
 from autotune.program import DeviceInfo, KernelInstance, Program
@@ -82,6 +82,8 @@ class KernelBuffers:
             self._buffers = {s.index: Buffer(device, s.size, p.dtype).allocate() for s, p in zip(self.slots, params)}
         except OSError as error:
             raise MemoryError(f"its buffers take {needed / 1e9:.1f} GB: {error}") from None
+        cold_slots = instance.weights.slots if cold.is_due(self._device, instance.weights.step_bytes) else ()
+        self._cold = [buffer for slot, buffer in self._buffers.items() if slot in cold_slots]
         self._loaded: dict[tuple[str, bool], list[_Launch]] = {}
 
     @functools.cached_property
@@ -115,7 +117,9 @@ class KernelBuffers:
 
     def launch_parts(self, program: Program, values: dict[str, int]) -> list[float]:
         with _noticing_refusals():
-            return [max(self._clock(launch(values)), 1e-9) for launch in self.load(program)]
+            launches = self.load(program)
+            cold.evict(self._device, self._cold)
+            return [max(self._clock(launch(values)), 1e-9) for launch in launches]
 
     def _load_part(self, lowered: UOp, buffers: list[Any]) -> _Launch:
         if (sized := optimize_local_size(UOp(Ops.CALL, src=(lowered,)), lowered)) is not None:

@@ -18,7 +18,9 @@ from tinygrad.uop.ops import PatternMatcher, UOp
 
 from autotune.compiler.kernel import codec, flags, label
 from autotune.errors import FormatError
-from autotune.types import Flags, Sighting
+from autotune.types import NO_WEIGHTS, Flags, Sighting, WeightBuffers
+
+_Counts = Mapping[UOp, tuple[int, WeightBuffers]]  # each kernel of a step, with its calls
 
 
 def of_tensors(tensors: Iterable[Tensor]) -> list[Sighting]:
@@ -47,13 +49,13 @@ def dry_run() -> Iterator[list[Sighting]]:
 
 def sighting(ast: UOp) -> Sighting | None:
     """Describe one call of a kernel. Returns None if the kernel cannot be tuned."""
-    return next((each for each in _sightings({ast: 1}, flags.current(), {}) if not each.refusal), None)
+    return next((each for each in _sightings({ast: (1, NO_WEIGHTS)}, flags.current(), {}) if not each.refusal), None)
 
 
 def watch(report: Callable[[list[Sighting]], None]) -> Callable[[], None]:
     """Report every execution in this process, JIT replays included, until the returned function is called."""
     run_linear, jit_lower, replay = realize.run_linear, jit.jit_lower, jit.CapturedJit.__call__
-    lowered: weakref.WeakKeyDictionary[UOp, tuple[Counter[UOp], Flags]] = weakref.WeakKeyDictionary()
+    lowered: weakref.WeakKeyDictionary[UOp, tuple[_Counts, Flags]] = weakref.WeakKeyDictionary()
 
     def run(linear: UOp, var_vals: dict[str, int] | None = None, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("jit") and (sightings := _sightings(_count(linear), flags.current(), var_vals or {})):
@@ -123,17 +125,33 @@ def stand_in(kind: str) -> None:
     patched.get_class = lambda name: open_or_stand_in if name.split(":")[0] == kind else get_class(name)
 
 
-def _count(linear: UOp) -> Counter[UOp]:
-    return Counter(call.src[0] for call in linear.src if call.op is Ops.CALL and call.src[0].op is Ops.SINK)
+def _count(linear: UOp) -> _Counts:
+    calls = [call for call in linear.src if call.op is Ops.CALL and call.src[0].op is Ops.SINK]
+    written, from_outside, slots = set[UOp](), set[UOp](), dict[UOp, tuple[int, ...]]()
+    for call in calls:
+        arguments, outputs = realize.get_call_arg_uops(call), _written_slots(call.src[0])
+        ours = {at: each for at, each in enumerate(arguments) if at not in outputs and each.base not in written}
+        from_outside.update(ours.values())
+        written.update(each.base for at, each in enumerate(arguments) if at in outputs)
+        slots[call.src[0]] = tuple(ours)  # as in its last call: a first layer's input comes from outside too
+    step_bytes = sum(each.max_numel() * each.dtype.itemsize for each in from_outside)
+    counts = Counter(call.src[0] for call in calls)
+    return {ast: (count, WeightBuffers(slots[ast], step_bytes)) for ast, count in counts.items()}
 
 
-def _sightings(counts: Mapping[UOp, int], active: Flags, values: Mapping[str, int]) -> list[Sighting]:
+@functools.cache
+def _written_slots(ast: UOp) -> set[int]:
+    targets = (node.src[0].buf_uop for node in ast.toposort() if node.op is Ops.STORE)
+    return {each.arg.slot for each in targets if each.op is Ops.PARAM}
+
+
+def _sightings(counts: _Counts, active: Flags, values: Mapping[str, int]) -> list[Sighting]:
     found = []
-    for ast, calls in counts.items():
+    for ast, (calls, weights) in counts.items():
         if described := _describe(ast):
             data, name, shape, variables, refusal = described
             used = {variable: values[variable] for variable in variables if variable in values}
-            found.append(Sighting(data, name, shape, active, calls, used, refusal))
+            found.append(Sighting(data, name, shape, active, calls, used, refusal, weights))
     return found
 
 

@@ -193,8 +193,8 @@ def _without_views(calls: list[UOp]) -> list[UOp]:
     own = {}
     for view in (arg for arg in arguments if arg.op in (Ops.SHRINK, Ops.BITCAST)):
         window = view.src[0] if view.op is Ops.BITCAST else view
-        training_set = window.src[0] if window.op is Ops.SHRINK else window
-        if training_set.op is not Ops.BUFFER or training_set.dtype.itemsize != 1 or training_set in arguments:
+        arena = window.src[0] if window.op is Ops.SHRINK else window
+        if arena.op is not Ops.BUFFER or arena.dtype.itemsize != 1 or arena in arguments:
             raise AutotuneError("this JIT passes a slice of a buffer to a kernel, which the new device cannot do")
-        own[view] = UOp.new_buffer(training_set.arg.device, view.max_numel(), view.dtype, far_number())
+        own[view] = UOp.new_buffer(arena.arg.device, view.max_numel(), view.dtype, far_number())
     return [call.replace(src=tuple(own.get(part, part) for part in call.src)) for call in calls]

@@ -41,6 +41,7 @@ def first_progress(
         check=CHECK_VERSION,
         calls=entry.calls,
         bindings=entry.bindings,
+        weights=entry.weights,
     )
     return Progress(now, default, floor_s=measurer.floor_s())
 
@@ -72,7 +73,7 @@ def _time_default(kernel: LeasedKernel, submission: Submission, coming: Sequence
     instances = [kernel.instance]
     for entry in coming:
         with contextlib.suppress(FormatError):  # its own slice will say so
-            instances.append(KernelInstance(store.kernel(entry.kernel), entry.flags, entry.bindings))
+            instances.append(KernelInstance.of(store.kernel(entry.kernel), entry))
     for instance in instances:
         measurer.prepare(instance)
         if submission.search.tries_recipes:

@@ -36,7 +36,7 @@ class LeasedKernel:
 
     @cached_property
     def instance(self) -> KernelInstance:
-        return KernelInstance(self.store.kernel(self.entry.kernel), self.entry.flags, self.entry.bindings)
+        return KernelInstance.of(self.store.kernel(self.entry.kernel), self.entry)
 
     @property
     def name(self) -> str:

@@ -1,0 +1,51 @@
+"""Take weights out of the CPU's caches before a timing, as the rest of a large model's step does."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from autotune.compiler.device import native
+
+_USUAL_CACHE_BYTES = 32 << 20
+_SOURCE = """
+void evict(const char* at, const char* end) {
+#if defined(__x86_64__)
+#if defined(__CLFLUSHOPT__)
+  for (; at < end; at += 64) __asm__ volatile("clflushopt %0" : : "m"(*at));
+#else
+  for (; at < end; at += 64) __asm__ volatile("clflush %0" : : "m"(*at));
+#endif
+  __asm__ volatile("mfence" : : : "memory");
+#elif defined(__aarch64__)
+  for (; at < end; at += 64) __asm__ volatile("dc civac, %0" : : "r"(at));
+  __asm__ volatile("dsb ish" : : : "memory");
+#endif
+}
+"""
+
+
+def is_due(device: Any, step_bytes: int) -> bool:
+    """Half of the cache goes to a step's other buffers, and to other programs. A card's clock empties its own cache."""
+    return native.is_cpu(device) and step_bytes > cache_bytes() // 2
+
+
+def evict(device: Any, buffers: Sequence[Any]) -> None:
+    for buffer in buffers:
+        if buffer.nbytes < 2 * cache_bytes():  # a larger one pushes itself out
+            start = buffer._buf.va_addr
+            _evictor(device).fxn(ctypes.c_uint64(start), ctypes.c_uint64(start + buffer.nbytes))
+
+
+@functools.cache
+def cache_bytes() -> int:
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(each.read_text().strip().removesuffix("K")) << 10 for each in sizes), default=_USUAL_CACHE_BYTES)
+
+
+@functools.cache
+def _evictor(device: Any) -> Any:
+    return native.load(device, _SOURCE)

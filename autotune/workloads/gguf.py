@@ -1,0 +1,56 @@
+"""A GGUF file as a workload: one turn of a chat with `tinygrad.llm`. Run as a program, it lists those kernels."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from autotune.compiler import version
+from autotune.errors import AutotuneError, UsageError
+from autotune.types import Sighting
+from autotune.workloads import recorder
+
+MAX_CONTEXT = 4096  # the app's own default
+# A turn reads as many tokens as it writes, and comes after this many.
+TURN_TOKENS, EARLIER_TOKENS = 32, 256
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    path: str
+    max_context: int = MAX_CONTEXT
+
+    @classmethod
+    def parse(cls, path: str, max_context: int | None) -> GgufFile:
+        if not Path(path).is_file():
+            raise UsageError(f"there is no file {path}")
+        return cls(path, max_context or MAX_CONTEXT)
+
+    def __str__(self) -> str:
+        return Path(self.path).name + (f" context={self.max_context}" if self.max_context != MAX_CONTEXT else "")
+
+
+def sightings(model: GgufFile) -> list[Sighting]:
+    from autotune.compiler.kernel import llm_steps
+
+    steps = llm_steps.steps(Path(model.path), model.max_context, EARLIER_TOKENS)
+    return [*steps.once, *steps.prompt, *(replace(each, calls=each.calls * TURN_TOKENS) for each in steps.decoding)]
+
+
+def main(model: GgufFile) -> None:
+    gc.disable()
+    address = os.environ[recorder.RELAY_VARIABLE]
+    try:
+        version.require_supported()
+        recorder.report(address, sightings(model))
+    except AutotuneError as refusal:
+        recorder.refuse(address, refusal)
+    os._exit(0)  # freeing the graph node by node takes a while, and nobody needs it
+
+
+if __name__ == "__main__":
+    main(GgufFile(**json.loads(sys.argv[1])))
