@@ -21,6 +21,11 @@ class Uncheckable(Exception):
     """No comparison of this kernel's outputs could fail."""
 
 
+def may_share_a_fault(candidate: Candidate) -> bool:
+    """With the default, so that agreeing with it shows too little. A recipe with no parts uses no opts."""
+    return candidate.recipe is None or bool(candidate.recipe.parts)
+
+
 class Check:
     """Compares a program's output with the default's, which is quick.
 
@@ -42,7 +47,7 @@ class Check:
         if program.miscompile:
             return program.miscompile
         sandbox.remember(instance, program, _FIRST, run_limit(self._default_s))
-        if wrong := self.why_wrong_on(program, _FIRST):  # a fault that the default shares would otherwise pass
+        if may_share_a_fault(program.candidate) and (wrong := self.why_wrong_on(program, _FIRST)):
             return wrong
         if not (cases := sandbox.cases(instance, default, self._limit(64))):
             raise Uncheckable("no input changes its output, so it cannot be checked")

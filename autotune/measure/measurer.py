@@ -14,9 +14,9 @@ from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.version import Installation
 from autotune.errors import AutotuneError
 from autotune.measure.cases import MOST_ALLOWANCE, USUAL, Case
-from autotune.measure.check import Check, Uncheckable
+from autotune.measure.check import Check, Uncheckable, may_share_a_fault
 from autotune.measure.pool import MOST_PROCESSES, Pool, Task
-from autotune.measure.race import RaceResult, race
+from autotune.measure.race import RaceResult, Timer, race, unless_far_behind
 from autotune.measure.sandbox import DEFAULT_RUN_LIMIT_S, DeviceSick, Sandbox, is_refusal, run_limit
 from autotune.measure.trial_timer import TrialTimer
 from autotune.program import DeviceInfo, KernelInstance, Program, Seed
@@ -114,9 +114,10 @@ class Measurer:
     def compile_default(self, instance: KernelInstance) -> None:
         self.pool.request(Task("lower", instance))
 
-    def prepare_reference(self, instance: KernelInstance) -> None:
-        """Have the pool compile the kernel with no opts, which the output check will need."""
-        self.pool.request(Task("lower", instance, BARE))
+    def prepare_reference(self, instance: KernelInstance, finalist: Candidate = BARE) -> None:
+        """Have the pool compile the kernel with no opts, if the output check will need it."""
+        if may_share_a_fault(finalist):
+            self.pool.request(Task("lower", instance, BARE))
 
     def program(self, instance: KernelInstance, candidate: Candidate) -> Program:
         return self.pool.result(Task("lower", instance, candidate))
@@ -205,7 +206,7 @@ class Measurer:
 
     def verify(self, instance: KernelInstance, candidate: Candidate, default_s: float) -> Trial | None:
         """Check the output on every case. If it fails, returns a trial that overrules its earlier one."""
-        self.prepare_reference(instance)
+        self.prepare_reference(instance, candidate)
         try:
             finalist = self.served(instance, candidate)
             if wrong := self.check(instance, default_s).why_wrong(finalist):
@@ -229,9 +230,12 @@ class Measurer:
                 self.served(instance, DEFAULT),
                 *self._if_it_compiles(instance, holder),
             ]
-            ours, *theirs = (functools.partial(self.sandbox.time, instance, p, run_limit(default_s)) for p in programs)
+            ours, default, *held = (
+                functools.partial(self.sandbox.time, instance, p, run_limit(default_s)) for p in programs
+            )
             with self.pool.paused():
-                result = race(ours, theirs)
+                earlier_s = self.sandbox.earlier_time(instance, programs[1], USUAL)
+                result = race(ours, [unless_far_behind(default, earlier_s, ours), *held])
                 return replace(result, won=result.won and not self._loses_at_bounds(instance, *programs[:2]))
         except ChildError as error:
             return self._blame(Trial.of(candidate, _outcome(error), detail=str(error)))
@@ -296,10 +300,12 @@ class Measurer:
         """A symbolic kernel's record serves every size, so it may not be slower at the least or the greatest."""
         sizes = {case.size for case in self.sandbox.cases(instance, default, DEFAULT_RUN_LIMIT_S)}
         for case in (Case(size=size) for size in sorted(sizes) if size != "usual"):
+            theirs: Timer
             ours, theirs = (
                 functools.partial(self.sandbox.time, instance, program, DEFAULT_RUN_LIMIT_S, case)
                 for program in (finalist, default)
             )
+            theirs = unless_far_behind(theirs, self.sandbox.earlier_time(instance, default, case), ours)
             if race(theirs, [ours]).won:
                 return True
         return False

@@ -11,6 +11,7 @@ Timer = Callable[[], float]
 
 MARGIN = math.log(1.02)  # the least win worth a new record
 ROUTS = {3: math.log(1.5), 4: math.log(1.28)}  # by round: winning every round so far by this much ends the race
+FAR_BEHIND, _SLOW_S = 3.0, 5e-3  # no drift of a machine's speed is that large
 USUAL_ROUNDS, MOST_ROUNDS = 12, 64
 SPARE_S = 0.8  # a close race goes past the usual rounds while its kernels have run for less than this
 # Both tests are one-sided at 0.1%, by the number of rounds. They are this strict because the race looks several times.
@@ -50,6 +51,13 @@ def race(challenger: Timer, rivals: Sequence[Timer]) -> RaceResult:
         seconds=tuple(map(statistics.median, times)),
         spread=statistics.stdev(gaps[0]),
     )
+
+
+def unless_far_behind(rival: Timer, earlier_s: float | None, challenger: Timer) -> Timer:
+    """A slow rival that is several times behind is not run again. Its fastest earlier time stands for it."""
+    if earlier_s is None or earlier_s < _SLOW_S or earlier_s < FAR_BEHIND * challenger():
+        return rival
+    return lambda: earlier_s
 
 
 def _beaten(gaps: list[float]) -> bool:

@@ -110,6 +110,11 @@ class Sandbox:
         seconds = self._call("remember", instance, program, case, timeout=self._first_run_limit(limit_s))
         return seconds and self._less_overhead(seconds)
 
+    def earlier_time(self, instance: KernelInstance, program: Program, case: Case) -> float | None:
+        """How long it took at this case's size, on the runs that the output check has made."""
+        seconds = self._call("earlier_time", instance, program, case.size, timeout=LOAD_LIMIT_S)
+        return seconds and self._less_overhead(seconds)
+
     def error(
         self, instance: KernelInstance, program: Program, reference: Program, case: Case, limit_s: float
     ) -> float:

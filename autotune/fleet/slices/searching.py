@@ -64,7 +64,7 @@ class SliceSearch:
         self._counted_until, progress = now, with_leaders(progress, self._searches[kernel].trials)
         kernel.save(replace(progress, trials=progress.trials + 1, searched_s=searched_s), trial)
         if kernel.progress.has_finalist:
-            self._context.measurer.prepare_reference(kernel.instance)
+            self._context.measurer.prepare_reference(kernel.instance, trial.candidate)
 
     def end(self) -> None:
         """Store what each kernel's next candidate promises, for the planner."""
