@@ -32,7 +32,6 @@ from autotune.space.moves import Variant
 from autotune.space.variants import canonical, upcast
 from autotune.types import DEFAULT, Candidate, Search, Trial
 from autotune.workloads.capture import Command
-from bench import variations
 from bench.workloads import OUT, USUAL, WORKLOADS
 
 CPU = DeviceName.parse("CPU")
@@ -63,12 +62,17 @@ def fixed_tile(sizes: tuple[int, int], problem: Problem) -> Iterator[Proposal]:
     return iter([problem.in_turn(variant)] if len(problem.history.trials) == 1 and problem.is_new(variant) else [])
 
 
+class _WithoutPolicy(guided.Ranking):
+    def ask_the_policy(self) -> None:
+        pass
+
+
 METHODS: dict[str, Strategy] = {
     "rl": search.load("rl"),
     "random": search.load("random"),
     "ranker alone": ranker_alone,
     "guided": guided.propose,
-    "guided without the policy": variations.without_policy,
+    "guided without the policy": lambda problem: _WithoutPolicy(problem).proposals(),
     **{f"tile {a}x{b}": functools.partial(fixed_tile, (a, b)) for a, b in TILES},
 }
 

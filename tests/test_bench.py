@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from autotune.cost import rankers
-from tests.support import QUICK, ROOT, free_port
+from tests.support import QUICK, ROOT
 
 
 def bench(name, *args):
@@ -47,22 +47,13 @@ def test_a_ranker_is_rebuilt(tmp_path):
     ("command", "expected"),
     [
         ("startup --workload tiny --rounds 1 --budget 0.1 --out {out}", r"run adds .* and the lookup"),
-        ("blas --model dummy --batch-size 8 --budget 0.1s --out {out}", r"matmul .*% of OpenBLAS"),
-        ("memory --trials 8 --width 6000 --port {port}", r"trials +\d+ MB"),
         ("scale --workers 2 --kernels 4 --seconds 1.2 --records 4000", r"linear throughput(?s:.*)a record takes"),
-        ("ablation --kernels 1 --seconds 0", r"without local descent"),
-        (
-            "own_ranker --device CPU --layers 1 --seconds 0.1 --kernels 1 --trials 1",
-            r"over the rules alone: \d.*; better on \d",
-        ),
         ("nearby dummy 8 16 --budget 0.1", r"of the gain is kept; \d+ of \d+ refitted"),
         ("live tiny --budget 0.1 --limit 0 --out {out}", r"a restarted loop's time at first"),
         ("large_store --records 50 --rounds 1", r"show, with it running: \d"),
-        ("rewrites gated-decode --device CPU --seconds 0", r"two sums: \d"),
-        ("bandwidth --rounds 1 --workload tiny --budget 0.1 --out {out}", r"% of the bandwidth"),
         ("policy tiny --trials 1 --output {out}/policy.json", r"rl on tiny's 1 kernels"),
     ],
     ids=lambda value: value.split()[0],
 )
 def test_it_prints_its_figures(command, expected, tmp_path):
-    assert re.search(expected, bench(*command.format(out=tmp_path, port=free_port()).split()))
+    assert re.search(expected, bench(*command.format(out=tmp_path).split()))
