@@ -70,10 +70,11 @@ def test_a_winner_is_not_dropped_when_the_record_changes_during_its_race(
     assert (kernel.record.opts, [holder for _, holder in races]) == (RIGHT, holders)
 
 
-def test_an_internal_error_loses_no_trial(kernel, monkeypatch):
+def test_an_internal_error_loses_no_trial(kernel, measurer, monkeypatch):
     kernel.searched({RIGHT: 2.0, ALSO_RIGHT: 3.0}, promise={})
     before = kernel.store.trials(kernel.pair)
     with monkeypatch.context() as broken:
+        broken.setattr(measurer, "seeds", lambda _: ())  # with a recipe to try, the strategy may never be asked
         broken.setattr(guided, "propose", lambda *_: 1 / 0)
         assert "internal error" in kernel.tune().detail
     assert kernel.tune().trials > 0
