@@ -1,6 +1,5 @@
 """Every test gets its own home, and real Redis servers on request. Nothing touches the user's caches."""
 
-import gc
 import os
 import signal
 import sys
@@ -9,6 +8,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.programs.quick import quick_start
 
 _SCRATCH = tempfile.TemporaryDirectory(prefix="autotune-tests-")
 # Without bytecode files, each of the hundreds of processes that the tests start would compile the package again.
@@ -19,7 +20,9 @@ os.environ |= {"AUTOTUNE_HOME": f"{_SCRATCH.name}/home", "POCL_CACHE_DIR": f"{_S
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its other threads spin, on cores that the tests need
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 tempfile.tempdir = None
-gc.set_threshold(50_000)  # tinygrad makes millions of short-lived nodes
+os.environ["PYTHONPATH"] = str(Path(quick_start.__file__).parent)
+os.environ[quick_start.FOLDER_VARIABLE] = tempfile.mkdtemp()
+quick_start.install()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and so would children
 if (_POCL := Path(sys.prefix, "tools", "pocl")).is_dir():
     os.environ |= {"OPENCL_PATH": f"{_POCL}/lib/libOpenCL.so.1", "OCL_ICD_VENDORS": f"{_POCL}/etc/OpenCL/vendors"}
@@ -36,7 +39,26 @@ settings.load_profile("seeded")
 
 from tinygrad import Context  # noqa: E402 - tinygrad reads the settings above at import
 
-from tests.support import Commands, RedisServer  # noqa: E402
+from tests.in_process import CommandsInProcess  # noqa: E402
+from tests.support import Commands, RedisServer, importing_from  # noqa: E402
+
+_SLOW_FIXTURES = {"cli", "measurer_of", "fuzz"}  # they start processes that load tinygrad, or that tune
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the slow tests, and so every worker and search")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
+        items[:] = filter(_is_quick, items)
+
+
+def _is_quick(item):
+    """The `slow` or `quick` mark that is nearest to a test decides. With neither, its fixtures do."""
+    mark = next((mark.name for mark in item.iter_markers() if mark.name in ("slow", "quick")), None)
+    return mark == "quick" if mark else _SLOW_FIXTURES.isdisjoint(item.fixturenames)
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +87,15 @@ def cli(tmp_path):
         yield commands
 
 
+@pytest.fixture
+def fuzz(monkeypatch):
+    """bench.fuzz, which makes its ROOT the whole PYTHONPATH of its processes. They get the quick start too."""
+    from bench import fuzz
+
+    monkeypatch.setattr(fuzz, "ROOT", importing_from(fuzz.ROOT)["PYTHONPATH"])
+    return fuzz.fuzz
+
+
 @pytest.fixture(scope="module")
 def no_opts():
     """For tests that need a kernel's result and not its speed: without opts, tinygrad lowers it far sooner."""
@@ -73,10 +104,45 @@ def no_opts():
 
 
 @pytest.fixture(scope="session")
-def measurer():
+def measurer_of():
+    """Gives a device's one measurer, which stays open for later tests."""
     from autotune.compiler.device.devices import DeviceName
     from autotune.measure.measurer import Measurer
 
-    with Measurer(DeviceName.parse("CPU")) as opened:
-        opened.open()
-        yield opened
+    start, close, started = Measurer.__init__, Measurer.__exit__, {}  # `shared_measurers` replaces both methods
+
+    def opened(device):
+        if device not in started:
+            started[device] = Measurer.__new__(Measurer)
+            start(started[device], DeviceName.parse(device))
+            # Kernels at the floor are not searched, and the tests' smallest are so near it that timing would decide.
+            started[device]._floor_s = 0.0
+        started[device].open()
+        return started[device]
+
+    yield opened
+    for each in started.values():
+        close(each)
+
+
+@pytest.fixture(scope="session")
+def measurer(measurer_of):
+    return measurer_of("CPU")
+
+
+@pytest.fixture
+def shared_measurers(measurer, measurer_of, monkeypatch):
+    """Whatever makes a Measurer in this process gets the processes of the device's open one."""
+
+    def share(self, device, pool_size=0):
+        self.__dict__ = vars(measurer_of(device.kind if device else os.environ["DEV"]))
+
+    monkeypatch.setattr(type(measurer), "__init__", share)
+    monkeypatch.setattr(type(measurer), "__exit__", lambda *_: None)
+
+
+@pytest.fixture
+def warm_cli(tmp_path, shared_measurers):
+    """Like `cli`, but a command runs in this process, on a device that is already open."""
+    with CommandsInProcess(tmp_path) as commands:
+        yield commands

@@ -26,7 +26,6 @@ from autotune.workloads.tally import Tally
 DUMMY = ("--model", "dummy")
 ROOT = Path(__file__).parents[1]
 PROGRAMS = Path(__file__).parent / "programs"
-QUICK = {"PYTHONPATH": str(PROGRAMS / "quick")}
 SAMPLES = Path(__file__).parent / "samples"
 HARDWARE = Target("CPU", "a made-up CPU", "Clang", "x86_64,native", "clang 19", "0.14.0+00000000")
 _CAPTURE_PROGRESS = re.compile(r"^capturing .*: \d+ s(?:, \d+ kernels so far)?\n", re.MULTILINE)
@@ -34,6 +33,11 @@ _CAPTURE_PROGRESS = re.compile(r"^capturing .*: \d+ s(?:, \d+ kernels so far)?\n
 
 def program(name, *args):
     return [sys.executable, str(PROGRAMS / name), *map(str, args)]
+
+
+def importing_from(folder):
+    """The environment in which Python looks in this folder first."""
+    return {"PYTHONPATH": f"{folder}{os.pathsep}{PROGRAMS / 'quick'}"}
 
 
 def free_port():
@@ -145,7 +149,7 @@ class Commands:
             subprocess.Popen(
                 [Path(sys.executable).with_name("autotune"), *map(str, args)],
                 cwd=self.folder,
-                env=os.environ | ({} if args[0] == "run" else QUICK) | (env or {}),
+                env=os.environ | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -157,14 +161,17 @@ class Commands:
 
     def __call__(self, *args, code=0, env=None):
         """`stderr` also comes split: capture's `progress` lines, whose number varies, and the other `messages`."""
-        process = self.start(*args, env=env)
-        out, err = process.communicate(timeout=300)
-        assert process.returncode == code, err
+        exit_code, out, err = self._finish(args, env)
+        assert exit_code == code, err
         assert "Traceback" not in err
         result = subprocess.CompletedProcess(args, code, out, err)
         result.progress = _CAPTURE_PROGRESS.findall(err)
         result.messages = _CAPTURE_PROGRESS.sub("", err).splitlines()
         return result
+
+    def _finish(self, args, env):
+        out, err = (process := self.start(*args, env=env)).communicate(timeout=300)
+        return process.returncode, out, err
 
     def json(self, command, *args, **options):
         return json.loads(self(*command.split(), "--json", *args, **options).stdout)

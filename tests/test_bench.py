@@ -1,7 +1,6 @@
 """Each benchmark at its smallest size. No figure is judged here. bench/fuzz.py runs in compiler/test_miscompiles.py."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -9,12 +8,14 @@ import sys
 import pytest
 
 from autotune.cost import rankers
-from tests.support import QUICK, ROOT
+from tests.support import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def bench(name, *args):
     command = [sys.executable, "-m", f"bench.{name}", *map(str, args)]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | QUICK, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -12,6 +12,7 @@ import pytest
 from tests.support import PROGRAMS, ROOT, RedisServer, eventually
 
 APP = "python", PROGRAMS / "layer.py"
+pytestmark = pytest.mark.slow
 
 
 class Machine:
@@ -52,7 +53,8 @@ def wheel_environment(tmp_path_factory):
         shutil.copy(ROOT / name, folder / "source")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "env"], check=True)
     pip = sys.executable, "-m", "pip", "--python", folder / "env" / "bin" / "python"
-    subprocess.run([*pip, "install", "--quiet", "--no-compile", folder / "source"], check=True)
+    usual = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    subprocess.run([*pip, "install", "--quiet", "--no-compile", folder / "source"], env=usual, check=True)
     return folder / "env" / "bin"
 
 

@@ -28,11 +28,11 @@ from autotune.types import Outcome, Progress, Search, Terms
 from tests.records import StoredSum
 from tests.support import (
     DUMMY,
-    QUICK,
     all_trials,
     eventually,
     fake_compiler,
     free_port,
+    importing_from,
     matmul,
     processes_of,
     program,
@@ -194,7 +194,7 @@ def test_tune_starts_a_killed_embedded_redis_again_and_finishes(cli):
 
 
 def test_a_worker_frozen_past_its_lease_overwrites_nothing(store, cli):
-    submission, frozen = mid_search(store, cli, env={"PYTHONPATH": ""})  # a slice of full length, to be frozen in
+    submission, frozen = mid_search(store, cli, env={"FULL_SLICES": "1"})  # long enough to be frozen in
     frozen.send_signal(signal.SIGSTOP)
     os.waitpid(frozen.pid, os.WUNTRACED)
     trials = all_trials(store)
@@ -257,7 +257,7 @@ def test_a_job_cannot_run_anything_else_or_stop_the_worker(store, cli, measurer,
         store.redis.zadd(queue.started_job_registry.key, {"abandoned:execution": 1})  # RQ's clean-up fails it
 
         submission = submit(store, matmul(), budget_s=0.1)
-        log = cli("worker", "--burst", env={"PYTHONPATH": str(tmp_path)}).stderr
+        log = cli("worker", "--burst", env=importing_from(tmp_path)).stderr
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()
@@ -284,11 +284,11 @@ def test_twenty_producers_of_one_model_have_it_tuned_once(store, cli):
     assert series["autotune_busy_seconds_total"] < 20 * 2 / 3
 
 
-def test_a_kernel_that_always_kills_the_sandbox_fails_alone(store, cli, tmp_path):
+def test_a_kernel_that_always_kills_the_sandbox_fails_alone(store, cli, warm_cli, tmp_path):
     (tmp_path / "flag").write_text("_7777")
     submission = submit(store, matmul(), Tensor.empty(7777).exp(), budget_s=0.1)
     cli("worker", "--burst", env=fake_compiler(tmp_path, "breaking_cc.py", tmp_path / "flag"))
-    assert "7777: its default failed: Segmentation fault" in cli("status", submission).stdout
+    assert "7777: its default failed: Segmentation fault" in warm_cli("status", submission).stdout
     assert state(store, submission) == "done"
     assert [record.label for record in store.all_records()] == ["matmul"]
 
@@ -331,7 +331,9 @@ def test_a_redis_that_cannot_write_to_its_disk_gets_a_clear_error(store, cli, tm
     assert "cannot write to its disk" in cli("submit", "--model", "dummy", code=1).stderr
 
 
-def test_a_worker_whose_pool_cannot_compile_is_sick_from_the_start_and_a_sound_one_does_its_work(store, cli, tmp_path):
+def test_a_worker_whose_pool_cannot_compile_is_sick_from_the_start_and_a_sound_one_does_its_work(
+    store, cli, warm_cli, tmp_path
+):
     (compiler := tmp_path / "cc").write_text('#!/bin/sh\n[ "$ALLOW_DEVICE_USAGE" != 0 ] && exec clang "$@"\n')
     compiler.chmod(0o755)
     env, submission = {"CC": str(compiler)}, submit(store, matmul(), budget_s=0.1)
@@ -339,7 +341,7 @@ def test_a_worker_whose_pool_cannot_compile_is_sick_from_the_start_and_a_sound_o
     assert [each.sick for each in eventually(lambda: presence.workers(store))] == [True]
     assert "a known kernel fails" in cli.json("doctor", env=env, code=1)[-1]["detail"]
     assert (state(store, submission), store.redis.keys(f"{keys.PREFIX}progress:*")) == ("waiting", [])
-    cli("worker", "--burst")
+    warm_cli("worker", "--burst")
     assert (state(store, submission), len(all_trials(store)) > 1, sick.poll()) == ("done", True, None)
 
 
@@ -349,21 +351,22 @@ def test_kernels_that_a_released_worker_skipped_for_its_own_fault_are_searched_n
     assert kernel.tune().targets[0].kernels[0].reason == "" and kernel.record is not None
 
 
+@pytest.mark.slow
 def test_an_embedded_redis_that_may_not_write_stops_tune_with_the_cause(tmp_path):
     command = "ulimit -f 16; exec autotune tune --model dummy --budget 1m"
-    done = subprocess.run(["bash", "-c", command], cwd=tmp_path, env=os.environ | QUICK, capture_output=True, text=True)
+    done = subprocess.run(["bash", "-c", command], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, "started again" in done.stderr) == (1, False)
     assert done.stderr.endswith("limited to 16384 bytes; raise the file size limit (`ulimit -f`)\n")
 
 
-def test_workers_with_another_compiler_are_named_by_submit_status_and_doctor(store, cli, measurer):
+def test_workers_with_another_compiler_are_named_by_submit_status_and_doctor(store, cli, warm_cli, measurer):
     ours = measurer.device.target
     difference = f"another compiler (clang 7, not {ours.compiler})"
     with presence.Heartbeat(store, presence.Presence(replace(ours, compiler="clang 7"), "CPU", "elsewhere")):
         for workload in (DUMMY, ("--", *program("layer.py"))):
             submitted = cli("submit", *workload)
             assert difference in submitted.stderr
-        assert difference in cli("status", submitted.stdout.strip()).stdout
+        assert difference in warm_cli("status", submitted.stdout.strip()).stdout
         Submissions(store).add_misses(workload_of(matmul()), ours)
-        assert cli.json("status")[-1]["detail"].endswith(f"the live ones have {difference}")
-        assert [each["status"] for each in cli.json("doctor") if difference in each["detail"]] == ["warning"]
+        assert warm_cli.json("status")[-1]["detail"].endswith(f"the live ones have {difference}")
+        assert [each["status"] for each in warm_cli.json("doctor") if difference in each["detail"]] == ["warning"]

@@ -14,13 +14,13 @@ from autotune.db.connection import Connection
 from autotune.store import Store
 from autotune.types import Verdict
 from tests.records import OPTS
-from tests.support import QUICK, all_trials, changed, eventually, processes_of, program, use_up_budgets
+from tests.support import all_trials, changed, eventually, processes_of, program, use_up_budgets
 
 ROOT = Path(__file__).parents[2]
 DUMMY = ("--model", "dummy")
 
 
-def test_bert_is_tuned_and_then_runs_on_its_records_with_the_same_output(cli, home, tmp_path):
+def test_bert_is_tuned_and_then_runs_on_its_records_with_the_same_output(cli, warm_cli, home, tmp_path):
     size = ("--seq-len", "16")
     tuning = cli.start("tune", "--model", "bert", *size, "--budget", "10m")
     with Connection() as connection:
@@ -30,21 +30,21 @@ def test_bert_is_tuned_and_then_runs_on_its_records_with_the_same_output(cli, ho
     assert tuning.returncode == 0
     assert all(word in table for word in ("label", "shape", "calls", "default", "tuned", "GFLOPS", "opts", "speed-up"))
     assert not processes_of(home)
-    assert any(record["verdict"] == "tuned" for record in cli.json("store ls"))
+    assert any(record["verdict"] == "tuned" for record in warm_cli.json("store ls"))
 
     model = [sys.executable, ROOT / "examples" / "run_model.py", "bert", *size, "--steps", "1", "--save"]
-    subprocess.run([*model, tmp_path / "plain.npy"], env=os.environ | QUICK, check=True, capture_output=True)
-    stats = cli.run(*model, tmp_path / "tuned.npy", env=QUICK).stats
-    assert (stats["hits"], stats["misses"]) == (len(cli.json("store ls")), 0)
+    subprocess.run([*model, tmp_path / "plain.npy"], check=True, capture_output=True)
+    stats = cli.run(*model, tmp_path / "tuned.npy").stats
+    assert (stats["hits"], stats["misses"]) == (len(warm_cli.json("store ls")), 0)
     np.testing.assert_allclose(np.load(tmp_path / "tuned.npy"), np.load(tmp_path / "plain.npy"), atol=1e-4)
     assert not processes_of(home)
 
 
-def test_a_tuned_workload_is_searched_again_only_for_a_larger_budget_another_strategy_or_force(cli):
+def test_a_tuned_workload_is_searched_again_only_for_a_larger_budget_another_strategy_or_force(warm_cli):
     def searches(*flags):
-        return cli.json("tune", *DUMMY, *flags)["trials"] > 0
+        return warm_cli.json("tune", *DUMMY, *flags)["trials"] > 0
 
-    first = cli.json("tune", *DUMMY, "--budget", "0.5s")
+    first = warm_cli.json("tune", *DUMMY, "--budget", "0.5s")
     assert first["trials"] > 0
     assert not searches("--budget", "0.5s")
     assert not searches("--budget", "0.2s")
@@ -58,12 +58,12 @@ def test_a_tuned_workload_is_searched_again_only_for_a_larger_budget_another_str
         )
         assert store.replace_record(planted, store.records([record.pair])[0][1])
     assert searches("--budget", "0.5s", "--force")
-    [after] = cli.json("store ls")
+    [after] = warm_cli.json("store ls")
     assert {"kernel", "target", "opts", "default_s", "tuned_s"} <= set(after)
     assert after["verdict"] == "tuned"  # --force drops the trials, and keeps a record until it is beaten
 
 
-def test_ctrl_c_keeps_what_was_found_and_the_next_run_resumes(cli, home):
+def test_ctrl_c_keeps_what_was_found_and_the_next_run_resumes(cli, warm_cli, home):
     tuning = cli.start("tune", *DUMMY, "--budget", "10m", "--json")
     with Connection() as connection:
         eventually(lambda: len(all_trials(Store(connection.redis))) > 4)
@@ -74,7 +74,7 @@ def test_ctrl_c_keeps_what_was_found_and_the_next_run_resumes(cli, home):
     assert (tuning.returncode, stopped["state"], "Traceback" in err) == (130, "cancelled", False)
     assert not processes_of(home)
 
-    resumed = cli.json("tune", *DUMMY, "--budget", "0.1s")
+    resumed = warm_cli.json("tune", *DUMMY, "--budget", "0.1s")
     assert resumed["targets"][0]["kernels"][0]["trials"] == stopped["trials"] + resumed["trials"] > stopped["trials"]
 
 
@@ -101,7 +101,7 @@ def test_other_dtypes_are_tuned_and_give_the_same_output(cli, dtype, tmp_path):
     size = ("--dtype", dtype, "--batch-size", "8")
     assert tuned_until_a_record_wins(cli, *DUMMY, *size)["shape"] == "8x256 / 256"
     model = [sys.executable, ROOT / "examples" / "run_model.py", "dummy", *size, "--save"]
-    subprocess.run([*model, tmp_path / "plain.npy"], env=os.environ | QUICK, check=True, capture_output=True)
+    subprocess.run([*model, tmp_path / "plain.npy"], check=True, capture_output=True)
     stats = cli.run(*model, tmp_path / "tuned.npy").stats
     assert (stats["tuned"], stats["errors"]) == (1, 0)
     plain, tuned = (np.load(tmp_path / name) for name in ("plain.npy", "tuned.npy"))

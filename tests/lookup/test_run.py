@@ -20,7 +20,7 @@ from autotune.lookup import older_hooks, reader
 from autotune.lookup.resolver import Resolver
 from autotune.types import Opt, Recipe, Verdict
 from tests.records import LISTED, MISCOMPILED, StoredSum
-from tests.support import HARDWARE, ROOT, changed, free_port, program
+from tests.support import HARDWARE, ROOT, changed, free_port, importing_from, program
 
 OUR_BIN = Path(sys.executable).parent
 
@@ -52,6 +52,7 @@ def test_hits_compile_with_the_stored_opts(put, cli, mode, env):
     assert result.stderr == "autotune: 2 of 2 kernels hit, 100% of the time covered\n"
 
 
+@pytest.mark.quick
 def test_enable_needs_no_wrapper_and_loads_neither_rq_nor_the_search(put):
     put()
     result = subprocess.run(program("layer.py", "enable"), capture_output=True, text=True, check=True)
@@ -107,6 +108,7 @@ def test_corrupt_records_give_the_default_and_one_warning(store, measurer, workl
     assert (result.stderr.count("\n"), "damaged" in result.stderr) == (1, True)
 
 
+@pytest.mark.quick
 def test_with_redis_down_the_local_copy_serves_what_was_used_before(put, server, cli):
     put()
     before = cli.run(*program("layer.py"))
@@ -147,7 +149,7 @@ def newer_tinygrad(tmp_path):
     shutil.copytree(version.package_dir(), copy, ignore=shutil.ignore_patterns("viz", "nv*", "am"))
     source = copy / "codegen" / "opt" / "postrange.py"
     source.write_text(source.read_text().replace("real_axis", "true_axis"))
-    return {"PYTHONPATH": str(tmp_path / "site")}
+    return importing_from(tmp_path / "site")
 
 
 def test_an_unsupported_tinygrad_gets_one_message_and_the_program_runs(cli, newer_tinygrad):
@@ -167,6 +169,7 @@ def test_the_program_keeps_its_own_sitecustomize_and_its_settings_before_the_imp
     assert lines == ["mine", "mine", "1"]  # once in autotune's own process
 
 
+@pytest.mark.quick
 def test_child_processes_are_served_too(put, cli):
     put()
     assert LISTED in compiled(cli.run("sh", "-c", '"$@"; true', "sh", *program("layer.py")))

@@ -36,6 +36,7 @@ from tests.support import (
     changed,
     eventually,
     free_port,
+    importing_from,
     instance_of,
     matmul,
     processes_of,
@@ -43,7 +44,7 @@ from tests.support import (
     scrape,
 )
 
-TWO_CARDS = {"PYTHONPATH": str(PROGRAMS / "two_cards")}
+TWO_CARDS = importing_from(PROGRAMS / "two_cards")
 # The headers that pip installed match the NVRTC that it installed. Without them, tinygrad looks for a CUDA toolkit.
 _PIP_HEADERS = os.path.join(sysconfig.get_path("purelib"), "nvidia", "cuda_runtime")
 CUDA_HEADERS = {"CUDA_PATH": _PIP_HEADERS if os.path.isdir(_PIP_HEADERS) else os.environ.get("CUDA_PATH", "")}
@@ -88,19 +89,20 @@ def test_two_workers_never_hold_one_device_at_once():
     assert overlaps == [False] * 60
 
 
-def test_a_sharded_model_is_tuned_on_one_card_and_hits_on_all(cli, store):
+def test_a_sharded_model_is_tuned_on_one_card_and_hits_on_all(warm_cli, store):
     app = program("sharded.py")
-    [target] = cli.json("tune", "--budget", "0.1s", "--", *app)["targets"]
-    assert target["trials"] and cli.run(*app).stats["misses"] == 0
+    [target] = warm_cli.json("tune", "--budget", "0.1s", "--", *app)["targets"]
+    assert target["trials"] and warm_cli.run(*app).stats["misses"] == 0
     [record] = [each for each in store.all_records() if each.label == "matmul"]
     opts = changed(record, recipe=None, opts_s=0.0, verdict=Verdict.TUNED, opts=(Opt("UPCAST", 0, 2),))
     tiles = changed(opts, recipe=Recipe.of("tiles", lanes=8, vectors=2, rows=4))
     for planted, compiled in ((opts, ["r", "UPCAST(0,2)"]), (tiles, ["tiles"])):
         assert store.replace_record(planted, store.records([record.pair])[0][1])
-        result = cli.run(*app)
+        result = warm_cli.run(*app)
         assert (json.loads(result.stdout), result.stats["errors"]) == ([compiled], 0)
 
 
+@pytest.mark.slow
 def test_a_card_that_tinygrad_does_not_support_gets_no_worker(monkeypatch, caplog):
     monkeypatch.setenv("PYTHONPATH", TWO_CARDS["PYTHONPATH"])
     for unsupported, usable in (("CPU", [1]), ("CPU:1", [0])):
@@ -163,6 +165,7 @@ def test_an_emulator_s_timings_stay_under_a_target_of_their_own(cli):
         pytest.param("NULL:AMDLLVM:gfx950", r"amdgcn\.mfma", id="gfx950", marks=NEEDS_LLVM_20),
     ],
 )
+@pytest.mark.slow
 def test_guided_s_first_picks_compile_for_real_cards(device, instruction):
     environment = os.environ | CUDA_HEADERS | {"DEV": device}
     done = subprocess.run(program("cross_compile.py"), env=environment, capture_output=True, text=True)

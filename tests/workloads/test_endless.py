@@ -14,9 +14,10 @@ import pytest
 from autotune.cli.capturing import CaptureAudience
 from autotune.workloads import warm_ups, watching
 from autotune.workloads.capture import Command, capture
-from tests.support import PROGRAMS, QUICK, eventually, processes_of, program
+from tests.support import PROGRAMS, eventually, processes_of, program
 
 
+@pytest.mark.slow
 def test_a_program_that_ignores_signals_is_stopped_with_its_children_and_its_kernels_kept(tmp_path, home, monkeypatch):
     flag = tmp_path / "running"
     wait = asyncio.wait
@@ -54,7 +55,7 @@ def test_ctrl_c_offers_to_go_on_at_a_terminal_and_names_the_flag_elsewhere(serve
     keyboard, terminal = pty.openpty()
     command = [Path(sys.executable).with_name("autotune"), *arguments]
     options = {"stdin": terminal, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    with subprocess.Popen(command, env=os.environ | QUICK, **options) as asked:
+    with subprocess.Popen(command, **options) as asked:
         eventually(flag.exists)
         os.killpg(asked.pid, signal.SIGINT)
         os.write(keyboard, b"y\n")

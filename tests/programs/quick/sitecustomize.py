@@ -1,52 +1,36 @@
-"""Makes the processes that the tests start quicker: short slices and pauses, one compile process, and a quick start.
+"""Makes the processes that the tests start quicker: short slices and pauses, one compile process, and less work.
 
-Each compile process takes a second to start. The `measurer` fixture and the tests that set their own PYTHONPATH keep
-one for each core.
+conftest.py puts this folder on PYTHONPATH. The `measurer` fixture keeps a compile process for each core.
 """
 
-import functools
-import gc
 import os
-import sys
 
-_HOT_AFTER_TRIES = 400
-_SHORT_LIVED = {
-    "autotune.compiler.codegen.lowering:Lowerer",
-    "autotune.measure.runner:Runner",
-    "autotune.workloads.builtin",
-}
-_SHORT_LIVED |= {"layer.py", "growing.py", "run_model.py", "sized.py", "endless.py", "gated.py"}
+import quick_start
 
 
-def _compile_only_hot_rules():
-    """tinygrad compiles each rewrite rule when it is first tried, which is a third of a short process's time."""
-    from tinygrad.uop import ops, upat
-
-    compile_rule = upat.upat_compile
-
-    @functools.cache
-    def interpret_at_first(pattern, action):
-        match, tries = ops.upat_interpret(pattern, action), 0
-
-        def counted(node, context):
-            nonlocal match, tries
-            if (tries := tries + 1) == _HOT_AFTER_TRIES:
-                match = compile_rule(pattern, action) or match
-            return match(node, context)
-
-        return counted
-
-    upat.upat_compile = interpret_at_first
+def _set(module, **values):
+    quick_start.after_import(module, lambda loaded: vars(loaded).update(values))
 
 
-gc.set_threshold(50_000)
-if _SHORT_LIVED & {*sys.orig_argv, os.path.basename(sys.argv[0])}:
-    _compile_only_hot_rules()
-elif {"worker", "tune", "compare", "policy", "replay", "verify", "collect"} & set(sys.orig_argv):
-    from autotune.fleet import health, schedule
-    from autotune.measure import measurer
+def _compile_each_candidate_once(lowering):
+    """Many tests tune the same few kernels. A test that names its own compiler has it called every time."""
+    import tinygrad
 
-    schedule.SLICE_S = 1.0
-    measurer.MOST_PROCESSES = 1
-    measurer._RECOVERY_S = 0.1
-    health._FIRST_PAUSE_S = 0.5
+    lower = lowering.Lowerer.lower_as_served
+
+    def lower_once(self, instance, candidate):
+        target = tinygrad.__file__, self._device, type(self._renderer), self._renderer.target
+        to_ptx = getattr(self._renderer.compiler, "ptx", None)
+        key = instance.kernel.data, instance.flags, candidate, target, to_ptx, quick_start.settings()
+        return quick_start.kept(key, lambda: lower(self, instance, candidate))
+
+    if "CC" not in os.environ:
+        lowering.Lowerer.lower_as_served = lower_once
+
+
+quick_start.install()
+quick_start.after_import("autotune.compiler.codegen.lowering", _compile_each_candidate_once)
+_set("autotune.fleet.health", _FIRST_PAUSE_S=0.5)
+_set("autotune.measure.measurer", MOST_PROCESSES=1, _RECOVERY_S=0.1)
+if "FULL_SLICES" not in os.environ:
+    _set("autotune.fleet.schedule", SLICE_S=1.0)

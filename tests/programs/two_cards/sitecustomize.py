@@ -6,6 +6,9 @@ The one that UNSUPPORTED_CARD names fails to open, in the words that tinygrad ha
 import os
 import sys
 
+import quick_start
+
+quick_start.install()
 if "autotune.measure.runner:Runner" in sys.orig_argv:
     from tinygrad.device import Compiled
 
