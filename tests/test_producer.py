@@ -50,7 +50,7 @@ def test_cancelling_ends_a_wait(server):
     assert asyncio.run(main()) == (True, False, "cancelled")
 
 
-def test_twenty_producers_of_one_model_share_one_search(server, cli):
+def test_twenty_producers_of_one_model_share_one_search(server, warm_cli):
     async def submit():
         async with autotune.Producer() as producer:
             return await producer.submit(matmul(64, 256, 256), budget=0.5, strategy="random")
@@ -59,8 +59,8 @@ def test_twenty_producers_of_one_model_share_one_search(server, cli):
         return await asyncio.gather(*(submit() for _ in range(20)))
 
     ids = [ticket.id for ticket in asyncio.run(main())]
-    cli("worker", "--burst")
-    reports = cli.json("status")
+    warm_cli("worker", "--burst")
+    reports = warm_cli.json("status")
     assert {report["id"] for report in reports if report["state"] == "done"} == set(ids)
     assert {report["trials"] for report in reports} == {reports[0]["targets"][0]["kernels"][0]["trials"]}
 

@@ -1,4 +1,4 @@
-"""Workers as real processes, on a real Redis."""
+"""Real workers, on a real Redis."""
 
 import json
 import sys
@@ -46,37 +46,37 @@ def test_a_hang_a_segfault_and_a_wrong_kernel_are_never_stored_and_the_search_go
     assert report["state"] == "done"
 
 
-def test_bad_kernels_are_skipped_with_their_reasons_and_the_rest_go_on(store, cli):
+def test_bad_kernels_are_skipped_with_their_reasons_and_the_rest_go_on(store, warm_cli):
     workload, malformed = workload_of(matmul(), Tensor.empty(1 << 20, 1 << 20) + 1), Kernel(b"\x92\x01\xc0")
     entries = (*workload.entries, Entry(malformed.key, 1, "malformed", ""), Entry("0" * 64, 1, "missing", ""))
     workload = replace(workload, entries=entries, kernels=(*workload.kernels, malformed))
     submission = enqueue(store, workload, None, Terms(Search(), 1.0))
-    cli("worker", "--burst")
+    warm_cli("worker", "--burst")
 
-    report = cli.json("report", submission)
+    report = warm_cli.json("report", submission)
     reasons = {kernel["label"]: kernel["reason"].partition(":")[0] for kernel in report["targets"][0]["kernels"]}
     refused = "refused by the decoder"
     too_large = "too large for the device's memory"
     assert reasons == {"matmul": "", "elementwise": too_large, "malformed": refused, "missing": refused}
-    assert too_large in cli("status", submission).stdout
+    assert too_large in warm_cli("status", submission).stdout
     assert len(list(store.all_records())) == 1
 
 
-def test_with_no_device_every_target_tunes_it_and_programs_on_each_hit(server, cli):
+def test_with_no_device_every_target_tunes_it_and_programs_on_each_hit(server, warm_cli):
     program = [sys.executable, PROGRAMS / "layer.py"]
-    submission = cli("submit", "--budget", "2s", "--", *program).stdout.strip()
-    assert "waiting for a worker" in cli("status", submission).stdout
+    submission = warm_cli("submit", "--budget", "2s", "--", *program).stdout.strip()
+    assert "waiting for a worker" in warm_cli("status", submission).stdout
     for device in ("CPU", "CL"):
-        cli("worker", "--device", device, "--burst")
-        assert cli.run(*program, env={"DEV": device}).stats["hits"] == 2
-    targets = cli.json("report", submission)["targets"]
+        warm_cli("worker", "--device", device, "--burst")
+        assert warm_cli.run(*program, env={"DEV": device}).stats["hits"] == 2
+    targets = warm_cli.json("report", submission)["targets"]
     assert sorted(target["target"].split()[0] for target in targets if target["trials"]) == ["CL", "CPU"]
 
 
-def test_a_worker_leaves_other_devices_submissions_waiting(server, cli):
-    submission = cli("submit", *DUMMY, "--device", "AMD").stdout.strip()
-    cli("worker", "--device", "CPU", "--burst")
-    assert "autotune worker --device AMD" in cli.json("status", submission)["detail"]
+def test_a_worker_leaves_other_devices_submissions_waiting(server, warm_cli):
+    submission = warm_cli("submit", *DUMMY, "--device", "AMD").stdout.strip()
+    warm_cli("worker", "--device", "CPU", "--burst")
+    assert "autotune worker --device AMD" in warm_cli.json("status", submission)["detail"]
 
 
 def test_metrics_progress_and_cancel_on_a_running_worker(store, cli):

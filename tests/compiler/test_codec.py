@@ -55,6 +55,7 @@ def samples():
 
 @settings(max_examples=120)
 @given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=4), st.sampled_from(TYPES), st.integers(2, 9))
+@pytest.mark.slow
 def test_every_captured_kernel_comes_back_as_the_identical_ast(steps, dtype, rows):
     for ast in asts_of(
         functools.reduce(lambda x, step: step(x).cast(dtype), steps, Tensor.empty(rows, 6, dtype=dtype))
@@ -63,6 +64,7 @@ def test_every_captured_kernel_comes_back_as_the_identical_ast(steps, dtype, row
 
 
 @pytest.mark.parametrize(("name", "count"), [("bert", 12), ("resnet50", 27), ("dummy", 1)])
+@pytest.mark.slow
 def test_every_kernel_of_a_built_in_model_survives(name, count):
     model = ModelSpec(name).build(Values())
     asts = asts_of(model.forward(*model.inputs))

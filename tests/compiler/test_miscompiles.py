@@ -8,7 +8,7 @@ from tinygrad import dtypes
 from autotune.compiler.codegen import miscompiles
 from autotune.compiler.kernel import padding
 from autotune.types import Opt
-from bench import fuzz, odd_kernels
+from bench import odd_kernels
 from tests.support import HARDWARE, instance_of
 
 CARD = replace(HARDWARE, device="CUDA", arch="sm_90")
@@ -36,7 +36,7 @@ def test_only_the_padding_that_goes_wrong_is_refused(kind, target, opts, reason)
 
 
 @pytest.mark.parametrize(("device", "kernels"), [("CPU", 5), ("CL", 2), ("PYTHON::METAL", 1)])
-def test_random_opts_are_right_or_listed(device, kernels):
-    verdicts = {pair.verdict for pair in fuzz.fuzz(device, range(1, 1 + kernels), device.startswith("PYTHON"))}
+def test_random_opts_are_right_or_listed(fuzz, device, kernels):
+    verdicts = {pair.verdict for pair in fuzz(device, range(1, 1 + kernels), device.startswith("PYTHON"))}
     assert "right" in verdicts
     assert verdicts <= {"right", "right but listed", "wrong and listed", "did not run"}

@@ -1,8 +1,8 @@
 from tests.support import program
 
 
-def test_each_method_gets_a_time_or_says_why_not(cli, home):
-    result = cli.json("compare", "--budget", "1s", "--", *program("layer.py"))
+def test_each_method_gets_a_time_or_says_why_not(warm_cli, home):
+    result = warm_cli.json("compare", "--budget", "1s", "--", *program("layer.py"))
     assert [kernel["label"] for kernel in result["kernels"]] == ["matmul", "max"]
     for rows, winner in [
         *((k["methods"], k["winner"]) for k in result["kernels"]),
@@ -19,7 +19,9 @@ def test_each_method_gets_a_time_or_says_why_not(cli, home):
     assert not home.exists()
 
 
-def test_one_kernel_with_its_ast_opts_and_source(cli):
-    text = cli("compare", "--methods", "raw,heuristic", "--kernel", "1", "--src", "--", *program("layer.py")).stdout
+def test_one_kernel_with_its_ast_opts_and_source(warm_cli):
+    text = warm_cli(
+        "compare", "--methods", "raw,heuristic", "--kernel", "1", "--src", "--", *program("layer.py")
+    ).stdout
     assert all(part in text for part in ("Kernel 1: max", "UOp.range", "// raw: no opts", "void r_64_256(", "winner"))
     assert "matmul" not in text

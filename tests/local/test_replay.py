@@ -6,9 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.compiler.device.devices import DeviceName
 from autotune.db import wire
-from autotune.measure.measurer import Measurer
 from autotune.types import BARE, Kernel, Opt, Recipe, Sighting, Verdict
 from tests.support import Commands, program, record_of
 
@@ -32,7 +30,7 @@ def is_right_in_a_fresh_process(path, device):
     return subprocess.run(command, env=os.environ | {"DEV": device}, stdout=subprocess.PIPE).stdout == b"right\n"
 
 
-def test_it_tunes_validates_runs_and_saves_a_jit_that_keeps_its_state(cli, saved, tmp_path):
+def test_it_tunes_validates_runs_and_saves_a_jit_that_keeps_its_state(cli, warm_cli, saved, tmp_path):
     result = cli.json("replay", saved, "--budget", "1.5s", "--validate", "--run", "-o", "new.pkl")
     assert [(row["label"], row["calls"], row["valid"]) for row in result["kernels"]] == [
         ("elementwise", 1, True),
@@ -40,28 +38,29 @@ def test_it_tunes_validates_runs_and_saves_a_jit_that_keeps_its_state(cli, saved
         ("matmul", 1, True),
     ]
     assert all(result[name] > 0 for name in ("before_s", "after_s", "run_before_s", "run_after_s"))
-    records = {record["shape"] + str(record["opts"]) for record in cli.json("store ls")}
+    records = {record["shape"] + str(record["opts"]) for record in warm_cli.json("store ls")}
     assert {row["shape"] + str(row["opts"]) for row in result["kernels"]} == records
     assert is_right_in_a_fresh_process(tmp_path / "new.pkl", "CPU")
 
-    again = cli("replay", saved, "--kernel", "1").stdout
-    assert (again.count("matmul"), "elementwise" in again, len(cli.json("status"))) == (1, False, 1)
+    again = warm_cli("replay", saved, "--kernel", "1").stdout
+    assert (again.count("matmul"), "elementwise" in again, len(warm_cli.json("status"))) == (1, False, 1)
 
 
-def test_it_moves_a_jit_from_cpu_to_cl(cli, saved, tmp_path):
-    result = cli.json("replay", saved, "--device", "CL", "--budget", "0.2s", "--validate", "-o", "moved.pkl")
+def test_it_moves_a_jit_from_cpu_to_cl(warm_cli, saved, tmp_path):
+    result = warm_cli.json("replay", saved, "--device", "CL", "--budget", "0.2s", "--validate", "-o", "moved.pkl")
     assert result["target"].startswith("CL")
     assert is_right_in_a_fresh_process(tmp_path / "moved.pkl", "CL")
 
 
-def test_buffers_that_replay_adds_are_never_taken_for_the_loading_program_s_own(cli, saved, tmp_path, store, home):
+def test_buffers_that_replay_adds_are_never_taken_for_the_loading_program_s_own(
+    warm_cli, saved, tmp_path, store, home, measurer_of
+):
     """The scratch, the intermediate results and that program's inputs all have the same size."""
-    with Measurer(DeviceName.parse("CL")) as measurer:
-        target = measurer.open().target
+    target = measurer_of("CL").device.target
     for origin in (wire.unpack(Sighting, path.read_bytes()) for path in (home / "programs").iterdir()):
         recipe = Recipe.of("transpose", 1, (BARE, BARE), side=1) if origin.label == "matmul" else None
         store.replace_record(record_of(Kernel(origin.data).key, target, Verdict.TUNED, (), 2, 1, recipe=recipe), b"")
-    result = cli.json("replay", saved, "--device", "CL", "-o", "moved.pkl")
+    result = warm_cli.json("replay", saved, "--device", "CL", "-o", "moved.pkl")
     assert [row["kind"] for row in result["kernels"]] == ["opts", "transpose", "transpose"]
     assert is_right_in_a_fresh_process(tmp_path / "moved.pkl", "CL")
 
@@ -89,14 +88,14 @@ def test_records_under_the_target_s_former_name_are_used_and_nothing_is_tuned(cl
     assert (row["opts"], store.workloads()) == (["UPCAST(0,2)"], {})
 
 
-def test_unknown_programs_come_with_how_to_record_them(cli, recorded):
-    assert "under `autotune run --`" in cli("replay", recorded / "old.pkl", code=1).stderr
+def test_unknown_programs_come_with_how_to_record_them(warm_cli, recorded):
+    assert "under `autotune run --`" in warm_cli("replay", recorded / "old.pkl", code=1).stderr
 
 
-def test_files_that_are_no_jit_are_named_and_the_help_warns(cli, tmp_path):
+def test_files_that_are_no_jit_are_named_and_the_help_warns(warm_cli, tmp_path):
     (tmp_path / "text").write_text("hello")
     (tmp_path / "list").write_bytes(pickle.dumps([]))
-    assert "does not load as a pickle" in cli("replay", "text", code=1).stderr
-    assert "holds a list, not a TinyJit" in cli("replay", "list", code=1).stderr
-    assert "does not exist" in cli("replay", "http://127.0.0.1/model.pkl", code=2).stderr
-    assert "pickle runs code" in cli("replay", "--help").stdout
+    assert "does not load as a pickle" in warm_cli("replay", "text", code=1).stderr
+    assert "holds a list, not a TinyJit" in warm_cli("replay", "list", code=1).stderr
+    assert "does not exist" in warm_cli("replay", "http://127.0.0.1/model.pkl", code=2).stderr
+    assert "pickle runs code" in warm_cli("replay", "--help").stdout

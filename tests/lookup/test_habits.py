@@ -58,11 +58,11 @@ def test_a_released_rewrite_of_vector_kernels_is_right_in(cli, released, name):
     assert (result.ran, result.stats["errors"]) == (["rows", "tiles"], 0)
 
 
-def test_released_recipes_also_serve_from_redis_and_the_local_copy(cli, released, server):
-    cli("store", "import", released)
-    assert habit(cli, None, "views").ran == ["rows"]
+def test_released_recipes_also_serve_from_redis_and_the_local_copy(warm_cli, released, server):
+    warm_cli("store", "import", released)
+    assert habit(warm_cli, None, "views").ran == ["rows"]
     away = {"AUTOTUNE_REDIS_URL": f"redis://127.0.0.1:{free_port()}"}
-    assert habit(cli, None, "views", env=away).ran == ["rows"]
+    assert habit(warm_cli, None, "views", env=away).ran == ["rows"]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the sample holds machine code")

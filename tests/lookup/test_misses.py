@@ -4,14 +4,14 @@ import sys
 from tests.support import free_port, program
 
 
-def test_misses_are_submitted_once_with_their_counts_and_the_next_run_hits(cli):
+def test_misses_are_submitted_once_with_their_counts_and_the_next_run_hits(warm_cli):
     for note in ("submitted 2 for tuning", "2 submitted but not tuned yet;"):
-        assert note in cli.run(*program("layer.py", "jit"), flags=["--submit-misses"]).stderr
-    [waiting] = cli.json("status")
+        assert note in warm_cli.run(*program("layer.py", "jit"), flags=["--submit-misses"]).stderr
+    [waiting] = warm_cli.json("status")
     assert (waiting["workload"], waiting["state"]) == ("misses of layer.py", "waiting")
-    cli("worker", "--burst")
-    assert [kernel["calls"] for kernel in cli.json("report", waiting["id"])["targets"][0]["kernels"]] == [5, 5]
-    last = cli.run(*program("layer.py"), flags=["--submit-misses"]).stderr
+    warm_cli("worker", "--burst")
+    assert [kernel["calls"] for kernel in warm_cli.json("report", waiting["id"])["targets"][0]["kernels"]] == [5, 5]
+    last = warm_cli.run(*program("layer.py"), flags=["--submit-misses"]).stderr
     assert last.startswith("autotune: 2 of 2 kernels hit, ")
     assert "submitted" not in last
 

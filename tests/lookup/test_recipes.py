@@ -64,11 +64,11 @@ def test_a_captured_jit_swaps_recipes_in(hold):
         server.until(lambda runs: runs == ["tiles"])
 
 
-def test_replay_gives_a_saved_jit_its_recipe_and_plain_tinygrad_runs_it(hold, cli, tmp_path):
+def test_replay_gives_a_saved_jit_its_recipe_and_plain_tinygrad_runs_it(hold, warm_cli, tmp_path):
     hold(TILES)
-    assert json.loads(cli.run(*program("gated.py", 20, "save", "old.pkl")).stdout) == ["tiles"]
+    assert json.loads(warm_cli.run(*program("gated.py", 20, "save", "old.pkl")).stdout) == ["tiles"]
     hold(SPLIT)
-    [row] = cli.json("replay", "old.pkl", "--validate", "-o", "new.pkl")["kernels"]
+    [row] = warm_cli.json("replay", "old.pkl", "--validate", "-o", "new.pkl")["kernels"]
     assert (row["kind"], row["recipe"], row["valid"]) == ("split", str(SPLIT), True)
     loaded = subprocess.check_output(program("gated.py", 20, "load", tmp_path / "new.pkl"))
     assert json.loads(loaded) == ["r", "tiles"]
@@ -82,10 +82,10 @@ def test_stock_beam_gets_the_opts_of_a_record_with_a_recipe(hold, cli, tmp_path)
     assert subprocess.check_output(program("gated.py", 20), env=stock) == b'["r"]\n'
 
 
-def test_the_parts_in_a_saved_jit_can_be_replayed(hold, cli):
+def test_the_parts_in_a_saved_jit_can_be_replayed(hold, warm_cli):
     hold(SPLIT)
-    cli.run(*program("gated.py", 20, "save", "old.pkl"))
-    rows = cli.json("replay", "old.pkl", "--validate", "--budget", "0.1s")["kernels"]
+    warm_cli.run(*program("gated.py", 20, "save", "old.pkl"))
+    rows = warm_cli.json("replay", "old.pkl", "--validate", "--budget", "0.1s")["kernels"]
     assert [(row["label"], row["valid"]) for row in rows] == [("matmul", True)] * 2
 
 
@@ -121,12 +121,12 @@ def test_a_record_that_does_not_load_on_this_machine_leaves_the_program_running(
     assert problem in result.stderr
 
 
-def test_the_store_names_the_kind_and_keeps_the_opts_for_other_readers(hold, cli):
+def test_the_store_names_the_kind_and_keeps_the_opts_for_other_readers(hold, warm_cli):
     record = hold(SPLIT)
-    [listed] = cli.json("store ls")
+    [listed] = warm_cli.json("store ls")
     assert (listed["kind"], listed["recipe"], listed["opts"]) == ("split", str(SPLIT), ["UPCAST(0,2)"])
     assert (
         "tuned: split [UPCAST(0,4) UPCAST(1,8)] [tiles(0,8,2,6,32,64,64,0)]\nbest opts: UPCAST(0,2)"
-        in cli("store", "show").stdout
+        in warm_cli("store", "show").stdout
     )
     assert (wire.version_of(Record), wire.unpack(Record, wire.pack(record))) == (1, record)

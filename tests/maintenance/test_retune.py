@@ -16,7 +16,7 @@ WINNER = (Opt("UPCAST", 0, 2),)
 
 
 @pytest.fixture
-def retuned(store, measurer, cli, monkeypatch):
+def retuned(store, measurer, warm_cli, monkeypatch):
     """Stores a record of an older build, retunes it with races that it wins, and returns what the store then holds."""
     workload = workload_of(Tensor.empty(64, 4096).sum(1))
     [entry], [kernel] = workload.entries, workload.kernels
@@ -26,7 +26,7 @@ def retuned(store, measurer, cli, monkeypatch):
     def retune(opts):
         older = replace(measurer.device.target, tinygrad="0.13.0+00000000")
         assert store.replace_record(record_of(kernel.key, older, Verdict.TUNED, opts, 2.0, 1.0, calls=7), b"")
-        [report] = cli.json("retune", "--budget", "1s")
+        [report] = warm_cli.json("retune", "--budget", "1s")
         Worker(store, measurer).serve(burst=True, only=report["id"])
         pair = Pair.of(entry, measurer.device.target)
         return store.records([pair])[0][0], store.trials(pair), KernelInstance(kernel)
@@ -46,5 +46,5 @@ def test_an_old_winner_that_no_longer_applies_is_searched_afresh(retuned):
     assert len(trials) > 1
 
 
-def test_an_empty_store_is_named_as_the_cause(server, cli):
-    assert "nothing to retune" in cli("retune", code=1).stderr
+def test_an_empty_store_is_named_as_the_cause(server, warm_cli):
+    assert "nothing to retune" in warm_cli("retune", code=1).stderr

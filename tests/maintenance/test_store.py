@@ -32,16 +32,16 @@ def listed(command, *args):
     )
 
 
-def test_ls_and_show_filter(cli, three):
+def test_ls_and_show_filter(warm_cli, three):
     assert listed("ls", "--target", "amd") == listed("show", "--target", "gfx11") == [("aa", "AMD")]
     assert listed("ls", "--workload", "bert") == listed("show", "a") == [("aa", "AMD"), ("aa", "CPU")]
-    assert "tuned: UPCAST(0,4)" in cli("store", "show", "--workload", "large").stdout
-    assert "the store has: bert" in cli("store", "ls", "--workload", "gpt", code=1).stderr
+    assert "tuned: UPCAST(0,4)" in warm_cli("store", "show", "--workload", "large").stdout
+    assert "the store has: bert" in warm_cli("store", "ls", "--workload", "gpt", code=1).stderr
 
 
-def test_prune_removes_only_what_every_filter_matches(cli, three):
+def test_prune_removes_only_what_every_filter_matches(warm_cli, three):
     for careless in ((), ("--target", ""), ("--older-than", "30")):
-        cli("store", "prune", *careless, code=2)
+        warm_cli("store", "prune", *careless, code=2)
     assert listed("prune", "--older-than", "5d", "--dry-run") == [("aa", "AMD"), ("bb", "CPU")]
     assert listed("prune", "--tinygrad", "0.1", "--dry-run") == []
     assert listed("prune", "--older-than", "5d", "--target", "CPU") == [("bb", "CPU")]
@@ -73,8 +73,8 @@ def test_import_prefers_a_later_check_to_a_greater_speed_up(three, store, tmp_pa
     assert f"passed check version {CHECK_VERSION}\n" in in_process("show", "aa").stdout
 
 
-def test_import_merges_and_never_replaces_a_better_record(cli, three, store):
-    cli("store", "export", "all")
+def test_import_merges_and_never_replaces_a_better_record(warm_cli, three, store):
+    warm_cli("store", "export", "all")
     store.redis.flushall()
     # The better one was timed on a slower host: its seconds are larger, and so is its speed-up.
     better, worse = (
@@ -82,13 +82,13 @@ def test_import_merges_and_never_replaces_a_better_record(cli, three, store):
         record_of("bb", HARDWARE, Verdict.DEFAULT, (), 1, 1),
     )
     assert all(store.replace_record(record, b"") for record in (better, worse))
-    assert cli.json("store import", "all") == {"added": 1, "replaced": 1, "kept": 1}
+    assert warm_cli.json("store import", "all") == {"added": 1, "replaced": 1, "kept": 1}
     assert [record.opts for record, _ in store.records([better.pair, worse.pair])] == [(), OPTS]
-    assert cli.json("store import", "all") == {"added": 0, "replaced": 0, "kept": 3}
+    assert warm_cli.json("store import", "all") == {"added": 0, "replaced": 0, "kept": 3}
 
 
-def test_a_damaged_or_newer_file_is_refused_whole(cli, three, store, tmp_path):
-    cli("store", "export", "all")
+def test_a_damaged_or_newer_file_is_refused_whole(warm_cli, three, store, tmp_path):
+    warm_cli("store", "export", "all")
     store.redis.flushall()
     magic, _, packed = (tmp_path / "all").read_bytes().partition(b"\n")
     body = msgpack.unpackb(packed)[2]
@@ -98,38 +98,38 @@ def test_a_damaged_or_newer_file_is_refused_whole(cli, three, store, tmp_path):
         (msgpack.packb([2, zlib.crc32(body), body]), "format 2"),
     ]:
         (tmp_path / "bad").write_bytes(magic + b"\n" + content)
-        assert cause in cli("store", "import", "bad", code=1).stderr
-    assert cli("run", "--store", "bad", "--", "echo", "ran", code=1).stdout == ""
-    assert "is not a file from" in cli("store", "import", __file__, code=1).stderr
+        assert cause in warm_cli("store", "import", "bad", code=1).stderr
+    assert warm_cli("run", "--store", "bad", "--", "echo", "ran", code=1).stdout == ""
+    assert "is not a file from" in warm_cli("store", "import", __file__, code=1).stderr
     assert store.redis.dbsize() == 0
 
 
-def test_an_export_serves_with_no_redis_and_carries_the_search_elsewhere(cli, tmp_path):
-    tuned = cli.json("tune", "--budget", "2s", "--", *program("layer.py"))
-    cli("store", "export", "all", "--trials")
+def test_an_export_serves_with_no_redis_and_carries_the_search_elsewhere(warm_cli, tmp_path):
+    tuned = warm_cli.json("tune", "--budget", "2s", "--", *program("layer.py"))
+    warm_cli("store", "export", "all", "--trials")
     nowhere = {"AUTOTUNE_HOME": str(tmp_path / "edge"), "AUTOTUNE_REDIS_URL": f"redis://127.0.0.1:{free_port()}"}
-    from_file = cli.run(*program("layer.py"), flags=("--store", "all"), env=nowhere)
+    from_file = warm_cli.run(*program("layer.py"), flags=("--store", "all"), env=nowhere)
     assert (from_file.stats["hits"], from_file.stats["errors"]) == (2, 0)
-    assert from_file.stdout == cli.run(*program("layer.py")).stdout
+    assert from_file.stdout == warm_cli.run(*program("layer.py")).stdout
 
     elsewhere = {"AUTOTUNE_HOME": str(tmp_path / "elsewhere")}
-    cli("store", "import", "all", env=elsewhere)
+    warm_cli("store", "import", "all", env=elsewhere)
 
     def trials():
-        return {each["kernel"]: len(each["trials"]) - 1 for each in cli.json("store show", env=elsewhere)}
+        return {each["kernel"]: len(each["trials"]) - 1 for each in warm_cli.json("store show", env=elsewhere)}
 
     # On a slow machine the budget may not have reached the lighter kernel, which then gets its turn.
     searched = {kernel: count for kernel, count in trials().items() if count}
     assert sum(searched.values()) == tuned["trials"] > 0
-    cli("tune", "--budget", "2s", "--", *program("layer.py"), env=elsewhere)
+    warm_cli("tune", "--budget", "2s", "--", *program("layer.py"), env=elsewhere)
     assert searched.items() <= trials().items()
 
 
 @pytest.mark.parametrize("device", ["CPU", "CL"])
-def test_stock_beam_searches_nothing_after_the_tinygrad_cache_is_filled(cli, tmp_path, device):
+def test_stock_beam_searches_nothing_after_the_tinygrad_cache_is_filled(cli, warm_cli, tmp_path, device):
     env = {"DEV": device, "CACHEDB": str(tmp_path / "cache.db")}
     for name in ("layer.py", "growing.py"):
-        cli("tune", "--budget", "0.3s", "--opts-only", "--", *program(name), env=env)
+        warm_cli("tune", "--budget", "0.3s", "--opts-only", "--", *program(name), env=env)
     assert cli.json("store export", "--tinygrad-cache", env=env) == [{"file": env["CACHEDB"], "records": 3}]
     stock = os.environ | env | {"BEAM": "2", "BEAM_DEBUG": "1"}
     printed = [

@@ -122,14 +122,14 @@ def test_a_sick_device_withdraws_nothing(kernel, measurer, monkeypatch):
     assert kernel.record == record
 
 
-def test_verify_checks_this_device_s_records_and_says_what_it_could_not(kernel, store, measurer, cli):
+def test_verify_checks_this_device_s_records_and_says_what_it_could_not(kernel, store, measurer, warm_cli):
     growing, elsewhere = instance_of(symbolic()).kernel, replace(HARDWARE, device="AMD")
     store.put_kernels([growing])
     store.replace_record(record_of(growing.key, measurer.device.target, Verdict.TUNED, RIGHT, 2, 1), b"")
     kernel.hold(ILLEGAL)
     kernel.hold(MISCOMPILED, target=elsewhere)
     kernel.hold(RIGHT, target=HARDWARE)
-    found = {(each["state"], each["opts"][0], each["check"]): each["reason"] for each in cli.json("store verify")}
+    found = {(each["state"], each["opts"][0], each["check"]): each["reason"] for each in warm_cli.json("store verify")}
     assert set(found) == {
         ("passed", "UPCAST(0,2)", CHECK_VERSION),
         ("withdrawn", "UPCAST(0,3)", 1),

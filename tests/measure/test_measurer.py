@@ -69,6 +69,7 @@ def test_a_kernel_that_is_wrong_only_on_negative_values_is_caught_at_promotion(m
     assert measurer.verify(instance, TILE, 1e-3).outcome is Outcome.WRONG
 
 
+@pytest.mark.quick
 def test_a_small_error_is_caught_at_promotion(measurer, sabotage):
     sabotage(r"(float val0 = )(.*);", r"\g<1>1.002f*\2;")
     assert measurer.verify(instance_of(matmul()), TILE, 1e-3).outcome is Outcome.WRONG
@@ -117,6 +118,7 @@ def test_right_kernels_pass(measurer, make):
     assert measurer.verify(instance, PAIRS, 1e-3) is None
 
 
+@pytest.mark.quick
 def test_illegal_opts_are_an_outcome(measurer):
     trial = try_one(measurer, instance_of(matmul()), candidate(Opt("UPCAST", 0, 5)))
     assert trial.outcome is Outcome.ILLEGAL
@@ -151,6 +153,7 @@ def test_a_compile_process_is_replaced_before_it_grows(measurer, monkeypatch):
         assert not first & compiling()
 
 
+@pytest.mark.quick
 def test_no_binary_is_measured_twice(measurer):
     instance = instance_of(matmul())
     _, default, seconds = measurer.baseline(instance)
@@ -182,21 +185,21 @@ def test_the_workload_s_flags_reach_the_compiler(measurer):
     assert measurer.program(replace(instance, flags=(("NOOPT", 1),)), DEFAULT).opts == ()
 
 
-def test_locals_and_groups_run_on_opencl():
-    with Measurer(DeviceName.parse("CL")) as measurer:
-        assert measurer.open().target.device == "CL"
-        instance = instance_of(matmul())
-        for chosen in [
-            candidate(Opt("LOCAL", 0, 8), Opt("UPCAST", 1, 3)),
-            candidate(Opt("GROUPTOP", 0, 16)),
-            candidate(Opt("NOLOCALS")),
-        ]:
-            assert try_one(measurer, instance, chosen).outcome is Outcome.TIMED
-        too_wide = candidate(Opt("LOCAL", 0, 128), Opt("LOCAL", 0, 128))  # it compiles, and then the launch is refused
-        opened = measurer.sandbox.open()
-        assert try_one(measurer, instance_of(matmul(128, 4, 128)), too_wide).outcome is Outcome.ILLEGAL
-        assert measurer.sandbox.open() is opened
-        assert measurer.verify(instance, candidate(Opt("GROUP", 0, 4)), 1e-3) is None
+def test_locals_and_groups_run_on_opencl(measurer_of):
+    measurer = measurer_of("CL")
+    assert measurer.open().target.device == "CL"
+    instance = instance_of(matmul())
+    for chosen in [
+        candidate(Opt("LOCAL", 0, 8), Opt("UPCAST", 1, 3)),
+        candidate(Opt("GROUPTOP", 0, 16)),
+        candidate(Opt("NOLOCALS")),
+    ]:
+        assert try_one(measurer, instance, chosen).outcome is Outcome.TIMED
+    too_wide = candidate(Opt("LOCAL", 0, 128), Opt("LOCAL", 0, 128))  # it compiles, and then the launch is refused
+    opened = measurer.sandbox.open()
+    assert try_one(measurer, instance_of(matmul(128, 4, 128)), too_wide).outcome is Outcome.ILLEGAL
+    assert measurer.sandbox.open() is opened
+    assert measurer.verify(instance, candidate(Opt("GROUP", 0, 4)), 1e-3) is None
 
 
 def test_tensor_cores_are_found_and_verified_on_the_emulator():

@@ -21,7 +21,7 @@ from autotune.compiler.recipes.loops import Unfit
 from autotune.measure.cases import Case, Fill
 from autotune.measure.loaded import LoadedKernel
 from autotune.types import BARE, Candidate, Opt, Recipe
-from bench import fuzz, odd_kernels
+from bench import odd_kernels
 from tests import broken_kernels
 from tests.support import ROOT, instance_of, matmul
 
@@ -145,8 +145,8 @@ def test_a_number_that_is_left_out_has_its_default():
 
 
 @pytest.mark.parametrize(("device", "kernels"), [("CPU", 4), ("CL", 1)])
-def test_random_recipes_are_right_and_stay_within_their_buffers(device, kernels):
-    pairs = fuzz.fuzz(device, range(kernels), False, "bench.fuzz_recipes:RecipeFuzzer")
+def test_random_recipes_are_right_and_stay_within_their_buffers(fuzz, device, kernels):
+    pairs = fuzz(device, range(kernels), False, "bench.fuzz_recipes:RecipeFuzzer")
     assert {pair.verdict for pair in pairs} - {"did not run"} == {"right"}  # in capitals, it would be a recipe's fault
 
 

@@ -134,10 +134,10 @@ def test_retune_carries_a_recipe_to_another_build(kernel, store):
     assert (kernel.tune(retune=True).trials, kernel.record.best, len(kernel.races)) == (0, ROWS, 1)
 
 
-def test_opts_only_tries_no_recipe_and_leaves_them_for_the_next_submission(cli):
+def test_opts_only_tries_no_recipe_and_leaves_them_for_the_next_submission(warm_cli):
     def kinds_tried(*flags):
-        [kernel] = cli.json("tune", *DUMMY, "--budget", "0.1s", *flags)["targets"][0]["kernels"]
-        [record] = cli.json("store show")
+        [kernel] = warm_cli.json("tune", *DUMMY, "--budget", "0.1s", *flags)["targets"][0]["kernels"]
+        [record] = warm_cli.json("store show")
         assert (kernel["kind"], kernel["recipe"]) == (record["kind"], record["recipe"])
         return {trial["kind"] for trial in record["trials"]}
 

@@ -15,13 +15,13 @@ from tests.support import DUMMY, all_trials, program
 SMALL = "layers: [8]\nbatch_size: 16\nminibatch_size: 16\niterations: 9\nreal_trials: 4\nworkloads: [dummy]\n"
 
 
-def test_train_resume_evaluate_and_deliver_to_a_worker(store, cli, measurer, tmp_path):
+def test_train_resume_evaluate_and_deliver_to_a_worker(store, warm_cli, measurer, tmp_path):
     (tmp_path / "small.yaml").write_text(SMALL)
     train, checkpoint = ("policy train", "--config", "small.yaml", "--num-workers", 1), tmp_path / "policy.safetensors"
-    assert cli.json(*train, "--iterations", 2)["real_trials"] == 4 == len(all_trials(store)) - 1
-    assert "exists; go on from it with --resume" in cli(*train[0].split(), *train[1:], code=2).stderr
+    assert warm_cli.json(*train, "--iterations", 2)["real_trials"] == 4 == len(all_trials(store)) - 1
+    assert "exists; go on from it with --resume" in warm_cli(*train[0].split(), *train[1:], code=2).stderr
     resume = ("--resume", checkpoint, "--from-store", "--train-batch-size", 16, "--minibatch-size", 16)
-    cli("policy", "train", *resume, "--iterations", 3, "--real-trials", 0, "--publish")
+    warm_cli("policy", "train", *resume, "--iterations", 3, "--real-trials", 0, "--publish")
     with open(tmp_path / "policy.curve.csv") as curve:
         assert [row["episodes"] for row in csv.DictReader(curve)] == ["16", "32", "48"]
     trained = policy.load(checkpoint.read_bytes())
@@ -30,16 +30,16 @@ def test_train_resume_evaluate_and_deliver_to_a_worker(store, cli, measurer, tmp
     np.testing.assert_equal(served, safetensors.numpy.load_file(checkpoint))
     assert (trained.layers, trained.origin.training_set) == ((8,), ("dummy 64 float32", "1 kernels from the store"))
 
-    result = cli("policy", "evaluate", "--checkpoint", checkpoint, *DUMMY, "--depth", 1)
+    result = warm_cli("policy", "evaluate", "--checkpoint", checkpoint, *DUMMY, "--depth", 1)
     [row] = json.loads((tmp_path / "results.json").read_text())
     assert "not held out" in result.stderr and " " not in row["schedule_str"] and row["prog"].startswith("matmul")
 
     layer = (*DUMMY, "--batch-size", 32)
-    [row] = cli.json("policy evaluate", "--checkpoint", checkpoint, *layer)
+    [row] = warm_cli.json("policy evaluate", "--checkpoint", checkpoint, *layer)
     before = all_trials(store)
-    cli("submit", *layer, "--strategy", "rl", "--checkpoint", checkpoint, "--budget", "1s")
+    warm_cli("submit", *layer, "--strategy", "rl", "--checkpoint", checkpoint, "--budget", "1s")
     checkpoint.unlink()
-    cli("worker", "--burst")
+    warm_cli("worker", "--burst")
     tried = [" ".join(map(str, trial.opts)) or "default" for trial in all_trials(store) if trial not in before]
     assert row["held_out"] and row["schedule_str"] in tried
 
@@ -55,8 +55,8 @@ def test_on_another_kind_of_target_it_says_so(cli):
     assert result.stderr.count("the policy was trained on CPU, not CL") == 1
 
 
-def test_compare_has_rl(cli):
-    [_, rl] = cli.json("compare", *DUMMY, "--methods", "heuristic,rl", "--budget", "0.2s")["totals"]
+def test_compare_has_rl(warm_cli):
+    [_, rl] = warm_cli.json("compare", *DUMMY, "--methods", "heuristic,rl", "--budget", "0.2s")["totals"]
     assert rl["method"] == "rl" and rl["trials"] and rl["seconds"]
 
 

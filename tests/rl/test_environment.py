@@ -17,12 +17,12 @@ def upcast(axis, amount):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_it_passes_gymnasium_s_check(server):
+def test_it_passes_gymnasium_s_check(server, shared_measurers):
     with gymnasium.make(ID, workload="dummy", device="CPU") as env:
         check_env(env.unwrapped)
 
 
-def test_rewards_are_measured_once_and_add_up_to_the_log_speed_up(store):
+def test_rewards_are_measured_once_and_add_up_to_the_log_speed_up(store, shared_measurers):
     def play():
         with gymnasium.make(ID, workload="dummy", device="CPU", max_steps=4) as env:
             observation, info = env.reset()
@@ -41,7 +41,7 @@ def test_rewards_are_measured_once_and_add_up_to_the_log_speed_up(store):
     assert play() == rewards and all_trials(store) == trials
 
 
-def test_episodes_go_through_the_workload_and_the_cost_model_times_only_defaults(store):
+def test_episodes_go_through_the_workload_and_the_cost_model_times_only_defaults(store, shared_measurers):
     with gymnasium.make(ID, workload=program("layer.py"), max_steps=1, cost_model=True) as env:
         kernels = []
         for _ in range(4):

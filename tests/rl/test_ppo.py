@@ -41,6 +41,7 @@ def training(no_opts):
     return trainer, [trainer.policy, *trainer.train([OBSERVER], price)]
 
 
+@pytest.mark.slow
 def test_it_reaches_an_optimum_that_the_untrained_policy_misses(training):
     untrained, *_, trained = training[1]
     assert greedy(untrained) > 1.3
@@ -48,6 +49,7 @@ def test_it_reaches_an_optimum_that_the_untrained_policy_misses(training):
     assert trained.curve[-1].speedup > 1.5 * trained.curve[0].speedup
 
 
+@pytest.mark.slow
 def test_a_resumed_run_goes_on_as_the_first_did(training):
     before, after = training[1][5:7]
     resumed = next(Trainer(SETTINGS, ORIGIN, policy.load(before.to_bytes())).train([OBSERVER], price))
@@ -56,12 +58,14 @@ def test_a_resumed_run_goes_on_as_the_first_did(training):
         np.testing.assert_allclose(resumed.tensors[name], tensor, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_worker_s_numpy_network_is_the_one_that_was_trained(training):
     trainer, observations = training[0], np.random.default_rng(0).normal(size=(3, actions.FEATURES)).astype("float32")
     for ours, theirs in zip(trainer.policy(observations), trainer.network(Tensor(observations)), strict=True):
         np.testing.assert_allclose(ours, theirs.numpy(), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_strategy_tries_the_greedy_rollout_first_and_then_others(training):
     proposals = search.load("rl", training[1][-1].to_bytes())(Problem(run("rl", 0), Search("rl")))
     first, *later = (bowl(SPACE.nest(next(proposals).variant)) for _ in range(4))
@@ -77,6 +81,7 @@ def test_the_mask_is_exactly_the_legal_actions():
         assert np.flatnonzero(observer.view(variant).mask).tolist() == legal
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_does_not_fit_is_refused_with_the_reason(training):
     trained = training[1][-1]
     data = trained.to_bytes()

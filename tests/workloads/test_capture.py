@@ -30,16 +30,19 @@ def test_a_symbolic_kernel_carries_the_median_of_its_values():
 
 
 @pytest.mark.parametrize("device", ["AMD", "NV", "METAL"])
+@pytest.mark.slow
 def test_a_program_is_captured_for_a_gpu_that_is_not_here_and_still_computes_right(device):
     assert captured(program("layer.py", "jit"), device).entries == captured(program("layer.py")).entries
 
 
+@pytest.mark.slow
 def test_the_device_s_name_decides_the_schedule():
     code = "from tinygrad import Tensor; sum(Tensor([i, 1.0]).realize() for i in range(40)).realize()"
     counts = [len(captured([sys.executable, "-c", code], device).entries) for device in ("AMD", "CPU")]
     assert counts[0] == 1 < counts[1]  # a CPU kernel takes at most 31 buffers
 
 
+@pytest.mark.slow
 def test_a_built_in_model_is_captured_at_full_size_for_an_absent_gpu():
     entries = captured(ModelSpec("bert", batch_size=2, seq_len=64, dtype="float16"), "AMD").entries
     assert ("2x64x768 / 3072", 12) in [(entry.shape, entry.calls) for entry in entries]

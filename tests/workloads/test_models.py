@@ -31,6 +31,7 @@ def test_models_are_full_size(name, millions):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", ["flux", "flux-double", "flux-single", "llama"])
+@pytest.mark.slow
 def test_each_dtype_schedules(name, dtype, monkeypatch):
     for module, depth in [(flux, "DOUBLE_BLOCKS"), (flux, "SINGLE_BLOCKS"), (llama, "DEPTH")]:
         monkeypatch.setattr(module, depth, 1)
@@ -50,6 +51,7 @@ def tiny_resnet(optimizer):
 
 
 @pytest.mark.parametrize("build", [tiny_bert, tiny_resnet("sgd"), tiny_resnet("lars")])
+@pytest.mark.slow
 def test_a_captured_training_step_has_the_kernels_of_a_real_later_step(build, monkeypatch):
     monkeypatch.setattr(resnet, "STAGES", ())
     monkeypatch.setattr(bert, "VOCABULARY", 50)
@@ -70,6 +72,7 @@ def test_a_captured_training_step_has_the_kernels_of_a_real_later_step(build, mo
     assert not np.array_equal(values.parameters[0].numpy(), before)
 
 
+@pytest.mark.slow
 def test_llama_s_decode_step_agrees_with_its_prefill(monkeypatch):
     for name, size in {"WIDTH": 32, "HIDDEN": 48, "HEADS": 4, "KV_HEADS": 2, "HEAD": 8, "DEPTH": 1}.items():
         monkeypatch.setattr(llama, name, size)

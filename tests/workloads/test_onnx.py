@@ -30,11 +30,11 @@ def write_model(folder, last_op="Relu", rows="rows"):
     )
 
 
-def test_a_tuned_file_hits_in_a_user_s_run_and_matches_onnxruntime(cli, tmp_path):
+def test_a_tuned_file_hits_in_a_user_s_run_and_matches_onnxruntime(warm_cli, tmp_path):
     write_model(tmp_path)
-    report = cli.json("tune", "--onnx", "model.onnx", "--shape", "x=32x128", "--budget", "1s")
+    report = warm_cli.json("tune", "--onnx", "model.onnx", "--shape", "x=32x128", "--budget", "1s")
     assert report["targets"][0]["kernels"][0]["shape"] == "32x64 / 128"
-    stats = cli.run(sys.executable, "-c", USER).stats
+    stats = warm_cli.run(sys.executable, "-c", USER).stats
     assert (stats["hits"], stats["misses"]) == (len(report["targets"][0]["kernels"]), 0)
 
 
