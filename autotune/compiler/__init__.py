@@ -1,1 +1,1 @@
-"""The only package that knows tinygrad's internals. Importing it, or `version` or `devices`, loads no tinygrad."""
+"""The only package that knows tinygrad's internals. Its `version` and `device.devices` load no tinygrad."""

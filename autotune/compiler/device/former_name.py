@@ -1,4 +1,4 @@
-"""The name that release 0.1.0's first commits gave a device's target. Records stored under it are still its own."""
+"""The name that early 0.1.0 gave a device's target. Records stored under it are still its own."""
 
 from __future__ import annotations
 
