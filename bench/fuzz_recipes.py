@@ -27,13 +27,21 @@ from autotune.space.moves import Space
 from autotune.system import tools
 from autotune.system.processes import usable_cores
 from autotune.types import BARE, Candidate, Recipe
-from bench import fuzz, odd_kernels
+from bench import fuzz, odd_kernels, packed_kernels
 
 _CHECKED = "-O1", "-fsanitize=local-bounds", "-fsanitize-trap=local-bounds"
 _AS_TINYGRAD_DOES = "-c", "-x", "c", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib"
 
 
 class RecipeFuzzer(fuzz.Fuzzer):
+    def choose_kernel(self, seed: int) -> None:
+        try:
+            super().choose_kernel(seed)
+        except RuntimeError as error:
+            if "undefined symbol" not in str(error):  # see `_lacks_a_helper`
+                raise
+            self.choose_kernel(-1 - seed)
+
     def try_one(self, seed: int) -> fuzz.Pair:
         ast = codec.decode(self._instance.kernel, self._device.name)
         if (recipe := self._random_recipe(ast, random.Random(seed))) is None:
@@ -58,11 +66,14 @@ class RecipeFuzzer(fuzz.Fuzzer):
         return False
 
     def _random_kernel(self, rng: random.Random) -> tuple[str, Tensor]:
+        if rng.random() < 0.4:
+            return packed_kernels.random_kernel(rng)
         return odd_kernels.random_kernel_for_recipes(rng, self._device.target.device == "CPU")
 
     def _exact(self, case: Case) -> Outputs:
         # numpy lacks bfloat16, and it rounds each step in float16, which tinygrad's C does not.
-        if {"bfloat16", "float16"} & self._kernel.buffers.float_types:
+        # Nor does `exact` unpack weights.
+        if {"bfloat16", "float16"} & self._kernel.buffers.float_types or self._kernel.buffers.operands.packed:
             return self._kernel.run(self._lowerer.lower(self._instance, BARE), case)[0]
         return super()._exact(case)
 

@@ -63,7 +63,8 @@ def test_the_probe_covers_all_that_we_import():
         (node.module.removeprefix("tinygrad."), alias.name)
         for tree in trees
         for node in ast.walk(tree)
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("tinygrad.") and "runtime" not in node.module
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("tinygrad.")
+        if node.module.split(".")[1] not in ("runtime", "llm")  # drivers, and an app that only --gguf needs
         for alias in node.names
     }
     assert {pair for pair in imported - listed if ".".join(pair) not in version.NEEDED} == set()

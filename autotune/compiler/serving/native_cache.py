@@ -43,7 +43,9 @@ def put(device: str, kernel: Kernel, target: Target, opts: Opts, beam: int) -> b
             try:
                 apply(state, opt)
             except KernelOptError:
-                if at < len(opts) or not is_outer_loop(opt):  # a final THREAD too wide for this host is just left off
+                if at < len(opts) or not is_outer_loop(
+                    opt
+                ):  # a final outer loop too wide for this host is just left off
                     return False
         for estimate in (True, False):  # the program's BEAM_ESTIMATE
             key = {"ast": bare.ast.key, "amt": beam, "allow_test_size": estimate, "device": renderer.target.device}
@@ -85,7 +87,7 @@ class Rows:
             return self._db.executemany(f"DELETE FROM {_TABLE} WHERE rowid = ?", ours).rowcount if ours else 0
 
     def _with_opts(self, target: Target, opts: Opts) -> list[_Row]:
-        written = [opts, opts[:-1]] if opts and is_outer_loop(opts[-1]) else [opts]  # `put` may drop a final THREAD
+        written = [opts, opts[:-1]] if opts and is_outer_loop(opts[-1]) else [opts]  # `put` may drop the last
         return [row for each in written for row in self._rows[target.device, each]]
 
 

@@ -51,9 +51,10 @@ def gathered(code: Writer, pointer: str, offsets: Sequence[int], dtype: DType = 
     places, strays = zip(*(divmod(offset - first, step) for offset in offsets))
     if (span := max(places) + 1).bit_count() > 1 or span > 4 * lanes or any(strays):
         low, high = (gathered(code, pointer, half, dtype, unit) for half in pieces(offsets, lanes // 2))
-        return shuffled(low, high, range(lanes))
+        return f"({vector_type(code, dtype, lanes)}){shuffled(low, high, range(lanes))}"
     loaded = f"*(const {vector_type(code, dtype, span)}*)({pointer} + {first})"
-    return loaded if places == tuple(range(lanes)) else shuffled(loaded, loaded, places)
+    is_whole = places == tuple(range(lanes))
+    return loaded if is_whole else f"({vector_type(code, dtype, lanes)}){shuffled(loaded, loaded, places)}"
 
 
 def blended(yes: str, no: str, holds: Sequence[int]) -> str:

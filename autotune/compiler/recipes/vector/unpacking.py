@@ -10,6 +10,7 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
+from autotune.compiler.recipes.loops import Unfit
 from autotune.compiler.recipes.vector import instructions
 from autotune.compiler.recipes.vector.lanes import (
     Lanes,
@@ -29,6 +30,7 @@ CACHE_LINE = 64
 _BYTES_IN_A_LANE = 4
 # A code is converted where it lies in its lane, which saves a shift. The last would be taken for a sign, so it moves.
 PLACE_VALUES = 1, 1 << 8, 1 << 16, 1
+_LONGEST_STEP = 1024  # terms, for each of which there is code
 _LEAST_PIECE = 16  # bytes
 
 
@@ -85,7 +87,9 @@ class Step:
 
 def step_length(weights: Weights, lanes: int) -> int:
     """Whole periods that fill whole vectors of bytes."""
-    return math.lcm(weights.period, _BYTES_IN_A_LANE * lanes)
+    if min(length := math.lcm(weights.period, _BYTES_IN_A_LANE * lanes), weights.terms) > _LONGEST_STEP:
+        raise Unfit("its blocks of weights do not fit these vectors")
+    return length
 
 
 def prepare(code: Writer, weights: Weights) -> None:
@@ -98,7 +102,7 @@ def prepare(code: Writer, weights: Weights) -> None:
 
 
 def group_length(weights: Weights, count: int) -> int:
-    return math.gcd(weights.group, count)
+    return count if weights.group == weights.terms else math.gcd(weights.group, count)
 
 
 def first_of_each_group(weights: Weights, count: int) -> list[int]:

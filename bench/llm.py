@@ -1,0 +1,130 @@
+"""Quantised models, tuned by the default command, beside llama.cpp and onnxruntime on as many threads.
+
+Each model is tuned with empty caches. Both engines are then timed in turn. It needs llama-cpp-python, built for this
+CPU: pip builds it so unless told otherwise. Run nothing else meanwhile.
+"""
+
+from __future__ import annotations
+
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import click
+
+from autotune.workloads.gguf import TURN_TOKENS
+from bench import gguf_files
+from bench.llm_paced import ONNX_TOKENS
+from bench.workloads import AUTOTUNE, OUT, ROOT, environment, wall_time
+
+_PACED = sys.executable, "-m", "bench.llm_paced"
+_LEAST_ROUNDS = 5
+Times = list[dict[str, float]]
+
+
+class Model:
+    def __init__(self, path: Path, arguments: Sequence[str], peer: str, folder: Path, keep: bool) -> None:
+        """Tunes it. With `keep`, the records of an earlier run stay."""
+        if not keep:
+            shutil.rmtree(folder, ignore_errors=True)
+        self._path, self._peer, self._env = path, peer, environment("CPU", folder)
+        self.tuning_s, printed = wall_time([*AUTOTUNE, "tune", "--json", *arguments], self._env)
+        (folder / "report.json").write_text(printed)
+        self.reported_s: float = json.loads(printed)["targets"][0]["tuned_s"]
+
+    def says_the_same_words(self) -> bool:
+        command = *_PACED, "words", str(self._path), "1"
+        return wall_time(command, self._env)[1] == wall_time([*AUTOTUNE, "run", "--", *command], self._env)[1]
+
+    def times(self, threads: int, seconds: float) -> tuple[Times, Times]:
+        """Ours and the peer's, round by round."""
+        run = *AUTOTUNE, "run", "--"
+        engines = [*run, *_PACED, "tinygrad"], [*_PACED, self._peer]
+        processes = [_start([*each, str(self._path), str(threads)], self._env) for each in engines]
+        found: tuple[Times, Times] = [], []
+        end = time.monotonic() + seconds
+        while len(found[0]) < _LEAST_ROUNDS or time.monotonic() < end:
+            for process, rounds in zip(processes, found):
+                assert process.stdout
+                time.sleep(0.02)  # for the other's threads to stop spinning
+                print(file=process.stdin, flush=True)
+                rounds.append(json.loads(process.stdout.readline()))
+        for process in processes:
+            process.communicate()
+        return found
+
+
+def _start(command: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[str]:
+    process = subprocess.Popen(command, env=env, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    if not process.stdout or process.stdout.readline() != "ready\n":
+        raise SystemExit(f"{' '.join(command)} did not start")
+    return process
+
+
+def _median(times: Times, phase: str) -> float:
+    return statistics.median(each[phase] for each in times)
+
+
+def _speed_over_peer(ours: Times, theirs: Times, phase: str) -> float:
+    return statistics.median(b[phase] / a[phase] for a, b in zip(ours, theirs))
+
+
+@click.command(help=__doc__)
+@click.option("--shape", type=click.Choice(list(gguf_files.SHAPES)), default="1b", show_default=True)
+@click.option("--format", "formats", type=click.Choice(gguf_files.FORMATS), multiple=True)
+@click.option("--onnx", type=Path, help="Time this file instead: Xenova/all-MiniLM-L6-v2's onnx/model_quantized.onnx.")
+@click.option("--threads", "counts", multiple=True, type=int, default=[1], show_default=True)
+@click.option("--seconds", default=15.0, show_default=True, help="Of timing, for each model and number of threads.")
+@click.option("--words/--no-words", default=True, help="Also run it untuned, and compare the replies.")
+@click.option("--keep", is_flag=True, help="Keep an earlier run's records. The time to tune then means nothing.")
+@click.option("--out", type=Path, default=OUT)
+def main(
+    shape: str,
+    formats: tuple[str, ...],
+    onnx: Path | None,
+    counts: tuple[int, ...],
+    seconds: float,
+    words: bool,
+    keep: bool,
+    out: Path,
+) -> None:
+    if onnx:
+        arguments = "--onnx", str(onnx.absolute()), "--shape", f"input_ids=1x{ONNX_TOKENS}"
+        model = Model(onnx.absolute(), arguments, "onnxruntime", out / onnx.stem, keep)
+        for threads in counts:
+            ours, theirs = model.times(threads, seconds)
+            click.echo(
+                f"{onnx.name}, tuned in {model.tuning_s:.0f} s, on {threads} threads: {_median(ours, 'step') * 1e3:.1f} ms, "
+                f"{1 / _speed_over_peer(ours, theirs, 'step'):.2f}x onnxruntime's time"
+            )
+        return
+    ratios: dict[str, list[float]] = {}
+    for format_ in formats or ("Q4_K_M", "Q8_0", "F16"):
+        if not (path := out.absolute() / f"{shape}-{format_}.gguf").exists():
+            out.mkdir(parents=True, exist_ok=True)
+            gguf_files.write(path, gguf_files.SHAPES[shape], format_)
+        model = Model(path, ("--gguf", str(path)), "llama.cpp", path.with_suffix(""), keep)
+        click.echo(f"{path.stem}: tuned in {model.tuning_s:.0f} s")
+        if words and not model.says_the_same_words():
+            raise SystemExit("tuned, it says other words")
+        for threads in counts:
+            ours, theirs = model.times(threads, seconds)
+            for phase, tokens in (("decoding", 1), ("prompt", TURN_TOKENS)):
+                speeds = " against ".join(f"{tokens / _median(each, phase):.1f}" for each in (ours, theirs))
+                (own := ratios.setdefault(f"{phase} on {threads} threads", [])).append(
+                    _speed_over_peer(ours, theirs, phase)
+                )
+                click.echo(f"  {phase} on {threads} threads: {speeds} tokens a second, {own[-1]:.2f}x")
+            turn_s = _median(ours, "prompt") + TURN_TOKENS * _median(ours, "decoding")
+            click.echo(f"  the report's time for a turn, over that: {model.reported_s / turn_s:.2f}x")
+    for name, each in ratios.items():
+        click.echo(f"{name}, over llama.cpp: {statistics.geometric_mean(each):.2f}x")
+
+
+if __name__ == "__main__":
+    main()
