@@ -99,7 +99,8 @@ def main(
         for threads in counts:
             ours, theirs = model.times(threads, seconds)
             click.echo(
-                f"{onnx.name}, tuned in {model.tuning_s:.0f} s, on {threads} threads: {_median(ours, 'step') * 1e3:.1f} ms, "
+                f"{onnx.name}, tuned in {model.tuning_s:.0f} s, on {threads} threads: "
+                f"{_median(ours, 'step') * 1e3:.1f} ms, "
                 f"{1 / _speed_over_peer(ours, theirs, 'step'):.2f}x onnxruntime's time"
             )
         return

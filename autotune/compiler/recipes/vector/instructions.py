@@ -14,6 +14,7 @@ from tinygrad.renderer import Renderer
 from autotune.compiler.recipes.vector.lanes import shuffled, vector_type
 from autotune.compiler.recipes.vector.writer import Writer
 
+_ANY_WIDTH = '#pragma clang diagnostic ignored "-Wpsabi"'  # of a vector that is wider than the CPU's
 _INLINE = "static inline __attribute__((always_inline))"
 _VNNI, _SHORT_VNNI, _SDOT = "__AVX512VNNI__", "__AVXVNNI__", "__ARM_FEATURE_DOTPROD"
 _ONE_BYTE_LANE = 16  # a byte shuffle reaches no further than this
@@ -77,7 +78,9 @@ def dot(code: Writer, bits: int) -> None:
         {_SDOT: "#define LEAST_OF_A -128"} if _SDOT in bodies else {}, f"#define LEAST_OF_A {-32768 * (bits == 16)}"
     )
     body = _first_of(bodies, f"return sums + {portable};")
-    code.helpers["dot"] = f"{least}\n{_INLINE} {words} dot({words} sums, {words} a, {words} b) {{\n{body}\n}}"
+    code.helpers["dot"] = (
+        f"{_ANY_WIDTH}\n{least}\n{_INLINE} {words} dot({words} sums, {words} a, {words} b) {{\n{body}\n}}"
+    )
 
 
 def look_up(code: Writer) -> None:
@@ -115,6 +118,7 @@ def look_up(code: Writer) -> None:
     one_by_one = f"for (int at = 0; at < {wide}; at++) found[at % 4][at / 4] = table->floats[index[at]];"
     code.helpers["look_up"] = "\n".join(
         [
+            _ANY_WIDTH,
             f"typedef char chars __attribute__((vector_size({wide})));",
             f"struct table {{ float floats[16]; {raw} bytes[4]; }};",
             f"{_INLINE} struct table table_of(const float* floats, int count) {{",

@@ -188,7 +188,7 @@ class _Product:
             name = code.fresh_name()
             for at, (vector, text) in enumerate(vectors):
                 code.line(f"{f'{name} +=' if at else f'vector {name} ='} {text} * activations[{vector}];")
-            code.line(f"{next(in_turn)} += {name} * {gathered(code, scales, alike)};")
+            code.line(f"{next(in_turn)} += {name} * {unpacking.spread(code, scales, alike)};")
 
 
 def _joined(code: Writer, vector: str, lanes: int) -> str:

@@ -28,8 +28,7 @@ from autotune.compiler.recipes.weights import Weights, bounds
 
 CACHE_LINE = 64
 _BYTES_IN_A_LANE = 4
-# A code is converted where it lies in its lane, which saves a shift. The last would be taken for a sign, so it moves.
-PLACE_VALUES = 1, 1 << 8, 1 << 16, 1
+_SHORTEST_STEP = 128  # so that several small blocks' scales are converted together
 _LONGEST_STEP = 1024  # terms, for each of which there is code
 _LEAST_PIECE = 16  # bytes
 
@@ -63,8 +62,42 @@ class Step:
         return 0 if self.small is None or self.weights.table is not None else bounds(self.small)[0]
 
     def place_value(self, vector: int) -> int:
-        """How many times too large that vector's codes are."""
-        return 1 if self.small is None or self.weights.table is not None else PLACE_VALUES[vector % _BYTES_IN_A_LANE]
+        """How many times too large that vector's codes are. A code is converted where it lies, which saves a shift."""
+        if self.small is None or self.weights.table is not None:
+            return 1
+        _, shift, mask = self._field(self._loads[vector // _BYTES_IN_A_LANE])
+        place = 1 << 8 * (vector % _BYTES_IN_A_LANE) + shift
+        return place if mask * place < 1 << 31 else 1  # the top bit would be taken for a sign
+
+    def _field(self, terms: Terms) -> tuple[UOp, int, int]:
+        """Bytes, and the shift and the mask that give these terms' codes, less the least."""
+        assert self.small is not None
+        node, shift, mask = self.small, 0, 255
+        if node.op is Ops.ADD and node.src[1].op is Ops.CONST and node.src[1].arg == self.least_code:
+            node = node.src[0]
+        elif self.least_code:
+            return node.cast(dtypes.uint8) + -self.least_code % 256, shift, mask
+        while node.dtype.itemsize == 1 and node.op in (Ops.BITCAST, Ops.WHERE, Ops.AND, Ops.SHR, Ops.CDIV):
+            if node.op is Ops.BITCAST:
+                node = node.src[0]
+            elif (number := self._number(node.src[node.op is not Ops.WHERE], terms)) is None:
+                break
+            elif node.op is Ops.WHERE:
+                node = node.src[1 if number else 2]
+            elif node.op is Ops.AND:
+                node, mask = node.src[0], mask & (number & 255) >> shift
+            elif node.dtype == dtypes.uint8 and (node.op is Ops.SHR or number.bit_count() == 1):
+                shift += number if node.op is Ops.SHR else number.bit_length() - 1
+                node, mask = node.src[0], mask & 255 >> shift
+            else:
+                break
+        return node, shift, mask
+
+    def _number(self, node: UOp, terms: Terms) -> int | None:
+        """Its value, if that is known and the same for all of these terms."""
+        if node not in self.weights.choices:
+            return int(node.arg) if node.op is Ops.CONST else None
+        return found.pop() if len(found := set(picked(self.weights.choices[node], terms))) == 1 else None
 
     def codes(self, lanes: Lanes, code: Writer) -> Iterator[str]:
         """Each vector's codes, as floats."""
@@ -74,20 +107,23 @@ class Step:
         if self.small is None:
             yield from (lanes.value(self.weights.code, terms) for terms in self.vectors)
             return
-        for terms in self._loads:
-            raw = _as_bytes(lanes, self.weights, self.small, terms, self.least_code)
+        for first, terms in zip(itertools.count(0, _BYTES_IN_A_LANE), self._loads):
             if self.weights.table is not None:
-                yield from _looked_up(code, raw)
+                yield from _looked_up(code, _as_bytes(lanes, self.weights, self.small, terms))
                 continue
-            words = lanes.named(dtypes.uint32, code.lanes, f"({lanes.type(dtypes.uint32, code.lanes)}){raw}")
-            for at, place in enumerate(PLACE_VALUES):
-                part = f"{words} >> 24" if at == _BYTES_IN_A_LANE - 1 else f"{words} & {255 * place}"
-                yield lanes.converted(f"({lanes.type(dtypes.int32, code.lanes)})({part})", dtypes.float32, code.lanes)
+            node, shift, mask = self._field(terms)
+            unsigned, signed = (lanes.type(dtype, code.lanes) for dtype in (dtypes.uint32, dtypes.int32))
+            words = lanes.named(dtypes.uint32, code.lanes, f"({unsigned}){_as_bytes(lanes, self.weights, node, terms)}")
+            for at in range(_BYTES_IN_A_LANE):
+                place = self.place_value(first + at)
+                moved = words if place > 1 else f"{words} >> {8 * at + shift}"
+                yield lanes.converted(f"({signed})({moved} & {mask * place}u)", dtypes.float32, code.lanes)
 
 
 def step_length(weights: Weights, lanes: int) -> int:
     """Whole periods that fill whole vectors of bytes."""
-    if min(length := math.lcm(weights.period, _BYTES_IN_A_LANE * lanes), weights.terms) > _LONGEST_STEP:
+    shortest = _SHORTEST_STEP if weights.scale is not None else 1
+    if min(length := math.lcm(weights.period, _BYTES_IN_A_LANE * lanes, shortest), weights.terms) > _LONGEST_STEP:
         raise Unfit("its blocks of weights do not fit these vectors")
     return length
 
@@ -109,6 +145,14 @@ def first_of_each_group(weights: Weights, count: int) -> list[int]:
     """As many terms as fill a vector."""
     firsts = list(range(0, count, group_length(weights, count)))
     return firsts + firsts[-1:] * ((1 << (len(firsts) - 1).bit_length()) - len(firsts))
+
+
+def spread(code: Writer, numbers: str, groups: Terms) -> str:
+    """A vector with the number of each lane's group. Two numbers are blended, since a shuffle across lanes is slow."""
+    if len(distinct := sorted(set(groups))) != 2:
+        return gathered(code, numbers, groups)
+    first, second = (gathered(code, numbers, [each] * len(groups)) for each in distinct)
+    return blended(first, second, [each == distinct[0] for each in groups])
 
 
 def in_memory(code: Writer, vector: str, lanes: int) -> str:
@@ -157,7 +201,7 @@ def unpack_in_order(row: Row, periods: str, count: int, to: str) -> None:
 def _looked_up_in_order(lanes: Lanes, code: Writer, weights: Weights, count: int) -> Iterator[str]:
     assert weights.table is not None
     for terms in pieces(range(count), _BYTES_IN_A_LANE * code.lanes):
-        raw = _as_bytes(lanes, weights, weights.table, terms, 0)
+        raw = _as_bytes(lanes, weights, weights.table, terms)
         order = (at // _BYTES_IN_A_LANE + at % _BYTES_IN_A_LANE * code.lanes for at in range(len(terms)))
         yield from _looked_up(code, shuffled(raw, raw, order))
 
@@ -172,13 +216,12 @@ def _choices_in(weights: Weights, node: UOp) -> list[list[int]]:
     return [each for choice, each in weights.choices.items() if choice in node.toposort()]
 
 
-def _as_bytes(lanes: Lanes, weights: Weights, node: UOp, terms: Terms, least: int) -> str:
+def _as_bytes(lanes: Lanes, weights: Weights, node: UOp, terms: Terms) -> str:
     """A CPU cannot shift each byte by its own amount, so terms that are taken apart differently are kept apart."""
     if len(terms) > _LEAST_PIECE and any(len(set(picked(each, terms))) > 1 for each in _choices_in(weights, node)):
-        first, second = (_as_bytes(lanes, weights, node, half, least) for half in pieces(terms, len(terms) // 2))
+        first, second = (_as_bytes(lanes, weights, node, half) for half in pieces(terms, len(terms) // 2))
         return lanes.named(dtypes.uint8, len(terms), shuffled(first, second, range(len(terms))))
-    narrow = lanes.converted(lanes.value(node, terms), dtypes.uint8, len(terms))
-    return lanes.named(dtypes.uint8, len(terms), f"{narrow} + (unsigned char){-least % 256}")
+    return lanes.named(dtypes.uint8, len(terms), lanes.converted(lanes.value(node, terms), dtypes.uint8, len(terms)))
 
 
 def _small_code(weights: Weights) -> UOp | None:
