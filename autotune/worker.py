@@ -75,6 +75,9 @@ class Worker:
             for kernel, candidate in search.propose():
                 if trial := search.measure(kernel, candidate):
                     search.record(kernel, trial)
+                    if slice_.one_each and promotion.is_due(kernel, slice_, stopping=False):
+                        search.feed_the_pool()
+                        promotion.promote(context, kernel, submission)  # while its buffers are loaded
             search.end()
             for kernel in ready:
                 if promotion.is_due(kernel, slice_, context.stopping()):

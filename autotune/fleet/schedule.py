@@ -15,7 +15,8 @@ MINOR_SHARE = 0.01  # the smallest kernels that add up to this much of the model
 LEAST_GAIN = 0.006  # without a chosen budget, stop when searching as long again is expected to gain less than this
 SLICE_S, _LEAST_SLICE_S = 5.0, 1.0
 MOST_MEMBERS = 16  # the kernels of one search slice
-_LEAST_SPENT_S = 5.0
+_LEAST_SPENT_S, _MOST_SPENT_S = 5.0, 20.0  # the limits of "as long again"
+_HEAVY_SHARE = 0.005  # of the model's time as it now stands
 
 
 class Phase(StrEnum):
@@ -45,6 +46,7 @@ class Slice:
     payers: tuple[str, ...] = ()
     others: tuple[Member, ...] = ()  # searched together with `entry`. Release 0.1.0 searches that one alone
     continues: bool = False  # the same worker will probably search on, so candidates may stay in its pool
+    one_each: bool = False  # each kernel gets its first candidate, and no more
 
     @property
     def members(self) -> tuple[Member, ...]:
@@ -88,10 +90,15 @@ def next_slices(
         ]
     finalists = [each for each in states if each.progress and each.progress.has_finalist]
     left_s = submission.budget_s - spent_s - sum(map(_promotion_seconds, finalists))
+    awaiting = _awaiting_a_first_recipe(submission, states)
+    if awaiting and not submission.patient:  # slow defaults must not use up the default budget before that
+        left_s = max(left_s, workers * SLICE_S)
     # However small the budget, the heaviest kernel gets a try: timing the defaults may have used all of it.
     seconds = min(SLICE_S, max(left_s, 0), max(left_s / workers, _LEAST_SLICE_S))
-    searches = _searches(submission, spent_s, seconds, states, workers) if left_s > 0 or not trials else []
-    searches = [replace(each, continues=is_alone and left_s > seconds + _LEAST_SLICE_S) for each in searches]
+    searches = _searches(submission, spent_s, seconds, states, awaiting, workers) if left_s > 0 or not trials else []
+    searches = [
+        replace(each, continues=is_alone and not awaiting and left_s > seconds + _LEAST_SLICE_S) for each in searches
+    ]
     # The budget is the whole fleet's, so the slices in flight count against it.
     affordable = math.ceil(left_s / seconds) if seconds else 1
     searches = searches[: max(0, affordable - len({each.lease for each in states if each.leased}))]
@@ -99,24 +106,43 @@ def next_slices(
     return searches or [Slice(submission.id, each.index, Phase.PROMOTE) for each in finalists if not each.leased]
 
 
+def _awaiting_a_first_recipe(submission: Submission, states: Sequence[KernelState]) -> list[KernelState]:
+    """On a CPU, a kernel's first recipe gains far more than any other's second. So the heavy ones go first."""
+    least_s, key = _HEAVY_SHARE * sum(each.model_seconds for each in states), submission.search.key
+    return [
+        each
+        for each in major(states)
+        if submission.search.tries_recipes and each.savable_seconds >= least_s and not each.settled
+        if each.timing and each.timing.target.device == "CPU"
+        if each.progress and not each.progress.failure and key not in each.progress.searched_s
+        if each.progress.promise.get(key, FIRST_PROMISE)
+    ]
+
+
 def _searches(
-    submission: Submission, spent_s: float, seconds: float, states: Sequence[KernelState], workers: int
+    submission: Submission,
+    spent_s: float,
+    seconds: float,
+    states: Sequence[KernelState],
+    awaiting: Sequence[KernelState],
+    workers: int,
 ) -> list[Slice]:
     """The most promising kernels, dealt out so that each worker has a share of them."""
     total_s = sum(each.model_seconds for each in states)
-    least_rate = 0.0 if submission.patient else LEAST_GAIN * total_s / max(spent_s, _LEAST_SPENT_S)
+    least_rate = 0.0 if submission.patient else LEAST_GAIN * total_s / min(max(spent_s, _LEAST_SPENT_S), _MOST_SPENT_S)
     rated = [
         (each.savable_seconds * each.progress.promise.get(submission.search.key, FIRST_PROMISE), each)
-        for each in major(states)
+        for each in awaiting or major(states)
         if each.progress and not (each.progress.failure or each.settled)
     ]
+    least_rate *= not awaiting
     rated = sorted((pair for pair in rated if pair[0] > least_rate), key=lambda pair: -pair[0])
     rated, left_out = rated[: workers * MOST_MEMBERS], rated[workers * MOST_MEMBERS :]
     if left_out:  # a slice goes on until a kernel outside it is clearly better
         least_rate = max(least_rate, left_out[0][0] / 2)
     free = [Member(each.index) for _, each in rated if not each.leased]
     count = math.ceil(len(free) / math.ceil(len(rated) / workers)) if free else 0
-    blank = Slice(submission.id, 0, Phase.SEARCH, seconds, least_rate)
+    blank = Slice(submission.id, 0, Phase.SEARCH, seconds, least_rate, one_each=bool(awaiting))
     return [blank.with_members(free[first::count]) for first in range(count)]
 
 

@@ -19,7 +19,7 @@ def choose(kernel: LoadedKernel, run: Callable[[Case], Outputs]) -> list[Case]:
     """The cases to check. There are none if the output ignores the inputs, since no comparison could then fail."""
     buffers = kernel.buffers
     affordable = _WORK // (buffers.operands.iterations() + sum(slot.size for slot in buffers.slots))
-    cases = [USUAL, Case(Fill.SIGNED), Case(Fill.NEGATIVE)]
+    cases = [USUAL, Case(Fill.SIGNED), *[Case(Fill.NEGATIVE)] * (not buffers.operands.is_layer)]
     if not buffers.operands.has_product:  # wide values overflow in one order of multiplying and not in another
         cases += [Case(Fill.WIDE, seed=seed) for seed in range(min(_MOST_WIDE_FILLS, 1 + affordable // 8))]
     if buffers.operands.has_integer_sum:

@@ -85,7 +85,8 @@ class LoadedKernel:
         if chosen and (load := operands.reduced_loads[chosen.load]).slot == slot.index:
             return case, lambda: needles.fill(slot, load, chosen, self.values(case.size))
         if (layout := operands.packed.get(slot.index)) and (layout.floats or slot.dtype[-1] == "8" or case.fill):
-            return (case.fill, case.seed), lambda: inputs.fill_packed(slot, layout, case.fill, case.seed)
+            fill = Fill.SIGNED if operands.is_layer else case.fill  # so that large weights are written only once
+            return (fill, case.seed), lambda: inputs.fill_packed(slot, layout, fill, case.seed)
         if case.whole_bytes and "int" in slot.dtype:
             return case, lambda: inputs.fill_with_bytes(slot, case.seed)
         if chosen and (others := chosen.others) is not None:

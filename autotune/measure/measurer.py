@@ -16,7 +16,7 @@ from autotune.errors import AutotuneError
 from autotune.measure.cases import MOST_ALLOWANCE, USUAL, Case
 from autotune.measure.check import Check, Uncheckable, may_share_a_fault
 from autotune.measure.pool import MOST_PROCESSES, Pool, Task
-from autotune.measure.race import RaceResult, Timer, race, unless_far_behind
+from autotune.measure.race import RaceResult, race, unless_far_behind
 from autotune.measure.sandbox import DEFAULT_RUN_LIMIT_S, DeviceSick, Sandbox, is_refusal, run_limit
 from autotune.measure.trial_timer import TrialTimer
 from autotune.program import DeviceInfo, KernelInstance, Program, Seed
@@ -30,6 +30,8 @@ _LAUNCH_IN_A_MODEL_S = 1e-6  # what the smallest kernel adds to a graph of kerne
 _FLOOR_MARGIN = 1.25  # a kernel within this of the smallest one's time waits on memory, whatever its opts
 _HEALTH_TRIES, _RECOVERY_S = 3, 1.0
 _SIDE_BY_SIDE_ROUNDS = 5
+_TRIFLE = 0.005  # of its gain at the usual size: what a finalist's set-up may cost it where there is nothing to do
+_CLEAR_LEAD = 2.0
 _MOST_SEEDED = 256
 _KNOWN_KERNEL = Task("known_kernel")
 
@@ -236,7 +238,10 @@ class Measurer:
             with self.pool.paused():
                 earlier_s = self.sandbox.earlier_time(instance, programs[1], USUAL)
                 result = race(ours, [unless_far_behind(default, earlier_s, ours), *held])
-                return replace(result, won=result.won and not self._loses_at_bounds(instance, *programs[:2]))
+                trifle_s = _TRIFLE * result.seconds[0] * (1 - result.ratios[0])
+                return replace(
+                    result, won=result.won and not self._loses_at_bounds(instance, programs[0], programs[1], trifle_s)
+                )
         except ChildError as error:
             return self._blame(Trial.of(candidate, _outcome(error), detail=str(error)))
 
@@ -296,17 +301,17 @@ class Measurer:
         self.sandbox.overhead_s = max(0.0, smallest_s - _LAUNCH_IN_A_MODEL_S)
         return _FLOOR_MARGIN * smallest_s - self.sandbox.overhead_s
 
-    def _loses_at_bounds(self, instance: KernelInstance, finalist: Program, default: Program) -> bool:
+    def _loses_at_bounds(self, instance: KernelInstance, finalist: Program, default: Program, trifle_s: float) -> bool:
         """A symbolic kernel's record serves every size, so it may not be slower at the least or the greatest."""
         sizes = {case.size for case in self.sandbox.cases(instance, default, DEFAULT_RUN_LIMIT_S)}
         for case in (Case(size=size) for size in sorted(sizes) if size != "usual"):
-            theirs: Timer
             ours, theirs = (
                 functools.partial(self.sandbox.time, instance, program, DEFAULT_RUN_LIMIT_S, case)
                 for program in (finalist, default)
             )
-            theirs = unless_far_behind(theirs, self.sandbox.earlier_time(instance, default, case), ours)
-            if race(theirs, [ours]).won:
+            if (earlier_s := self.sandbox.earlier_time(instance, default, case)) and earlier_s > _CLEAR_LEAD * ours():
+                continue
+            if (result := race(theirs, [ours])).won and result.seconds[0] * (1 - result.ratios[0]) > trifle_s:
                 return True
         return False
 

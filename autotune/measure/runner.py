@@ -95,11 +95,12 @@ class Runner:
 
     def keeps_its_inputs(self, instance: KernelInstance, program: Program) -> bool:
         kernel = self._loaded(instance)
-        kernel.distrust_inputs()
-        kernel.run(program, USUAL)
-        if not (intact := kernel.inputs_are_intact(USUAL)):
+        for _ in range(2):  # the first time, an earlier kernel may be to blame
+            kernel.run(program, USUAL)
+            if kernel.inputs_are_intact(USUAL):
+                return True
             kernel.distrust_inputs()
-        return intact
+        return False
 
     def times(self, instance: KernelInstance, programs: Sequence[Program], case: Case) -> list[float]:
         return [self._sample(self._loaded(instance), program, case) for program in programs]

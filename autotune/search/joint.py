@@ -87,7 +87,8 @@ class JointSearch:
 
     def _take_a_step(self) -> bool:
         """Ask the most promising kernel's strategy, or compile its candidate. False if there is nothing to do now."""
-        for each in sorted(self.searches, key=lambda each: (each is not self._owed, -each.rate)):
+        open_to_more = (each for each in self.searches if not each.has_had_its_turn)
+        for each in sorted(open_to_more, key=lambda each: (each is not self._owed, -each.rate)):
             if each.should_ask:
                 each.ask()
                 return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -45,6 +46,7 @@ class KernelSearch:
         self.trials = [*history.trials, *history.recipe_trials]
         self.calls, self.floor_s = 1, 0.0  # how often the model runs it, and the least time that it could take
         self.last_promise = FIRST_PROMISE  # stands in until the strategy has answered
+        self.most_trials = math.inf  # for now
         self.compiling: dict[Task, float] = {}  # each with its promise
         self.error: BaseException | None = None  # what stopped its strategy
         self._batch_size = max(1, measurer.pool.size // 4)
@@ -79,6 +81,10 @@ class KernelSearch:
     @property
     def has_candidate(self) -> bool:
         return bool(self._proposed)
+
+    @property
+    def has_had_its_turn(self) -> bool:
+        return len(self.trials) + len(self.compiling) >= self.most_trials
 
     @property
     def is_waiting(self) -> bool:

@@ -18,6 +18,7 @@ _NEIGHBOUR, _AFTER_ONE_IN_VAIN = 0.02, 0.6  # first tries are seldom more than a
 _BEYOND_NOISE, _REAL_GAIN = 0.9, 0.97
 _CLEAR_LEAD = 0.8  # over a vector kernel. The best of many timings of each part is too hopeful
 _FALLBACK = 0.02  # one try of plain opts is worth this even if a recipe wins, since the record holds those too
+_HOPELESS_LEAD, _RUNS_FOR_A_RECORD = 10, 20  # opts that are further behind a recipe are hardly worth holding
 _FAIR_ROUNDS = 3  # a rewrite's parts get this many, before it counts against them that it is slower
 _FALLING = 3  # promise falls with this power of how far a line of search is behind the best
 
@@ -39,8 +40,8 @@ class RecipeSearch:
         """Best first."""
         found: dict[Recipe, float] = {}
         for seed in self._problem.seeds:
-            if seed.recipe not in self._taken:
-                found[seed.recipe] = seed.chance * (_LATER if self._taken else _FIRST) * self._room_for(seed)
+            if (first := self._first_try(seed)) is not None:
+                found[first] = seed.chance * (_LATER if self._taken else _FIRST) * self._room_for(seed)
             else:
                 for recipe, promise in self._other_parts(seed) if seed.parts else self._neighbours(seed):
                     found.setdefault(recipe, promise)
@@ -50,15 +51,39 @@ class RecipeSearch:
     def worth_of_opts(self, promise: float) -> float:
         """What plain opts promise, given that a recipe has left them behind or is about to."""
         tried = {trial.recipe for trial in self._trials}
-        if any(seed.chance >= _LIKELY and seed.recipe not in tried for seed in self._problem.seeds):
+        if any(
+            seed.chance >= _LIKELY and not any(_follows(seed, each) for each in tried) for seed in self._problem.seeds
+        ):
             return min(promise, _FALLBACK / 2)
         is_first = len(self._problem.history.trials) == 1 and not self._problem.pending
-        return max(promise * (self._best / self._opts_ratio) ** _FALLING, min(promise, _FALLBACK) if is_first else 0)
+        fallback = _FALLBACK * min(1.0, _HOPELESS_LEAD * self._best / self._opts_ratio) ** _FALLING / self._slowness()
+        return max(promise * (self._best / self._opts_ratio) ** _FALLING, min(promise, fallback) if is_first else 0)
+
+    def _first_try(self, seed: Seed) -> Recipe | None:
+        """None once it has had one. A sibling is a kernel that had this same seed, and its winner takes its place."""
+        if any(_follows(seed, each) for each in self._taken):
+            return None
+        for relative in (each for each in self._problem.relatives if each.same_target and not seed.parts):
+            timed = {trial.recipe: trial.ratio for trial in relative.recipe_trials if trial.outcome is Outcome.TIMED}
+            if seed.recipe in timed:
+                best = min((each for each in timed if _follows(seed, each)), key=timed.__getitem__)
+                if timed[best] < _BEYOND_NOISE * timed[seed.recipe]:
+                    return best
+        return seed.recipe
+
+    def _slowness(self) -> float:
+        """The seconds that opts like the default's take to compile, check and race, if that is more than one."""
+        history = self._problem.history
+        return max(1.0, 2 * history.trials[0].compile_s + _RUNS_FOR_A_RECORD * history.default_s)
 
     def _room_for(self, seed: Seed) -> float:
-        """A rewrite has little left to gain once a vector kernel has won, which does the same within itself."""
+        """Once a vector kernel has won, an unlikely one has little left to gain. Nor has a rewrite."""
         is_coming = any(each.kind in self._packing_kinds for each in self._problem.pending_recipes)
-        return min(0.01 if is_coming else 1.0, self._vector_ratio**_FALLING) if seed.parts else 1.0
+        return (
+            min(0.01 if is_coming else 1.0, self._vector_ratio**_FALLING)
+            if seed.parts
+            else min(1.0, max(seed.chance, self._vector_ratio))
+        )
 
     def _neighbours(self, seed: Seed) -> Iterator[tuple[Recipe, float]]:
         """The best recipe of this kind, with one number at its next value."""
@@ -96,3 +121,12 @@ class RecipeSearch:
             promise *= self._room_for(seed) * _AFTER_ONE_IN_VAIN**search.rounds
         fair = seed.chance * _LATER * self._room_for(seed) if search.rounds <= _FAIR_ROUNDS else 0.0
         yield recipe, max(fair, promise)
+
+
+def _follows(seed: Seed, recipe: Recipe | None) -> bool:
+    """Whether a recipe is this seed, or came from it. A kind has a seed for each `side`."""
+    if recipe is None or seed.parts:
+        return recipe == seed.recipe
+    return seed.recipe.is_of_a_kind_with(recipe) and dict(recipe.numbers).get("side") == dict(seed.recipe.numbers).get(
+        "side"
+    )

@@ -6,6 +6,7 @@ import gc
 import json
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -34,19 +35,24 @@ class GgufFile:
         return Path(self.path).name + (f" context={self.max_context}" if self.max_context != MAX_CONTEXT else "")
 
 
-def sightings(model: GgufFile) -> list[Sighting]:
+def sightings(model: GgufFile, on_step: Callable[[list[Sighting]], None] = lambda seen: None) -> list[Sighting]:
     from autotune.compiler.kernel import llm_steps
 
-    steps = llm_steps.steps(Path(model.path), model.max_context, EARLIER_TOKENS)
+    steps = llm_steps.steps(Path(model.path), model.max_context, EARLIER_TOKENS, on_step)
     return [*steps.once, *steps.prompt, *(replace(each, calls=each.calls * TURN_TOKENS) for each in steps.decoding)]
 
 
 def main(model: GgufFile) -> None:
     gc.disable()
     address = os.environ[recorder.RELAY_VARIABLE]
+
+    def announce(seen: list[Sighting]) -> None:
+        """With no calls yet, so that their defaults can be compiled meanwhile."""
+        recorder.report(address, [replace(each, calls=0, values={}) for each in seen])
+
     try:
         version.require_supported()
-        recorder.report(address, sightings(model))
+        recorder.report(address, sightings(model, announce))
     except AutotuneError as refusal:
         recorder.refuse(address, refusal)
     os._exit(0)  # freeing the graph node by node takes a while, and nobody needs it

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from tinygrad import Tensor
 from tinygrad.helpers import DEV, ansistrip
+from tinygrad.uop.ops import UOp
 
 from autotune.compiler import recipes
 from autotune.compiler.codegen import miscompiles, parts
@@ -85,10 +86,16 @@ class Lowerer:
             binary=code_hash(program),
             name=ansistrip(parts.each(program)[-1].arg.name),
             source="\n".join(part.src[2].arg for part in parts.each(program)),
-            payload=pickle.dumps(launchable(program)),
+            payload=pickle.dumps(parts.changed(launchable(program), _without_estimates)),
             miscompile=miscompile,
             compile_s=_cpu_seconds() - start,
         )
+
+
+def _without_estimates(program: UOp) -> UOp:
+    """A symbolic kernel's are large expressions, which tinygrad prints in full to name the program that it loads."""
+    sink, *rest = program.src
+    return program.replace(src=(sink.replace(arg=replace(sink.arg, estimates=None)), *rest))
 
 
 def _instance_of(tensor: Tensor) -> KernelInstance:

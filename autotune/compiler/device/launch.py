@@ -88,7 +88,7 @@ class KernelBuffers:
 
     @functools.cached_property
     def operands(self) -> Operands:
-        return Operands(self._ast, self._device.renderer)
+        return _operands(self._ast, self._device.renderer)
 
     def write(self, slot: Slot, data: memoryview) -> None:
         write(self._buffers[slot.index], data)
@@ -134,6 +134,12 @@ class KernelBuffers:
             return lambda wait: runtime(*arguments, **sizes, wait=wait)
 
         return bind
+
+
+@functools.lru_cache(maxsize=128)
+def _operands(ast: UOp, renderer: Any) -> Operands:
+    """Kept for longer than the kernel's buffers, since finding them can take a tenth of a second."""
+    return Operands(ast, renderer)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,9 @@ class Steps:
     decoding: list[Sighting]  # for one token
 
 
-def steps(path: Path, max_context: int, position: int) -> Steps:
+def steps(
+    path: Path, max_context: int, position: int, on_step: Callable[[list[Sighting]], None] = lambda seen: None
+) -> Steps:
     """`position` is how many tokens have come before. Raises AutotuneError for a file that the app cannot run."""
     llm_app.make_importable()
     with Context(TRACEMETA=0, JIT=0), contextlib.ExitStack() as undo:
@@ -38,7 +40,7 @@ def steps(path: Path, max_context: int, position: int) -> Steps:
         if model.max_context < 4:
             raise AutotuneError(f"a context of {model.max_context} tokens is too short for a prompt and a reply")
         try:
-            found = _schedule(model, types)
+            found = _schedule(model, types, on_step)
         except Exception as error:
             raise AutotuneError(f"tinygrad.llm cannot run the model in {path} ({one_line(error)})") from None
     tokens = min(CHUNK, model.max_context)
@@ -59,7 +61,7 @@ def steps(path: Path, max_context: int, position: int) -> Steps:
     return Steps(once, [placed(each, tokens // values["toks"]) for each in prompt], list(map(placed, decoding)))
 
 
-def _schedule(model: Any, types: dict[str, int]) -> list[list[Sighting]]:
+def _schedule(model: Any, types: dict[str, int], on_step: Callable[[list[Sighting]], None]) -> list[list[Sighting]]:
     """The first step, one of decoding, and a later prompt. Blocks that are stored alike are scheduled only once."""
     alike: dict[object, list[Any]] = {}
     has_views = _has_views()  # without them, a kernel holds its weights' place in the file
@@ -73,6 +75,7 @@ def _schedule(model: Any, types: dict[str, int]) -> list[list[Sighting]]:
     for step in (reply, reply, model.generate([1])):
         with capture.dry_run() as seen:
             next(step)
+        on_step(seen)
         repeats = sum((block.repeats for block in model.blk), Counter[bytes]())
         found.append([replace(each, calls=each.calls + repeats.pop(each.data, 0)) for each in seen])
     return found

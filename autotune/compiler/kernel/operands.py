@@ -78,7 +78,8 @@ class Operands:
                     for slot in _slots(other, through_reductions=False):
                         self.thresholds[slot].append(value)
 
-        hiding = (node for node in reductions if not self._shows_every_term(node))
+        hiding = [node for node in reductions if not self._shows_every_term(node)]
+        self.is_layer = bool(reductions) and not hiding  # of packed weights, whose signs already vary
         self.reduced_loads = [load for node in hiding if (load := self._widest_load(node))]
 
     def iterations(self) -> int:

@@ -41,6 +41,8 @@ class SliceSearch:
         if kernels:
             context.unfinished.clear()
         searches = list(self._searches.values())
+        for search in searches if slice_.one_each else ():
+            search.most_trials = len(search.trials) + 1
         self._joint = JointSearch(context.measurer, searches, slice_.least_rate, context.proposers.in_background)
 
     def propose(self) -> Iterator[tuple[LeasedKernel, Candidate]]:
@@ -71,6 +73,10 @@ class SliceSearch:
         for kernel, search in self._searches.items():
             if not kernel.failed_now:
                 kernel.guarded(functools.partial(self._leave, kernel, search))
+
+    def feed_the_pool(self) -> None:
+        if self._has_time():
+            self._joint.feed()
 
     def keep_the_pool_busy(self) -> None:
         """On a card, let the pool compile for the next slice while this one promotes."""
@@ -119,6 +125,8 @@ class SliceSearch:
     def _leave(self, kernel: LeasedKernel, search: KernelSearch) -> None:
         if search.error:
             raise search.error
+        if search.has_had_its_turn and search.should_ask:
+            search.ask()  # or its first try's promise would stand for its second's
         promise = max((search.promise, *search.compiling.values()))
         if search.has_candidate:
             promise = max(promise, 1e-12)  # 0 would say that the strategy has run out

@@ -38,7 +38,7 @@ def first_tries(loops: KernelLoops) -> FirstTries:
         reuse = volume(axis for axis in heaviest.batch if axis not in heaviest.weights.main.row.ranges)
         if heaviest.weights.terms >= 2 * lanes and volume(heaviest.rows) >= _LEAST_ROWS:
             rows = 1 if heaviest.weights.is_packed else 2
-            yield {"lanes": lanes, "rows": rows, "ahead": 2048}, 1.1 / max(1, reuse / 4)
+            yield {"lanes": lanes, "rows": rows, "ahead": 2048}, 1.1 / max(1, reuse / 4) ** 2
 
 
 def build(loops: KernelLoops, lanes: int, rows: int, ahead: int) -> VectorSource:
@@ -201,4 +201,4 @@ def _joined(code: Writer, vector: str, lanes: int) -> str:
         vector = f"{shuffled(name, name, range(lanes))} + {shuffled(name, name, range(lanes, 2 * lanes))}"
 
 
-KIND = Kind("source", is_clang, NUMBERS, first_tries, build, reads_closely=True)
+KIND = Kind("source", is_clang, NUMBERS, first_tries, build, settled=("lanes",), reads_closely=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from autotune.compiler.kernel import packed_bytes
 from autotune.compiler.recipes.kind import CLOSELY, FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 from autotune.compiler.recipes.products import suits_plain_vectors
@@ -20,6 +21,7 @@ def first_tries(loops: KernelLoops) -> FirstTries:
         axis = loops.reduced_axes(total)[-1]
         if size(axis) >= LANES[0]:
             fits = not loops.step(total.src[0], axis) and size(axis) >= lanes
+            fits = fits and not packed_bytes.packed_buffers(total)  # clang does not vectorise their unpacking
             yield {"lanes": lanes, "rows": 4}, (1.0 if fits else 0.02) * suits_plain_vectors(loops, total)
 
 
