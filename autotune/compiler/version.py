@@ -27,10 +27,11 @@ NEEDED = {
     "device": "Buffer BufferSpec Compiler MultiBuffer TinyELF",
     "dtype": "AddrSpace ConstFloat DTYPES_DICT DType Invalid InvalidType dtypes.weaks fp8_to_float to_dtype",
     "engine.jit": "CapturedJit _TinyJit compile_linear graph_split_rewrite jit_lower run_linear",
-    "engine.realize": "ExecContext compile_linear get_call_arg_uops get_graph_runtime get_runtime lower_and_compile "
-    "optimize_local_size pm_beam pm_exec pm_optimize_local_size resolve_params run_linear",
-    "helpers": "CACHEDB CCACHE Context ContextVar DEV JIT JIT_BATCH_SIZE NOLOCALS NUM_CPU_THREADS Target USE_TC "
-    "VERSION ansistrip db_connection diskcache_get diskcache_put "
+    "engine.realize": "ExecContext _resolve compile_linear estimate_uop get_call_arg_uops get_graph_runtime "
+    "get_runtime lower_and_compile optimize_local_size "
+    "pm_beam pm_exec pm_optimize_local_size resolve_params run_linear",
+    "helpers": "CACHEDB CCACHE Context ContextVar DEBUG DEV GlobalCounters JIT JIT_BATCH_SIZE NOLOCALS "
+    "NUM_CPU_THREADS PROFILE Target USE_TC VERSION ansistrip db_connection diskcache_get diskcache_put "
     "getenv mv_address to_tuple",
     "renderer": "Estimates Renderer",
     "renderer.cstyle": "ClangRenderer.render_dtype",
@@ -38,7 +39,7 @@ NEEDED = {
     "tensor": "run_linear transform_to_call",
     "uop": "GroupOp Ops.BINARY Ops.CALL Ops.FLOORDIV Ops.LINEAR Ops.PARAM Ops.PROGRAM Ops.SOURCE Ops.STACK",
     "uop.ops": "AxisType KernelInfo.opts_to_apply ParamArg PatternMatcher ProgramInfo UOp buffers exec_alu "
-    "graph_rewrite",
+    "graph_rewrite sym_infer",
 }
 
 

@@ -19,6 +19,7 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.codegen import alignment
 from autotune.compiler.kernel import capture
+from autotune.compiler.serving import native_replay
 from autotune.compiler.serving.choices import Choice
 from autotune.compiler.serving.hook import Hook
 from autotune.compiler.serving.known_kernel import KnownKernel
@@ -36,6 +37,7 @@ class _Jit:
     uncompiled: UOp  # its calls as the hook got them
     generation: int
     needs_aligned_inputs: bool
+    replay: native_replay.Replay | None = None
     # For each way in which its inputs have been misaligned, the JIT to run. None if it can run as it is.
     stand_ins: dict[tuple[tuple[int, int], ...], Any] = field(default_factory=dict)
 
@@ -59,12 +61,13 @@ class Steps:
             from autotune.compiler.serving.live import Updates
 
             self._updates = self._undo.enter_context(contextlib.closing(Updates(self._hook)))
-        self._jit_lower, replay = jit.jit_lower, jit.CapturedJit.__call__
+        self._jit_lower, self._run_linear, replay = jit.jit_lower, jit.run_linear, jit.CapturedJit.__call__
 
         def call(captured: Any, input_uops: list[UOp], var_vals: dict[str, int]) -> Any:
             return replay(self._before_replay(captured, input_uops), input_uops, var_vals)
 
         capture.patch(self._undo, realize, "lower_and_compile", self._compile)
+        capture.patch(self._undo, jit, "run_linear", self._run)
         capture.patch(self._undo, jit, "jit_lower", self._lower)
         capture.patch(self._undo, jit.CapturedJit, "__call__", call)
 
@@ -106,7 +109,19 @@ class Steps:
             self._here.lowering = None
         if found:
             self._jits[lowered] = found[0]
+            if any(choice.offer for _, choice in found[0].calls):
+                with contextlib.suppress(Exception):  # tinygrad can always launch them itself
+                    found[0].replay = (
+                        replay if (replay := native_replay.Replay(lowered, self._run_linear)).is_native else None
+                    )
         return lowered
+
+    def _run(self, linear: UOp, *args: Any, **options: Any) -> None:
+        held = self._jits.get(linear) if options.get("jit") else None
+        if held and held.replay and native_replay.is_unwatched():
+            held.replay(args[0], options["input_uops"])
+        else:
+            self._run_linear(linear, *args, **options)
 
     def _before_replay(self, captured: Any, inputs: Sequence[UOp]) -> Any:
         """Returns the JIT to run, which is nearly always the one that is given."""
