@@ -32,7 +32,19 @@ RECIPE_DAMAGES = {
     "repeats the row before the last": (r"(LEAST\((?:row|column) \+ \w+, [^;]+? - )1\)", r"\g<1>2)"),
     "joins all lanes but one": (r"(lane < \d+)(; lane\+\+\) joined)", r"\1 - 1\2"),
     "leaves out its last whole step": (r"(\+ \d+ <= \d+)", r"\1 - 16"),
+    "drops its last step": (r"(step < \d+)(; step\+\+\) \{\n *const vector \*activations)", r"\1 - 1\2"),
+    "meets the wrong activations": (r"activations\[0\]", "activations[1]"),
+    "skips its last row": (r"(if \(row \+ 0 < \d+)", r"\1 - 1"),
     "transposes two lanes wrongly": (r"(shufflevector\(r0_0, r0_\d, )0, (\d)", r"\g<1>\2, 0"),
+}
+UNPACKING_DAMAGES = {
+    "loses a mask's top bit": (r"&\(\(unsigned \w+\)\((\d+)u\)", lambda mask: int(mask) >> 1),
+    "loses a mask's lowest bit": (r"&\(\(unsigned \w+\)\((\d+)u\)", lambda mask: int(mask) - 1),
+    "shifts too little": (r"(?:<<|>>)\(\(unsigned \w+\)\((\d+)u\)", lambda shift: int(shift) - 1),
+    "takes the wrong part of a byte": (r"\?\(\(unsigned char\)\((\d+)u\)", lambda divisor: int(divisor) // 2),
+    "reads the byte before": (r"unsigned char val\d+ = .*\+(\d+)\)\)\);", lambda place: int(place) - 1),
+    "has an offset that is one off": (r"\(signed char\)\(-(\d+)\)", lambda offset: int(offset) - 1),
+    "adds its offset": (r"\)\)(-)\(\(", lambda sign: "+"),
 }
 DAMAGES = [*REDUCED_LOOP, *OUTPUT_LOOP]
 KERNELS = ["sum", "max", "min", "argmax", "count", "all", "hinge", "product", "matmul with bias", "comparison"]
@@ -57,6 +69,17 @@ def of_recipe(program):
         for name, (pattern, replacement) in RECIPE_DAMAGES.items():
             if re.search(pattern, part.src[2].arg):
                 found[f"part {at}: {name}"] = edited(program, pattern, replacement, at, everywhere=True)
+    return found
+
+
+def of_unpacking(program):
+    """Each way to get one number wrong in a kernel with no opts that unpacks weights."""
+    found = {}
+    for name, (pattern, change) in UNPACKING_DAMAGES.items():
+        for match in re.finditer(pattern, program.source):
+            before = re.escape(program.source[: match.start(1)])
+            label = f"{name} at {program.source[match.start() - 20 : match.end()]!r}, {match.start()}"
+            found[label] = edited(program, rf"\A({before}){re.escape(match[1])}", rf"\g<1>{change(match[1])}")
     return found
 
 

@@ -48,8 +48,6 @@ def _float_bytes(rng: np.random.Generator, field: FloatField, count: int, kind: 
     """A row of bytes for each float. Every bit of the mantissa counts. Scales keep weights near 1, as a model's are."""
     kind = min(kind, Fill.SIGNED) if is_scale and kind in (Fill.WIDE, Fill.NOT_FINITE) else kind
     values = rng.choice(_floats(kind, ()), count) * rng.uniform(1, 2, count) * (_SCALE if is_scale else 1)
-    if field.dtype is None:
-        return (values.astype(np.float32).view(np.uint32) >> 23).astype(np.uint8)[:, None]
     return as_raw(values, dtype_name(field.dtype)).view(np.uint8).reshape(count, -1)
 
 

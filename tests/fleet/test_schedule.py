@@ -69,6 +69,16 @@ def test_a_budget_that_the_defaults_used_up_still_buys_a_try():
 
 
 def test_only_a_chosen_budget_is_spent_after_the_gains_have_dried_up():
-    dry = kernel(0, 1.0, promise={Search().key: 1e-5})
+    dry = kernel(0, 1.0, promise={Search().key: 1e-5}, searched_s={Search().key: 1.0})
     assert plan(dry, spent_s=20) == [(0, Phase.SEARCH)]
     assert plan(dry, spent_s=20, submission=replace(SUBMISSION, patient=False)) == []
+
+
+def test_every_heavy_kernel_gets_a_first_recipe_before_any_gets_a_second():
+    states = [kernel(0, 1.0, searched_s={Search().key: 1.0}), kernel(1, 0.05), kernel(2, 0.04)]
+    [first] = next_slices(SUBMISSION, 0.0, 1, states)
+    assert ([member.entry for member in first.members], first.one_each) == ([1, 2], True)
+    assert plan(*states, spent_s=61) == []
+    default_budget = replace(SUBMISSION, patient=False)
+    assert plan(*states, spent_s=61, submission=default_budget) == [(1, Phase.SEARCH), (2, Phase.SEARCH)]
+    assert plan(states[0], spent_s=61, submission=default_budget) == []

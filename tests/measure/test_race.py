@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from autotune.measure.race import race
+from autotune.measure.race import race, unless_far_behind
 
 
 def timers(seed, *speeds, noise=0.05, spikes=0.05, drift=0.0):
@@ -48,3 +48,16 @@ def test_the_challenger_must_beat_the_record_as_well_as_the_default():
     result = race(ours, [default, holder])
     assert not result.won
     assert result.ratios == pytest.approx((0.5, 0.5 / 0.45), rel=0.05)
+
+
+def test_a_slow_rival_is_run_again_unless_it_is_far_behind():
+    runs = []
+
+    def rival():
+        runs.append(1)
+        return 0.1
+
+    for ours, earlier_s, is_run in ((0.01, 0.09, False), (0.05, 0.09, True), (0.01, None, True), (1e-5, 1e-3, True)):
+        runs.clear()
+        assert race(lambda ours=ours: ours, [unless_far_behind(rival, earlier_s, lambda ours=ours: ours)]).won
+        assert bool(runs) == is_run

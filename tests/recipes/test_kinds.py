@@ -30,6 +30,7 @@ EXAMPLES = {  # a kernel for each kind of recipe, and numbers
     "tiles": ("convolution", dict(side=1, lanes=8, vectors=2, rows=5, width=32, height=64, depth=64, pack=1)),
     "rows": ("softmax sum", dict(lanes=8, rows=4)),
     "columns": ("column sum", dict(axis=0, lanes=8, vectors=2, block=256, depth=8)),
+    "packed": ("matrix times vector", dict(lanes=8, rows=2, ahead=512)),
     "split": ("gated", {}),
     "hoist": ("attention", {}),
     "transpose": ("matmul", {"side": 0}),
@@ -49,7 +50,8 @@ def build(tensor, recipe):
     [
         ("tiles", ["matmul", "batched matmul", "masked matmul", "convolution", "strided convolution", "gated"]),
         ("tiles", ["grouped convolution", "padded output", "attention", "int8 weights", "symbolic rows"]),
-        ("rows", ["matrix times vector", "layer norm", "max", "softmax sum"]),
+        ("rows", ["layer norm", "max", "softmax sum"]),
+        ("packed", ["matrix times vector"]),
         ("columns", ["depthwise", "pooling", "column sum", "transpose"]),
         ("split", ["max of sums"]),
     ],

@@ -34,12 +34,12 @@ def play(measurer, tensor, rounds, timed, kinds=None):
     return trials
 
 
-def test_a_vector_kernel_comes_first_and_opts_still_get_one_try(measurer):
+def test_a_vector_kernel_comes_first_and_opts_still_get_a_try(measurer):
     def timed(candidate):
         return [0.1 if candidate.kind == "tiles" else 0.7]
 
     kinds = [trial.candidate.kind for trial in play(measurer, matmul(128, 64, 96), 10, timed)[1:]]
-    assert (kinds[0], kinds.count("opts")) == ("tiles", 1)
+    assert kinds[0] == "tiles" and kinds.count("opts") in (1, 2)
     assert kinds.count("tiles") > len(kinds) / 2
 
 
@@ -143,3 +143,16 @@ def test_opts_only_tries_no_recipe_and_leaves_them_for_the_next_submission(warm_
 
     assert kinds_tried("--opts-only") == {"opts"}
     assert kinds_tried() == {"opts", "tiles"}
+
+
+def test_a_sibling_s_winner_is_tried_in_place_of_the_first_try(measurer):
+    def start(tensor):
+        structure, default, _ = measurer.baseline(instance := instance_of(tensor))
+        return History(ScoredSpace(structure), [default], 1e-3), measurer.seeds(instance)
+
+    (theirs, their_seeds), (ours, seeds) = start(matmul(128, 64, 96)), start(matmul(128, 64, 96).relu())
+    first, better = their_seeds[0].recipe, their_seeds[0].recipe.with_numbers(rows=2)
+    timed = [Trial.of(Candidate.of(each), Outcome.TIMED, ratio) for each, ratio in ((first, 0.2), (better, 0.1))]
+    problem = Problem(ours, Search(), [theirs.with_trials([*theirs.trials, *timed])], seeds=seeds)
+    assert batch(guided.propose, problem, 1)[0].candidate.recipe == better
+    assert batch(guided.propose, replace(problem, relatives=()), 1)[0].candidate.recipe == first

@@ -1,12 +1,18 @@
 import asyncio
 import sys
+from dataclasses import replace
 
 import pytest
+from tinygrad import Tensor
 
+from autotune.compiler.device import cold, launch
 from autotune.compiler.device.devices import DeviceName
+from autotune.compiler.kernel.capture import of_tensors
+from autotune.db import exports
+from autotune.types import BARE, Opt, Verdict, WeightBuffers
 from autotune.workloads.capture import Command, capture
 from autotune.workloads.models import ModelSpec
-from tests.support import program
+from tests.support import instance_of, matmul, program, record_of
 
 
 def captured(source, device=None):
@@ -52,3 +58,33 @@ def test_a_built_in_model_is_captured_at_full_size_for_an_absent_gpu():
 def test_a_program_that_leaves_without_cleaning_up_is_still_captured():
     code = "import os; from tinygrad import Tensor; (Tensor.empty(8) + 1).realize(); os._exit(0)"
     assert len(captured([sys.executable, "-c", code]).entries) == 1
+
+
+def test_a_step_s_weights_are_what_it_reads_and_has_not_written():
+    x, first, second = Tensor.empty(64), Tensor.empty(32, 64), Tensor.empty(16, 32)
+    seen = of_tensors([second @ (first @ x).contiguous()])
+    assert [len(each.weights.slots) for each in seen] == [2, 1]
+    assert {each.weights.step_bytes for each in seen} == {4 * (64 + 32 * 64 + 16 * 32)}
+
+
+@pytest.mark.parametrize(("step_bytes", "evicted"), [(1 << 10, []), (1 << 40, [4 * 32 * 64])])
+def test_they_are_timed_cold_if_they_do_not_fit_the_cache(measurer, monkeypatch, step_bytes, evicted):
+    instance = replace(instance_of(matmul()), weights=WeightBuffers((1,), step_bytes))
+    sizes, evict = [], cold.evict
+    monkeypatch.setattr(cold, "evict", lambda device, each: (sizes.extend(b.nbytes for b in each), evict(device, each)))
+    assert launch.KernelBuffers("CPU", instance).launch(measurer.program(instance, BARE), {}) > 0
+    assert sizes == evicted
+
+
+def test_a_program_is_captured_on_the_records_that_it_has(warm_cli, tmp_path, measurer):
+    kernel = instance_of(matmul()).kernel
+    record = record_of(kernel.key, measurer.device.target, Verdict.TUNED, (Opt("UPCAST", 0, 2),), 2.0, 1.0)
+    exports.write(tmp_path / "store", exports.Export((exports.Item(record),), (kernel,), {}))
+    warm_cli("store", "import", "store")
+    source = """
+from tinygrad import Tensor, codegen
+(Tensor.empty(32, 64) @ Tensor.empty(48, 64).T).realize()
+open("ran", "w").write(str([each.src[0].arg.applied_opts for each in codegen.to_program_cache.values()]))
+"""
+    [found] = warm_cli.json("tune", "--budget", "0.1s", "--", sys.executable, "-c", source)["targets"][0]["kernels"]
+    assert found["kernel"] == kernel.key and "(Opt(op=OptOps.UPCAST, axis=0, arg=2),)" in (tmp_path / "ran").read_text()

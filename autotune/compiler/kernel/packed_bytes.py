@@ -10,7 +10,6 @@ from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 _TAKE_BITS_APART = Ops.AND, Ops.SHR, Ops.CDIV, Ops.BITCAST
-_INTO_THE_EXPONENT = {Ops.SHL: 23, Ops.MUL: 1 << 23}
 
 
 class FloatField(NamedTuple):
@@ -18,7 +17,7 @@ class FloatField(NamedTuple):
 
     first: int
     period: int
-    dtype: DType | None  # None is a byte that holds a float32's exponent alone
+    dtype: DType
 
 
 class PackedBuffer(NamedTuple):
@@ -64,10 +63,10 @@ def packed_buffers(ast: UOp) -> dict[int, PackedBuffer]:
     fields: dict[int, set[FloatField]] = {}
     with_codes = set()
     for node in ast.toposort():
-        if found := _float_in(node):
-            (load, dtype), (terms, constant) = found, address_terms(found[0])
+        if (load := _first_of_a_float(node)) is not None:
+            terms, constant = address_terms(load)
             period = math.gcd(*(each.const_factor() for each in terms)) or load.src[0].max_numel()
-            field = FloatField(constant % period * load.dtype.itemsize, period * load.dtype.itemsize, dtype)
+            field = FloatField(constant % period * load.dtype.itemsize, period * load.dtype.itemsize, node.dtype)
             fields.setdefault(load.src[0].arg.slot, set()).add(field)
         elif node.op in _TAKE_BITS_APART:
             source = node.src[0]
@@ -82,15 +81,11 @@ def packed_buffers(ast: UOp) -> dict[int, PackedBuffer]:
     }
 
 
-def _float_in(node: UOp) -> tuple[UOp, DType | None] | None:
-    """The load of the first byte of the float that this node makes, and that float's type."""
-    if node.op is Ops.BITCAST and dtypes.is_float(node.dtype):
-        load = node.src[0] if _is_load(node.src[0]) else first_of_joined(node.src[0])
-        return (load, node.dtype) if load is not None and dtypes.is_int(load.dtype) else None
-    if node.op in _INTO_THE_EXPONENT and node.src[1].arg == _INTO_THE_EXPONENT[node.op] and node.dtype == dtypes.uint32:
-        loads = [each for each in node.toposort() if _is_load(each)]
-        return (loads[0], None) if len(loads) == 1 and loads[0].dtype == dtypes.uint8 else None
-    return None
+def _first_of_a_float(node: UOp) -> UOp | None:
+    """The load of the first of the integers whose bits this node reads as a float."""
+    if node.op is not Ops.BITCAST or not dtypes.is_float(node.dtype):
+        return None
+    return node.src[0] if _is_load(node.src[0]) and dtypes.is_int(node.src[0].dtype) else first_of_joined(node.src[0])
 
 
 def _is_load(node: UOp) -> bool:

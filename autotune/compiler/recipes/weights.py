@@ -11,7 +11,7 @@ import itertools
 import math
 import operator
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,8 +54,8 @@ class _Affine(NamedTuple):
 class Weights:
     """One side of a sum's product, as float32. Raises Unfit if it does not repeat along the sum."""
 
-    def __init__(self, loops: KernelLoops, total: UOp, value: UOp) -> None:
-        self.axes = sorted(total.src[1:], key=lambda axis: axis.arg[:-1])  # the last moves fastest
+    def __init__(self, axes: Sequence[UOp], value: UOp) -> None:
+        self.axes = list(axes)  # the last moves fastest
         self.terms = volume(self.axes)
         if any(axis.src[0].op is not Ops.CONST for axis in self.axes) or self.terms > _MOST_TERMS:
             raise Unfit("its sum is too long, or of a symbolic length")
@@ -192,6 +192,8 @@ def matrix_times_vector(loops: KernelLoops, total: UOp) -> MatrixTimesVector | N
         return None
     activation, value = (functools.reduce(operator.mul, map(_as_float, side)) for side in (theirs, ours))
     batch = loops.outputs_of(activation)
+    if not any(axis in activation.ranges for axis in total.src[1:]):
+        return None
     if not (rows := [axis for axis in loops.outputs_of(value) if axis not in batch]):
         return None
     if (weights := weights_of(loops, total, value)) is None:
@@ -204,7 +206,7 @@ def matrix_times_vector(loops: KernelLoops, total: UOp) -> MatrixTimesVector | N
 @functools.lru_cache(maxsize=64)
 def weights_of(loops: KernelLoops, total: UOp, value: UOp) -> Weights | None:
     try:
-        found = Weights(loops, total, value)
+        found = Weights(sorted(total.src[1:], key=lambda axis: axis.arg[:-1]), value)
     except Unfit:
         return None
     return found if found.is_contiguous and not any(each in loops.sums for each in value.toposort()) else None

@@ -74,7 +74,6 @@ def _unpack_rows(
     start = " + ".join(f"{span.first} * {volume(weights.axes[at + 1 :])}" for at, span in enumerate(terms))
     ahead = rows * code.loops.stride(weights.main.buffer.index(weights.main.row), outputs[-1].axis)
     with code.scope():
-        unpacking.prepare(code, weights)
         code.line("#pragma nounroll")
         with code.scope(f"for (int at = 0; at < {rows}; at++)"), code.at(outputs, f"{first} + at"):
             (row := Row(code, weights, "weights")).find(name)

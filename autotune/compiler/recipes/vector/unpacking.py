@@ -188,22 +188,11 @@ def unpack_in_order(row: Row, periods: str, count: int, to: str) -> None:
         None if node is None else in_memory(code, lanes.value(node, firsts), len(firsts))
         for node in (weights.scale, weights.offset)
     )
-    if weights.table is not None and count % (_BYTES_IN_A_LANE * code.lanes) == 0:
-        codes = _looked_up_in_order(lanes, code, weights, count)
-    else:
-        codes = (lanes.value(weights.code, terms) for terms in vectors)
-    for terms, text in zip(vectors, codes):
+    for terms in vectors:
+        text = lanes.value(weights.code, terms)
         for operator, numbers in (("*", scales), ("+", offsets)):
             text += f" {operator} {gathered(code, numbers, [term // group for term in terms])}" if numbers else ""
         code.line(f"*({lanes.type(dtypes.float32, width)}*)({to} + {terms[0]}) = {text};")
-
-
-def _looked_up_in_order(lanes: Lanes, code: Writer, weights: Weights, count: int) -> Iterator[str]:
-    assert weights.table is not None
-    for terms in pieces(range(count), _BYTES_IN_A_LANE * code.lanes):
-        raw = _as_bytes(lanes, weights, weights.table, terms)
-        order = (at // _BYTES_IN_A_LANE + at % _BYTES_IN_A_LANE * code.lanes for at in range(len(terms)))
-        yield from _looked_up(code, shuffled(raw, raw, order))
 
 
 def _looked_up(code: Writer, index: str) -> list[str]:
