@@ -37,6 +37,10 @@ class Program:
     is_as_served: bool = True  # False for a cubin, where users' programs load PTX
 
     @property
+    def has_tasks(self) -> bool:
+        return self.recipe is not None and self.recipe.has_tasks
+
+    @property
     def key(self) -> tuple[str, bool]:
         """Tells apart programs that may run differently."""
         return self.binary, self.is_as_served
@@ -67,3 +71,4 @@ class DeviceInfo:
     renderer: bytes = field(repr=False)
     cards: int = 1  # how many of its kind this machine has
     card: str = ""  # its name with every card visible, as in `AMD:2` for `KFD:2+AMD`
+    threads: int = 1  # that a kernel with tasks runs on

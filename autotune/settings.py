@@ -1,4 +1,4 @@
-"""What the user sets: the home folder, the Redis URL and budgets."""
+"""What the user sets: the home folder, the Redis URL, budgets and threads."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from autotune.errors import UsageError
 
 DEFAULT_BUDGET_S = 120.0
+THREADS_VARIABLE, MOST_THREADS = "AUTOTUNE_THREADS", 1024
 _SENTINEL_PORT = 26379
 _DAY_S = 86400
 _UNIT_NAMES = {
@@ -100,3 +101,13 @@ def share(text: str) -> float:
     if amount == 1 and not found[2]:
         raise UsageError(f"ambiguous share {text!r}; write 1% or 100%")
     return round(amount / 100, 9) if found[2] or amount > 1 else amount
+
+
+def threads(given: int | str | None = None) -> int | None:
+    """The number of threads that is given, or else set in the environment. None stands for every usable core."""
+    name, text = ("threads", given) if given is not None else (THREADS_VARIABLE, os.environ.get(THREADS_VARIABLE, ""))
+    if not (text := str(text).strip()) and given is None:
+        return None
+    if not re.fullmatch(r"\+?[0-9]{1,9}", text) or not 1 <= int(text) <= MOST_THREADS:
+        raise UsageError(f"{name} must be a whole number from 1 to {MOST_THREADS}, not {text[:40]!r}")
+    return int(text)

@@ -74,6 +74,11 @@ class Recipe:
         given = dict(self.numbers)
         return tuple(given[name] for name in POSITIONAL.get(self.kind, ()) if name in given)
 
+    @property
+    def has_tasks(self) -> bool:
+        """Whether it, or one of its parts, runs on the CPU's threads."""
+        return bool(dict(self.numbers).get("grain")) or any(each.recipe.has_tasks for each in self.parts if each.recipe)
+
     def is_of_a_kind_with(self, other: Recipe | None) -> bool:
         ours = self.kind, self.version, len(self.parts)
         return other is not None and ours == (other.kind, other.version, len(other.parts))
@@ -325,6 +330,7 @@ class Record:
     calls: int = 1  # these three are as in the workload that it was tuned for
     bindings: Bindings = ()
     weights: WeightBuffers = NO_WEIGHTS
+    threads: int = 1  # that its best candidate was raced with. It runs on any number
 
     @property
     def pair(self) -> Pair:
@@ -397,7 +403,9 @@ class Search:
     def key(self) -> str:
         """Searches with the same key try the same candidates, so the work of one counts for the other."""
         if self.tries_recipes:
-            return "guided-recipes"
+            return (
+                "guided-recipes-2"  # the number goes up when there are new recipes, so that kernels are searched again
+            )
         setting = {"beam": self.beam_width, "mcts": self.rollouts, "rl": self.policy or None}.get(self.strategy)
         return self.strategy if setting is None else f"{self.strategy}-{setting}"
 

@@ -28,7 +28,7 @@ from autotune.measure.loaded import LoadedKernel, Outputs
 from autotune.program import KernelInstance, Program
 from autotune.space.moves import LoopNest, Move, Space, Variant
 from autotune.system.child import Child, ChildError
-from autotune.system.processes import usable_cores
+from autotune.system.cores import usable_cores
 from autotune.types import Candidate, Kernel, show_opts
 from bench import exact, odd_kernels
 from bench.workloads import ROOT

@@ -21,16 +21,22 @@ from autotune.compiler import recipes
 from autotune.compiler.codegen import parts
 from autotune.compiler.kernel import codec, inspection
 from autotune.compiler.recipes.loops import Unfit
+from autotune.measure import task_check
 from autotune.measure.cases import Case
 from autotune.measure.loaded import Outputs
 from autotune.space.moves import Space
 from autotune.system import tools
-from autotune.system.processes import usable_cores
+from autotune.system.cores import usable_cores
 from autotune.types import BARE, Candidate, Recipe
 from bench import fuzz, odd_kernels, packed_kernels
 
 _CHECKED = "-O1", "-fsanitize=local-bounds", "-fsanitize-trap=local-bounds"
 _AS_TINYGRAD_DOES = "-c", "-x", "c", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib"
+_TASKS_IN_LINE = {  # as finely as they would be cut for 64 threads
+    r"__attribute__\(\(noinline\)\)": "__attribute__((always_inline))",
+    r"pool \? pool->threads : 1": "64",
+    r"run\(pool, (phase\d+), &job, (.*), (.*)\);": r"for (int at = 0; at < \2; at++) \1(&job, at, at + 1, \3);",
+}
 
 
 class RecipeFuzzer(fuzz.Fuzzer):
@@ -53,7 +59,10 @@ class RecipeFuzzer(fuzz.Fuzzer):
                 run_with_bounds_checked(each, [self._kernel.values(size) for size in ("least", "usual", "most")])
             elif self._lacks_a_helper(each):
                 return replace(pair, failure="tinygrad's code for a part calls a helper that this machine lacks")
-        return self._judged(pair, program)
+        judged = self._judged(pair, program)
+        if program.has_tasks and (fault := task_check.why_wrong(self._kernel, program, 2)):
+            raise AssertionError(f"{self._title} with {recipe}: {fault}")
+        return judged
 
     def _lacks_a_helper(self, program: UOp) -> bool:
         """For PADTO on bfloat16, clang may call `__truncsfbf2`, which an older libgcc does not have."""
@@ -104,6 +113,8 @@ def run_with_bounds_checked(program: UOp, values: list[dict[str, int]]) -> None:
     inlined = re.sub(
         rf"(?m)^.* void {name}\(", f"static inline __attribute__((always_inline)) void {name}(", program.src[2].arg
     )
+    for pattern, replacement in _TASKS_IN_LINE.items():
+        inlined = re.sub(pattern, replacement, inlined)
     arrays = [f"b{at}" for at in range(len(buffers))]
     lines = [inlined, "void start() {"]
     lines += [

@@ -25,12 +25,14 @@ NOT_COVERED = 3
 @click.option("--submit-misses", is_flag=True, help="Send the kernels that have no record to the fleet.")
 @click.option("--live", is_flag=True, help="Take up new records while it runs.")
 @click.option("--nearby", is_flag=True, help="On a miss, refit the record of the same layer at another size.")
+@click.option("--threads", metavar="N", help="For CPU kernels. By default, every core that the program may use.")
 @click.option("--require", metavar="90%", help="Exit with 3 if less of its time ran on searched records.")
 @options.redis
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND ...")
 def run(
     stats: TextIO | None,
     store: str | None,
+    threads: str | None,
     require: str | None,
     url: str | None,
     command: tuple[str, ...],
@@ -38,6 +40,8 @@ def run(
 ) -> int:
     """Run any program with its tuned kernels. It gets this command's signals, and this command ends as it does."""
     required = 0.0 if require is None else settings.share(require)
+    if count := settings.threads(threads):
+        os.environ[settings.THREADS_VARIABLE] = str(count)
     try:
         ending = job.run(command, url, store, Options(**switches), _say)
     except OSError as error:

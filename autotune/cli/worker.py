@@ -14,7 +14,8 @@ from autotune import settings
 from autotune.cli import logs, options
 from autotune.compiler.device.devices import DeviceName
 from autotune.errors import AutotuneError
-from autotune.system.processes import die_with_parent, one_math_thread, python_command, usable_cores
+from autotune.system.cores import usable_cores
+from autotune.system.processes import die_with_parent, one_math_thread, python_command
 
 _PORT = click.IntRange(1, 65535)
 _ALL_CARDS = re.compile(r"(?<=[A-Za-z]):all\b", re.IGNORECASE)

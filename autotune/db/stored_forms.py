@@ -85,6 +85,7 @@ class StoredRecord:
     recipe_code: str = ""
     opts_s: float = 0.0  # with a recipe, the time of the opts
     weights: WeightBuffers = NO_WEIGHTS
+    threads: int = 1
 
     @classmethod
     def of(cls, record: Record) -> StoredRecord:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from autotune import settings
 from autotune.compiler.device import launch, target
+from autotune.compiler.device.thread_pool import POOL
 from autotune.compiler.serving import origins, saved_jit
 from autotune.compiler.serving.offers import Answer
 from autotune.compiler.serving.saved_jit import SavedJit
@@ -19,6 +22,7 @@ from autotune.local.replay import Listed, Replayed
 from autotune.measure import inputs, outputs
 from autotune.measure.cases import Fill, allowance
 from autotune.system import files
+from autotune.system.cores import usable_cores
 from autotune.types import BARE, DEFAULT, Candidate, Opts, Recipe, Sighting, Target
 
 _ROUNDS = 5
@@ -27,6 +31,8 @@ _ROUNDS = 5
 class Replayer:
     def load(self, path: str, device: str | None) -> tuple[str, Target, bool, list[Listed]]:
         """The JIT's device and target, whether it was moved, and its programs."""
+        POOL.use(settings.threads() or usable_cores())
+        POOL.bind_what_tinygrad_loads(contextlib.ExitStack())
         self._jit = jit = SavedJit(path, device)
         calls = Counter(call.src[0] for call in jit.calls)
         self._origins = {program: origins.of_program(program) for program in jit.programs}

@@ -14,7 +14,7 @@ from autotune.compiler.version import Installation
 from autotune.errors import AutotuneError
 from autotune.measure.measurer import Measurer
 from autotune.program import KernelInstance
-from autotune.system.processes import usable_cores
+from autotune.system.cores import usable_cores
 from autotune.types import Kernel, Sighting, Terms, Workload
 from autotune.workloads.capture import WorkloadSource, capture
 from autotune.workloads.gguf import GgufFile

@@ -8,8 +8,10 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from autotune import settings
 from autotune.compiler import llm_app, version
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, UsageError
+from autotune.system.cores import usable_cores
 
 if TYPE_CHECKING:
     from autotune.lookup.client import Client
@@ -42,6 +44,7 @@ def enable(
     submit_misses: bool = False,
     live: bool = False,
     nearby: bool = False,
+    threads: int | None = None,
 ) -> None:
     """Make tinygrad compile with the stored opts from now on. A TinyJit that has already captured keeps its own.
 
@@ -49,6 +52,7 @@ def enable(
     file of `autotune store export`. With `submit_misses`, kernels that have no record are sent to the fleet.
     With `live`, new records are compiled in the background and taken up between two steps.
     With `nearby`, a kernel that has no record borrows the opts of the same layer at another size.
+    CPU kernels run on `threads` threads: by default AUTOTUNE_THREADS, or every core that the process may use.
     If anything is wrong, it logs one warning to the "autotune" logger and tinygrad goes on with its defaults.
     """
     import logging
@@ -64,11 +68,11 @@ def enable(
 
         options = Options(submit_misses, live, nearby)
         if url is None and store is None and RELAY_VARIABLE in os.environ:
-            attach(Client(os.environ[RELAY_VARIABLE]), options.with_those_of(os.environ))
+            attach(Client(os.environ[RELAY_VARIABLE]), options.with_those_of(os.environ), threads)
         else:
             resolver = Resolver(url, store, submit_misses, warn)
             _undo.callback(resolver.close)
-            attach(resolver, options)
+            attach(resolver, options, threads)
     except AutotuneError as error:
         warn(error)
 
@@ -90,12 +94,20 @@ def stats() -> dict[str, Any]:
     return (_latest_stats and _latest_stats()) or Usage().stats(errors=0)
 
 
-def attach(source: Client | Resolver, options: Options) -> None:
+def attach(source: Client | Resolver, options: Options, threads: int | None = None) -> None:
     global _latest_stats
+    from autotune.compiler.device.thread_pool import POOL
     from autotune.compiler.serving import origins
     from autotune.compiler.serving.offers import RecordSource
     from autotune.compiler.serving.steps import Steps
 
+    POOL.warn = source.failed
+    try:
+        POOL.use(settings.threads(threads) or usable_cores())
+    except UsageError as error:
+        source.failed(f"{error}; kernels run on every core")
+        POOL.use(usable_cores())
+    POOL.bind_what_tinygrad_loads(_undo)
     llm_app.make_importable()
     _undo.callback(origins.stop_recording)
     origins.start_recording()

@@ -16,13 +16,13 @@ from autotune.errors import AutotuneError
 from autotune.measure.cases import MOST_ALLOWANCE, USUAL, Case
 from autotune.measure.check import Check, Uncheckable, may_share_a_fault
 from autotune.measure.pool import MOST_PROCESSES, Pool, Task
-from autotune.measure.race import RaceResult, race, unless_far_behind
+from autotune.measure.race import RaceResult, Timer, race, unless_far_behind
 from autotune.measure.sandbox import DEFAULT_RUN_LIMIT_S, DeviceSick, Sandbox, is_refusal, run_limit
 from autotune.measure.trial_timer import TrialTimer
 from autotune.program import DeviceInfo, KernelInstance, Program, Seed
 from autotune.structure import KernelStructure
 from autotune.system.child import ChildError, Raised, TimedOut
-from autotune.system.processes import usable_cores
+from autotune.system.cores import usable_cores
 from autotune.types import BARE, DEFAULT, Candidate, Outcome, Trial
 
 T = TypeVar("T")
@@ -239,9 +239,8 @@ class Measurer:
                 earlier_s = self.sandbox.earlier_time(instance, programs[1], USUAL)
                 result = race(ours, [unless_far_behind(default, earlier_s, ours), *held])
                 trifle_s = _TRIFLE * result.seconds[0] * (1 - result.ratios[0])
-                return replace(
-                    result, won=result.won and not self._loses_at_bounds(instance, programs[0], programs[1], trifle_s)
-                )
+                won = result.won and not self._loses_at_bounds(instance, programs[0], programs[1], trifle_s)
+                return replace(result, won=won and not self._loses_alone(instance, programs[0], default, result))
         except ChildError as error:
             return self._blame(Trial.of(candidate, _outcome(error), detail=str(error)))
 
@@ -314,6 +313,13 @@ class Measurer:
             if (result := race(theirs, [ours])).won and result.seconds[0] * (1 - result.ratios[0]) > trifle_s:
                 return True
         return False
+
+    def _loses_alone(self, instance: KernelInstance, finalist: Program, default: Timer, result: RaceResult) -> bool:
+        """A record serves any number of threads, so it may not be slower than the default on one."""
+        if not finalist.has_tasks or result.ratios[0] * self.device.threads < 1 / _CLEAR_LEAD:
+            return False
+        alone = functools.partial(self.sandbox.time_on_one_thread, instance, finalist, DEFAULT_RUN_LIMIT_S)
+        return race(unless_far_behind(default, result.seconds[0], alone), [alone]).won
 
     def _if_it_compiles(self, instance: KernelInstance, candidate: Candidate | None) -> list[Program]:
         try:

@@ -175,6 +175,8 @@ class Pool:
                 return
             with self._changed:
                 self._children.add(child)
+                if self._paused_since:
+                    child.signal(signal.SIGSTOP)
                 self._changed.wait_for(lambda: self._device or self._closed)
             if self._device:
                 child.notify("use", self._device.name, self._device.renderer)

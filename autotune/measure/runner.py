@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from autotune.compiler.device import launch
-from autotune.measure import choose_cases
+from autotune.measure import choose_cases, task_check
 from autotune.measure.cases import USUAL, Case, Fill, Size
 from autotune.measure.loaded import LoadedKernel, Outputs
 from autotune.program import DeviceInfo, KernelInstance, Program
@@ -29,6 +29,7 @@ class Runner:
     def open(self, device: str | None) -> DeviceInfo:
         info = launch.open_device(device)
         self._device, self._most_kept_bytes = info.name, _KEPT_BUFFER_BYTES[info.on_host_cores]
+        self._threads = info.threads
         return info
 
     def self_test(self, instance: KernelInstance, program: Program) -> None:
@@ -101,6 +102,13 @@ class Runner:
                 return True
             kernel.distrust_inputs()
         return False
+
+    def fault_in_tasks(self, instance: KernelInstance, program: Program) -> str:
+        return task_check.why_wrong(self._loaded(instance), program, self._threads)
+
+    def time_on_one_thread(self, instance: KernelInstance, program: Program) -> float:
+        with task_check.on_threads(1):
+            return self._sample(self._loaded(instance), program, USUAL)
 
     def times(self, instance: KernelInstance, programs: Sequence[Program], case: Case) -> list[float]:
         return [self._sample(self._loaded(instance), program, case) for program in programs]

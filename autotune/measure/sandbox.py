@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from autotune import settings
 from autotune.compiler import version
 from autotune.compiler.device.devices import DeviceName
 from autotune.errors import AutotuneError
@@ -43,6 +44,7 @@ class Sandbox:
 
     def __init__(self, device: DeviceName | None, environment: Mapping[str, str] | None = None) -> None:
         """`device` None is tinygrad's default device. Returns at once; `open` waits for the device."""
+        settings.threads()  # a bad value is the user's to correct, and no fault of the device
         self._device, self._name = device, str(device) if device else None
         self._environment = environment or {}
         self._child: Child | None = self._spawn()
@@ -130,6 +132,13 @@ class Sandbox:
 
     def keeps_its_inputs(self, instance: KernelInstance, program: Program, limit_s: float) -> bool:
         return self._call("keeps_its_inputs", instance, program, timeout=limit_s)
+
+    def fault_in_tasks(self, instance: KernelInstance, program: Program, limit_s: float) -> str:
+        return self._call("fault_in_tasks", instance, program, timeout=limit_s)
+
+    def time_on_one_thread(self, instance: KernelInstance, program: Program, limit_s: float) -> float:
+        self.load(instance, program)
+        return self._call("time_on_one_thread", instance, program, timeout=limit_s)
 
     def time(self, instance: KernelInstance, program: Program, limit_s: float, case: Case = USUAL) -> float:
         self.load(instance, program)

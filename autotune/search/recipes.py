@@ -124,9 +124,9 @@ class RecipeSearch:
 
 
 def _follows(seed: Seed, recipe: Recipe | None) -> bool:
-    """Whether a recipe is this seed, or came from it. A kind has a seed for each `side`."""
+    """Whether a recipe is this seed, or came from it: it differs only in numbers that a search may change."""
     if recipe is None or seed.parts:
         return recipe == seed.recipe
-    return seed.recipe.is_of_a_kind_with(recipe) and dict(recipe.numbers).get("side") == dict(seed.recipe.numbers).get(
-        "side"
-    )
+    searched = {name for name, _ in seed.allowed}
+    ours, theirs = ({each for each in r.numbers if each[0] not in searched and each[1]} for r in (seed.recipe, recipe))
+    return seed.recipe.is_of_a_kind_with(recipe) and ours == theirs

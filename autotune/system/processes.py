@@ -54,7 +54,3 @@ def peak_memory() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with open("/proc/self/status", "rb") as status:
         return 1024 * int(status.read().partition(b"VmHWM:")[2].split()[0])
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -46,6 +46,8 @@ def build(kernel: UOp, recipe: Recipe, code: str, target: Target, renderer: Rend
 def _name(kernel: UOp, recipe: Recipe, code: str, target: Target) -> str:
     """It holds the kernel, so that no record can lead to another kernel's source. Its spelling is a stored format."""
     spelled = f"Recipe(kind={recipe.kind!r}, version={recipe.version}, numbers={recipe.positional}, parts=())"
+    if recipe.has_tasks:  # earlier releases see only the numbers above, and could not launch this source
+        spelled += " with tasks"
     return hashlib.sha256(f"({kernel.key!r}, {target.key!r}, {spelled}, {code!r})".encode()).hexdigest()[:32]
 
 

@@ -17,12 +17,15 @@ from tinygrad.engine.realize import optimize_local_size
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
+from autotune import settings
 from autotune.compiler import version
 from autotune.compiler.codegen import parts, scratch
-from autotune.compiler.device import clock, cold, target
+from autotune.compiler.device import clock, cold, native, target
+from autotune.compiler.device.thread_pool import POOL
 from autotune.compiler.kernel import codec
 from autotune.compiler.kernel.operands import Operands
 from autotune.program import DeviceInfo, KernelInstance, Program
+from autotune.system.cores import usable_cores
 
 _Launch = Callable[[dict[str, int]], clock.Launch]  # of one part, given the variables' values
 _MOST_LOADED = 8
@@ -52,7 +55,9 @@ def open_device(name: str | None) -> DeviceInfo:
     name = Device.canonicalize(name)
     renderer, on_host_cores = pickle.dumps(Device[name].renderer), target.runs_on_host_cores(name)
     cards, card = Device[name].count(), target.card(name)
-    return DeviceInfo(name, target.of_device(name), target.driver(name), on_host_cores, renderer, cards, card)
+    threads = (settings.threads() or usable_cores()) if native.is_cpu(Device[name]) else 1
+    POOL.use(threads)
+    return DeviceInfo(name, target.of_device(name), target.driver(name), on_host_cores, renderer, cards, card, threads)
 
 
 class KernelBuffers:
@@ -84,7 +89,7 @@ class KernelBuffers:
             raise MemoryError(f"its buffers take {needed / 1e9:.1f} GB: {error}") from None
         cold_slots = instance.weights.slots if cold.is_due(self._device, instance.weights.step_bytes) else ()
         self._cold = [buffer for slot, buffer in self._buffers.items() if slot in cold_slots]
-        self._loaded: dict[tuple[str, bool], list[_Launch]] = {}
+        self._loaded: dict[tuple[str, bool], tuple[list[_Launch], list[Buffer]]] = {}  # each with its scratch
 
     @functools.cached_property
     def operands(self) -> Operands:
@@ -105,11 +110,18 @@ class KernelBuffers:
                 each: scratch.allocate(self._device.device, each.max_numel(), each.dtype).ensure_allocated()
                 for each in wanted
             }
-            loaded = [self._load_part(part, [buffers[each] for each in arguments]) for part, arguments in found]
+            launches = [self._load_part(part, [buffers[each] for each in arguments]) for part, arguments in found]
+            loaded = launches, [buffers[each] for each in wanted]  # type: ignore[misc]
         self._loaded[program.key] = loaded
         if len(self._loaded) > _MOST_LOADED:
             del self._loaded[next(iter(self._loaded))]
-        return loaded
+        return loaded[0]
+
+    def memory(self, program: Program) -> tuple[list[memoryview], list[memoryview]]:
+        """On a CPU, all that a program may write: its outputs, and its scratch."""
+        self.load(program)
+        outputs = [self._buffers[slot.index] for slot in self.slots if slot.written]
+        return [_in_place(each) for each in outputs], [_in_place(each) for each in self._loaded[program.key][1]]
 
     def launch(self, program: Program, values: dict[str, int]) -> float:
         """Run once and return the device's own time for it."""
@@ -119,13 +131,15 @@ class KernelBuffers:
         with _noticing_refusals():
             launches = self.load(program)
             cold.evict(self._device, self._cold)
+            if program.has_tasks:
+                POOL.rouse()
             return [max(self._clock(launch(values)), 1e-9) for launch in launches]
 
     def _load_part(self, lowered: UOp, buffers: list[Any]) -> _Launch:
         if (sized := optimize_local_size(UOp(Ops.CALL, src=(lowered,)), lowered)) is not None:
             lowered = sized.src[0]  # the program names no workgroup, so tinygrad has picked one by trying them all
         with _noticing_refusals():
-            info, runtime = lowered.arg, self._device.runtime(lowered.to_elf())
+            info, runtime = lowered.arg, self._device.runtime(POOL.bound(lowered.to_elf()))
 
         def bind(values: dict[str, int]) -> clock.Launch:
             global_size, local_size = info.launch_dims(values)
@@ -150,6 +164,10 @@ def _noticing_refusals() -> Iterator[None]:
         if _REFUSALS.search(str(error)):
             raise Refused(f"the driver refuses it: {error}") from None
         raise
+
+
+def _in_place(buffer: Any) -> memoryview:
+    return buffer.allocator._as_buffer(buffer._buf)
 
 
 def write(buffer: Buffer, data: memoryview) -> None:

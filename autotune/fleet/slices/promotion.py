@@ -141,6 +141,7 @@ def _new_record(
         rematch = measurer.rematch(kernel.instance, holder.best, finalist.candidate, default_s)
         if rematch and rematch.won:
             candidates.insert(0, holder.candidates[0]._replace(seconds=candidates[0].seconds * rematch.ratios[0]))
+    best = candidates[0].candidate.recipe
     return replace(
         with_layer(kernel.default, kernel.instance.kernel),
         verdict=Verdict.TUNED,
@@ -152,6 +153,7 @@ def _new_record(
         driver=measurer.device.driver,
         created=kernel.store.now(),
         check=CHECK_VERSION,
+        threads=measurer.device.threads if best and best.has_tasks else 1,
     )
 
 

@@ -7,27 +7,31 @@ meets the sum of its activations.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.kind import FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, volume
-from autotune.compiler.recipes.vector import expressions, sums, unpacking
+from autotune.compiler.recipes.vector import expressions, sums, tasks, unpacking
 from autotune.compiler.recipes.vector.lanes import Lanes, Row, gathered, shuffled, vector_type
 from autotune.compiler.recipes.vector.source import VectorSource
+from autotune.compiler.recipes.vector.units import Units
 from autotune.compiler.recipes.vector.unpacking import Step
-from autotune.compiler.recipes.vector.writer import LANES, Span, Writer, count, is_clang, vector_unit
+from autotune.compiler.recipes.vector.writer import LANES, Blocks, Span, Writer, count, is_clang, vector_unit
 from autotune.compiler.recipes.weights import MatrixTimesVector, matrix_times_vector
 
 NUMBERS = {
     "lanes": LANES,
     "rows": (1, 2, 4),  # that are summed together
     "ahead": (0, 512, 1024, 2048, 4096, 8192),  # the bytes by which prefetching leads
+    tasks.GRAIN: tasks.GRAINS,
 }
 _BLOCK = 1024
+_LEAST_IN_A_TASK = 16  # outputs, which fill a cache line
 _LEAST_ROWS = 8  # with fewer, laying out the activations does not pay
 
 
@@ -38,29 +42,55 @@ def first_tries(loops: KernelLoops) -> FirstTries:
         reuse = volume(axis for axis in heaviest.batch if axis not in heaviest.weights.main.row.ranges)
         if heaviest.weights.terms >= 2 * lanes and volume(heaviest.rows) >= _LEAST_ROWS:
             rows = 1 if heaviest.weights.is_packed else 2
-            yield {"lanes": lanes, "rows": rows, "ahead": 2048}, 1.1 / max(1, reuse / 4) ** 2
+            numbers = {"lanes": lanes, "rows": rows, "ahead": 2048}
+            yield from tasks.with_and_without(loops, numbers, 1.1 / max(1, reuse / 4) ** 2)
 
 
-def build(loops: KernelLoops, lanes: int, rows: int, ahead: int) -> VectorSource:
+def build(loops: KernelLoops, lanes: int, rows: int, ahead: int, grain: int) -> VectorSource:
     if not (products := _products(loops)):
         raise Unfit("none of its sums is a matrix of stored weights times a vector")
-    code, first = Writer(loops, lanes), products[0]
+    code, first = tasks.writer(loops, lanes, grain), products[0]
     ours = {each.total: _Product(code, each) for each in products}
     before = [total for total in loops.sums if total not in ours and set(total.ranges) <= set(first.batch)]
-    with code.blocks(first.batch, 1) as batch, code.each(batch):
+
+    def prepare() -> None:
         for total in before:
             sums.along_terms(code, total, [], 1)
         for product in ours.values():
             product.lay_out_activations()
-        others = [axis for axis in loops.outputs if axis not in (*first.batch, *first.rows)]
-        with code.blocks([*first.rows, *others], _BLOCK, lanes) as block:
-            for total in loops.sums:
-                if total in ours:
-                    ours[total].multiply(block, rows, ahead)
-                elif total not in before:
-                    sums.along_terms(code, total, block, 4)
-            sums.store(code, sorted(block, key=lambda span: loops.outputs.index(span.axis)))
+
+    others = [axis for axis in loops.outputs if axis not in (*first.batch, *first.rows)]
+    blocks = Blocks([*first.rows, *others], _BLOCK, lanes, first.batch)
+    with _each_block(code, blocks, prepare, sum(each.weights.terms for each in products)) as block:
+        for total in loops.sums:
+            if total in ours:
+                ours[total].multiply(block, rows, ahead)
+            elif total not in before:
+                sums.along_terms(code, total, block, 4)
+        sums.store(code, sorted(block, key=lambda span: loops.outputs.index(span.axis)))
     return code.source("packed")
+
+
+@contextlib.contextmanager
+def _each_block(code: Writer, blocks: Blocks, prepare: Callable[[], None], activations: int) -> Iterator[list[Span]]:
+    """`prepare` works out what the rows of one vector share. With tasks, that has a phase of its own."""
+    if not isinstance(code, tasks.TaskWriter):
+        with code.blocks(blocks.apart, 1) as batch, code.each(batch):
+            prepare()
+            with code.blocks(blocks.axes, blocks.limit, blocks.unit) as block:
+                yield block
+        return
+    vectors = Units(code, Blocks(blocks.apart, 1))
+    with code.phase(4 * activations * vectors.most, vectors), code.each(vectors.spans):  # noqa: SIM117
+        with code.arrays_shared(vectors) as places:
+            prepare()
+    units = Units(code, blocks, _LEAST_IN_A_TASK, _LEAST_IN_A_TASK, goes_inward=True)
+    batch, block = units.spans[: len(blocks.apart)], units.spans[len(blocks.apart) :]
+    with code.phase(code.loops.operations(), units), code.each(batch):
+        code.line(f"const int {vectors.number} = {code.position([code.whole(axis) for axis in blocks.apart])};")
+        for name, place in places.items():
+            code.point_at(name, place)
+        yield block
 
 
 def _products(loops: KernelLoops) -> list[MatrixTimesVector]:
@@ -201,4 +231,4 @@ def _joined(code: Writer, vector: str, lanes: int) -> str:
         vector = f"{shuffled(name, name, range(lanes))} + {shuffled(name, name, range(lanes, 2 * lanes))}"
 
 
-KIND = Kind("source", is_clang, NUMBERS, first_tries, build, settled=("lanes",), reads_closely=True)
+KIND = Kind("source", is_clang, NUMBERS, first_tries, build, settled=("lanes", tasks.GRAIN), reads_closely=True)

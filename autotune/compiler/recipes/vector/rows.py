@@ -6,11 +6,11 @@ from autotune.compiler.kernel import packed_bytes
 from autotune.compiler.recipes.kind import CLOSELY, FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 from autotune.compiler.recipes.products import suits_plain_vectors
-from autotune.compiler.recipes.vector import sums
+from autotune.compiler.recipes.vector import sums, tasks
 from autotune.compiler.recipes.vector.source import VectorSource
-from autotune.compiler.recipes.vector.writer import LANES, Writer, is_clang, vector_unit
+from autotune.compiler.recipes.vector.writer import LANES, Blocks, is_clang, vector_unit
 
-NUMBERS = {"lanes": LANES, "rows": (1, 2, 4, 8), CLOSELY: (0, 1)}
+NUMBERS = {"lanes": LANES, "rows": (1, 2, 4, 8), CLOSELY: (0, 1), tasks.GRAIN: tasks.GRAINS}
 _BLOCK = 4096
 
 
@@ -22,18 +22,19 @@ def first_tries(loops: KernelLoops) -> FirstTries:
         if size(axis) >= LANES[0]:
             fits = not loops.step(total.src[0], axis) and size(axis) >= lanes
             fits = fits and not packed_bytes.packed_buffers(total)  # clang does not vectorise their unpacking
-            yield {"lanes": lanes, "rows": 4}, (1.0 if fits else 0.02) * suits_plain_vectors(loops, total)
+            chance = (1.0 if fits else 0.02) * suits_plain_vectors(loops, total)
+            yield from tasks.with_and_without(loops, {"lanes": lanes, "rows": 4}, chance)
 
 
-def build(loops: KernelLoops, lanes: int, rows: int) -> VectorSource:
+def build(loops: KernelLoops, lanes: int, rows: int, grain: int) -> VectorSource:
     if not loops.sums:
         raise Unfit("it has no float sum or maximum")
-    code = Writer(loops, lanes)
-    with code.blocks(loops.outputs, _BLOCK, lanes) as block:
+    code = tasks.writer(loops, lanes, grain)
+    with code.output_blocks(Blocks(loops.outputs, _BLOCK, lanes), rows) as block:
         for total in loops.sums:
             sums.along_terms(code, total, block, rows)
         sums.store(code, block)
     return code.source("rows")
 
 
-KIND = Kind("source", is_clang, NUMBERS, first_tries, build)
+KIND = Kind("source", is_clang, NUMBERS, first_tries, build, settled=(CLOSELY, tasks.GRAIN))

@@ -2,6 +2,7 @@
 
 A generator writes one function, which declares its scratch as arrays. Records name that text by its hash. The program
 wraps it, so that the arrays lie in a buffer that it is given. The wrapping may change without losing any record.
+A kernel with tasks lays its scratch out itself, and is not wrapped.
 """
 
 from __future__ import annotations
@@ -37,6 +38,7 @@ class VectorSource:
     read: tuple[int, ...]
     variables: tuple[str, ...]
     operations: int
+    scratch: int = 0  # the floats that the text takes as an argument
 
     @property
     def code(self) -> str:
@@ -68,7 +70,7 @@ class VectorSource:
         """
         head = _HEAD.search(self.text)
         if head is None or not head["arrays"]:
-            return self.text, 0
+            return self.text, self.scratch
         own, places, floats = head["parameters"].split(", "), {}, 0
         for name, length in re.findall(r"float (\w+)\[(\d+)\]", head["arrays"]):
             places[name], floats = floats, floats - (-int(length) // _CACHE_LINE) * _CACHE_LINE

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,24 @@ from dataclasses import dataclass
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.vector import expressions, narrow_integers, packing, sums
-from autotune.compiler.recipes.vector.writer import Span, Writer, count, most, round_up, typed
+from autotune.compiler.recipes.vector.sharing import SharedRows, SharedVectors
+from autotune.compiler.recipes.vector.writer import Blocks, Span, Writer, count, most, round_up, typed
 from autotune.compiler.recipes.weights import Weights
+
+
+@dataclass(frozen=True)
+class Product:
+    total: UOp
+    wide: UOp | Weights  # the operand that gives the vectors
+    tall: UOp | Weights
+    terms: Blocks
+    shared: SharedVectors | SharedRows | None = None
+
+    @classmethod
+    def of(cls, code: Writer, total: UOp, wide: UOp | Weights, tall: UOp | Weights, depth: int) -> Product:
+        stored = next((each for each in (wide, tall) if isinstance(each, Weights)), None)
+        axes, unit = (stored.axes, stored.period) if stored else (code.loops.reduced_axes(total), 1)
+        return cls(total, wide, tall, Blocks(axes, depth, math.lcm(unit, code.lanes)))
 
 
 @dataclass(frozen=True)
@@ -25,32 +42,53 @@ class Block:
     def _pitch(self) -> int:
         return packing.pitch(self.across)
 
-    def multiply(self, total: UOp, wide: UOp | Weights, tall: UOp | Weights, depth: int, pack: bool) -> None:
-        code, name = self.code, self._array_for(total)
-        stored = next((each for each in (wide, tall) if isinstance(each, Weights)), None)
-        axes, unit = (stored.axes, stored.period) if stored else (code.loops.reduced_axes(total), 1)
-        with code.blocks(axes, depth, math.lcm(unit, code.lanes)) as terms:
-            packing.pack_vectors(code, f"{name}_vectors", wide, self.across, terms)
-            with code.scope(f"for (int row = 0; row < {count(self.down)}; row += {self.rows})"):
-                in_place = tall if isinstance(tall, UOp) and not pack else None
-                if in_place is None:
-                    packing.pack_rows(code, f"{name}_rows", tall, self.down, "row", self.rows, terms)
-                for vectors in self._each_tile():
-                    self._tile(name, in_place, terms, vectors)
+    def multiply(self, product: Product, pack: bool) -> None:
+        code, name = self.code, self._array_for(product.total)
+        is_packed = pack or isinstance(product.shared, SharedRows)
+        in_place = product.tall if isinstance(product.tall, UOp) and not is_packed else None
+        with (
+            self._with_vectors(name, product) as terms,
+            code.scope(f"for (int row = 0; row < {count(self.down)}; row += {self.rows})"),
+        ):
+            if in_place is None:
+                self._pack_rows(name, product, terms)
+            for vectors in self._each_tile():
+                self._tile(name, in_place, terms, vectors)
 
-    def multiply_integers(self, total: UOp, wide: UOp, tall: UOp, depth: int, bits: int) -> None:
-        code, name = self.code, self._array_for(total)
-        with code.blocks(code.loops.reduced_axes(total), depth, code.lanes) as terms:
-            packing.pack_vectors(code, f"{name}_vectors", wide, self.across, terms)
+    def multiply_integers(self, product: Product, bits: int) -> None:
+        code, name = self.code, self._array_for(product.total)
+        with self._with_vectors(name, product) as terms:
             narrow = narrow_integers.Operands(code, bits, self.across, terms, self.rows)
             narrow.narrow_vectors()
             with code.scope(f"for (int row = 0; row < {count(self.down)}; row += {self.rows})"):
-                packing.pack_rows(code, f"{name}_rows", tall, self.down, "row", self.rows, terms)
+                self._pack_rows(name, product, terms)
                 narrow.narrow_rows()
                 for vectors in self._each_tile():
                     cells = self._cells(name, vectors, narrow.words)
                     narrow.tile(vectors)
                     self._keep(cells, terms)
+
+    @contextlib.contextmanager
+    def _with_vectors(self, name: str, product: Product) -> Iterator[list[Span]]:
+        """Loop over the blocks of terms, with each one's vectors packed."""
+        code, shared, blocks = self.code, product.shared, product.terms
+        with contextlib.ExitStack() as scopes:
+            if shared:
+                scopes.enter_context(shared.terms.loop("0", shared.terms.count))
+                terms = shared.terms.spans
+            else:
+                terms = scopes.enter_context(code.blocks(blocks.axes, blocks.limit, blocks.unit))
+            if isinstance(shared, SharedVectors):
+                shared.point_at_block()
+            else:
+                packing.pack_vectors(code, f"{name}_vectors", product.wide, self.across, terms)
+            yield terms
+
+    def _pack_rows(self, name: str, product: Product, terms: Sequence[Span]) -> None:
+        if isinstance(product.shared, SharedRows):
+            product.shared.point_at_row(self.down, "row")
+        else:
+            packing.pack_rows(self.code, f"{name}_rows", product.tall, self.down, "row", self.rows, terms)
 
     def store(self, products: Sequence[UOp], is_transposed: bool) -> None:
         """Where the output is contiguous along the rows, strips of the sums are transposed first."""

@@ -6,8 +6,10 @@ as padding, a change of type or an exponential, once for a whole block. The othe
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tinygrad.dtype import dtypes
 from tinygrad.uop import Ops
@@ -16,11 +18,14 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler.recipes.kind import CLOSELY, FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 from autotune.compiler.recipes.products import Operand, operands
-from autotune.compiler.recipes.vector import instructions, packing, sums
+from autotune.compiler.recipes.vector import instructions, packing, sharing, sums, tasks
 from autotune.compiler.recipes.vector.source import VectorSource
-from autotune.compiler.recipes.vector.tile_block import Block
+from autotune.compiler.recipes.vector.tile_block import Block, Product
+from autotune.compiler.recipes.vector.units import Units
 from autotune.compiler.recipes.vector.writer import (
     LANES,
+    Blocks,
+    Span,
     Writer,
     block_sizes,
     is_clang,
@@ -41,7 +46,11 @@ NUMBERS = {
     "unpack": (0, 1),  # whether quantised weights are unpacked with vector code
     "bits": (16, 8),  # of the numbers that a sum of integers is narrowed to
     CLOSELY: (0, 1),
+    tasks.GRAIN: tasks.GRAINS,
+    "share": (sharing.NOTHING, sharing.VECTORS, sharing.ROWS),  # the operand that is packed once for all tasks
 }
+_Spans = tuple[list[Span], list[Span]]  # of a block, across and down
+_MOST_SHARED = 1 << 20  # floats
 _FLOATS_OF_SUMS, _PACKED = 128 << 10, 64 << 10  # what a first try aims for, to stay in the second-level cache
 # What moving one element costs, in the time of one vector's multiply and add.
 _COPY, _TRANSPOSE, _SCALAR_COPY = 0.2, 0.4, 2.0
@@ -56,7 +65,8 @@ def first_tries(loops: KernelLoops) -> FirstTries:
         least = min(cost for _, cost in tries)
         worth = min(1.0, min(volume(side.axes) for side in next(iter(products.values()))) / 8)
         for numbers, cost in sorted(tries, key=lambda each: each[1]):
-            yield numbers, worth * (least / cost) ** 4
+            share = _to_share(loops, **numbers)
+            yield from tasks.with_and_without(loops, numbers, worth * (least / cost) ** 4, share=share)
 
 
 def build(
@@ -71,30 +81,100 @@ def build(
     pack: int,
     unpack: int,
     bits: int,
+    grain: int,
+    share: int,
 ) -> VectorSource:
     if not (products := _products(loops, side)):
         raise Unfit("none of its sums is a matrix product")
-    code, (wide, tall) = Writer(loops, lanes), next(iter(products.values()))
+    code, (wide, tall) = tasks.writer(loops, lanes, grain), next(iter(products.values()))
     # Outputs that repeat the products lie inside a block, where they share them.
     repeats = [axis for axis in loops.outputs if unpack and all(axis not in total.ranges for total in loops.sums)]
-    with (
-        code.blocks([axis for axis in loops.outputs if axis not in (*wide.axes, *tall.axes, *repeats)], 1) as batch,
-        code.blocks(wide.axes, width, vectors * lanes) as across,
-        code.blocks(tall.axes, height, rows) as down,
-        code.each(batch),
-    ):
-        block = Block(code, across, down, vectors, rows)
+    batch = [axis for axis in loops.outputs if axis not in (*wide.axes, *tall.axes, *repeats)]
+    ours = {}
+    for total, pair in products.items():
+        first, second = ((unpack and _stored(loops, total, each)) or each.value for each in pair)
+        ours[total] = Product.of(code, total, first, second, depth)
+    across, down = Blocks(wide.axes, width, vectors * lanes), Blocks(tall.axes, height, rows)
+    if isinstance(code, tasks.TaskWriter):
+        each_block = _in_tasks(code, batch, across, down, ours, share)
+    else:
+        each_block = _in_turn(code, batch, across, down)
+    with each_block as spans:
+        block = Block(code, *spans, vectors, rows)
         for total in loops.sums:
             if total not in products:
-                sums.along_terms(code, total, [*down, *across], 4)
+                sums.along_terms(code, total, [*block.down, *block.across], 4)
             elif dtypes.is_int(total.dtype):
-                block.multiply_integers(total, products[total][0].value, products[total][1].value, depth, bits)
+                block.multiply_integers(ours[total], bits)
             else:
-                first, second = ((unpack and _stored(loops, total, each)) or each.value for each in products[total])
-                block.multiply(total, first, second, depth, bool(pack))
+                block.multiply(ours[total], bool(pack))
         with code.each([code.whole(axis) for axis in repeats]):
             block.store(list(products), is_transposed=bool(side))
     return code.source("tiles")
+
+
+@contextlib.contextmanager
+def _in_turn(code: Writer, batch: Sequence[UOp], across: Blocks, down: Blocks) -> Iterator[_Spans]:
+    with (
+        code.blocks(batch, 1) as outer,
+        code.blocks(across.axes, across.limit, across.unit) as columns,
+        code.blocks(down.axes, down.limit, down.unit) as rows,
+        code.each(outer),
+    ):
+        yield columns, rows
+
+
+@contextlib.contextmanager
+def _in_tasks(
+    code: tasks.TaskWriter,
+    batch: Sequence[UOp],
+    across: Blocks,
+    down: Blocks,
+    products: dict[UOp, Product],
+    share: int,
+) -> Iterator[_Spans]:
+    """Tasks go along the operand that is not shared, so that it too is packed once. `products` get what is shared."""
+    if share == sharing.VECTORS:
+        major, minor = Units(code, replace(down, apart=batch), down.unit, down.unit), Units(code, across)
+    else:
+        major = Units(code, replace(across, apart=batch), across.unit, code.lanes)
+        minor = Units(code, down, down.unit, down.unit)
+    for total, each in products.items():
+        if share == sharing.VECTORS:
+            products[total] = replace(
+                each, shared=sharing.SharedVectors(code, code.name(total), each.wide, minor, each.terms)
+            )
+        elif share == sharing.ROWS:
+            products[total] = replace(
+                each, shared=sharing.SharedRows(code, code.name(total), each.tall, down.axes, down.unit, each.terms)
+            )
+    outer, spans = major.spans[: len(batch)], major.spans[len(batch) :]
+    with code.phase(code.loops.operations(), major, minor), code.each(outer):
+        yield (minor.spans, spans) if share == sharing.VECTORS else (spans, minor.spans)
+
+
+def why_illegal(loops: KernelLoops, side: int, grain: int, share: int, **_: int) -> str:
+    if share and not (grain and _can_share(loops, side, share)):
+        return "that operand cannot be packed once for all tasks"
+    return ""
+
+
+def _can_share(loops: KernelLoops, side: int, share: int) -> bool:
+    """Not if it differs from one product of a batch to the next, or waits for another sum."""
+    shared = [pair[share == sharing.ROWS] for pair in _products(loops, side).values()]
+    return all(
+        set(loops.outputs_of(each.value)) <= set(each.axes) and not set(loops.sums) & set(each.value.toposort())
+        for each in shared
+    )
+
+
+def _to_share(loops: KernelLoops, side: int, pack: int, **_: int) -> int:
+    """The smaller operand, if it is packed at all."""
+    products = _products(loops, side)
+    columns, rows = (volume(each.axes) for each in next(iter(products.values())))
+    share = sharing.VECTORS if columns < rows else sharing.ROWS * pack
+    floats = min(columns, rows) * sum(volume(total.src[1:]) for total in products)
+    return share if floats <= _MOST_SHARED and _can_share(loops, side, share) else sharing.NOTHING
 
 
 def _stored(loops: KernelLoops, total: UOp, operand: Operand) -> Weights | None:
@@ -166,4 +246,5 @@ def _padded(axes: Sequence[UOp], width: int, lanes: int) -> int:
     return whole * round_up(block, lanes) + round_up(rest, lanes)
 
 
-KIND = Kind("source", is_clang, NUMBERS, first_tries, build, settled=(CLOSELY, "unpack", "bits"))
+_SETTLED = CLOSELY, "side", "unpack", "bits", tasks.GRAIN, "share"
+KIND = Kind("source", is_clang, NUMBERS, first_tries, build, why_illegal, _SETTLED)

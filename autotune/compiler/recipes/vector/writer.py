@@ -43,6 +43,16 @@ class Span:
     most: int
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """Some axes, to be cut as `block_sizes` does. The axes that are `apart` lie outside those, and go one at a time."""
+
+    axes: Sequence[UOp]
+    limit: int
+    unit: int = 1
+    apart: Sequence[UOp] = ()
+
+
 def is_clang(renderer: Renderer) -> bool:
     return type(renderer) is ClangRenderer
 
@@ -160,6 +170,12 @@ class Writer:
             yield spans
 
     @contextlib.contextmanager
+    def output_blocks(self, blocks: Blocks, least: int) -> Iterator[list[Span]]:
+        """Loop over all of the outputs. Where they are split into tasks, each has `least` or more."""
+        with self.blocks(blocks.axes, blocks.limit, blocks.unit) as spans:
+            yield spans
+
+    @contextlib.contextmanager
     def each(self, spans: Sequence[Span], vectorise: bool = False) -> Iterator[None]:
         """Loop over a block's positions. With `vectorise`, clang makes vector code of the innermost loop."""
         looping = [span for span in spans if span.count != "1"]
@@ -225,10 +241,7 @@ class Writer:
             "#define LEAST(a, b) ((a) < (b) ? (a) : (b))",
             f"typedef float vector __attribute__((ext_vector_type({self.lanes})));",
             *self.helpers.values(),
-            f"__attribute__((min_vector_width({32 * self.lanes}))) void {name}({', '.join(parameters)}) {{",
-            *(f"  float {array}[{floats}] __attribute__((aligned(64)));" for array, floats in self._arrays.items()),
-            *self._lines,
-            "}",
+            *self._functions(f"__attribute__((min_vector_width({32 * self.lanes})))", name, parameters),
         ]
         slots, output = tuple(each.arg.slot for each in loops.buffers), loops.store.src[0].buf_uop
         read = tuple(
@@ -236,6 +249,10 @@ class Writer:
         )
         text, variables = "\n".join(source) + "\n", tuple(each.arg.name for each in loops.variables)
         return VectorSource(name, text, slots, (output.arg.slot,), read, variables, loops.operations())
+
+    def _functions(self, attribute: str, name: str, parameters: Sequence[str]) -> list[str]:
+        arrays = (f"  float {array}[{floats}] __attribute__((aligned(64)));" for array, floats in self._arrays.items())
+        return [f"{attribute} void {name}({', '.join(parameters)}) {{", *arrays, *self._lines, "}"]
 
     def _size(self, axis: UOp) -> str:
         if axis.src[0].vmin == axis.src[0].vmax:
