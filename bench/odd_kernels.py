@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import random
 from collections.abc import Callable
+from typing import Any
 
 from tinygrad import Tensor, Variable, dtypes
 from tinygrad.dtype import DType
@@ -97,6 +98,24 @@ def _quantised(empty: Empty, m: int, n: int, k: int) -> Tensor:
     return x @ weights.reshape(n, -1).T
 
 
+def _gradient(x: Tensor, layer: Callable[[Tensor], Any]) -> Tensor:
+    y = layer(x)
+    return y.gradient(x, gradient=Tensor.empty(y.shape, dtype=y.dtype))[0]
+
+
+def _convolution_gradient(empty: Empty, m: int, n: int, k: int) -> Tensor:
+    """The sizes also choose the window, its stride, its dilation and the groups."""
+    groups, dilation = 1 + k % 5 // 4, 1 + k % 3 // 2
+    weights = empty(groups * (k // 4 + 1), 3, 1 + m % 3, 1 + n % 4)
+    x = empty(2, 3 * groups, 4 + m % 13, 6 + n % 37)
+    return _gradient(x, lambda x: x.conv2d(weights, None, groups, (1 + n % 2, 1 + k % 4), dilation, padding=m % 2))
+
+
+def _pooling_gradient(empty: Empty, m: int, n: int, k: int) -> Tensor:
+    pool, window, stride = Tensor.max_pool2d if k % 4 else Tensor.avg_pool2d, 2 + k % 2, 1 + k % 3
+    return _gradient(empty(1, 3, m, n), lambda x: pool(x, (window, window), stride, padding=m % 2))
+
+
 LAYERS: dict[str, Make] = {  # these are for recipes
     "strided convolution": lambda e, m, n, k: e(2, k // 9 + 1, 7, m).conv2d(
         e(n, k // 9 + 1, 3, 3), stride=2, padding=1
@@ -111,6 +130,8 @@ LAYERS: dict[str, Make] = {  # these are for recipes
     "layer norm": lambda e, m, n, k: ((e(m, k) - e(m, 1)) / 64).square().mean(1).sqrt(),
     "symbolic rows": _symbolic_rows,
     "symbolic attention": _symbolic_attention,
+    "convolution gradient": _convolution_gradient,
+    "pooling gradient": _pooling_gradient,
 }
 
 

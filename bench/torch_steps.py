@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from bench import llama_step
+from autotune import settings
+from autotune.system.cores import usable_cores
+from bench import llama_step, training_step
 from bench.workloads import WORKLOADS
 
 Step = Callable[[], Any]
 
 
 def make_step(name: str, on_card: bool) -> Step:
-    """On a card it replays a CUDA graph, as TinyJit does. On a CPU it has one thread, as tinygrad's kernels do."""
+    """On a card it replays a CUDA graph, as TinyJit does. On a CPU it has as many threads as our kernels do."""
     spec = WORKLOADS[name].model
-    torch.set_grad_enabled(False)
-    torch.set_num_threads(1)
+    torch.set_grad_enabled(name == "training")
+    torch.set_num_threads(settings.threads() or usable_cores())
     torch.set_default_device("cuda" if on_card else "cpu")
     torch.set_default_dtype(getattr(torch, spec.dtype if spec else "float32"))
-    step = _llama() if spec is None else _resnet() if spec.name == "resnet50" else _bert(spec.batch, spec.tokens)
+    if spec and spec.name == "bert":
+        step = _bert(spec.batch, spec.tokens)
+    else:
+        step = {"resnet50": _resnet, "llama": _llama, "training": _training}[name]()
     step()
     if not on_card:
         return step
@@ -90,5 +96,22 @@ def _llama() -> Step:
             h = functional.rms_norm(x, (width,), scale)
             x = x + functional.linear(functional.silu(functional.linear(h, gate)) * functional.linear(h, up), down)
         return functional.linear(functional.rms_norm(x, (width,), scale), last)
+
+    return step
+
+
+def _training() -> Step:
+    nn, channels, layers = torch.nn, training_step.CHANNELS, []
+    for a, b in itertools.pairwise(channels):
+        layers += [nn.Conv2d(a, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU(), nn.MaxPool2d(2)]
+    net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(training_step.FEATURES, training_step.CLASSES))
+    images = torch.randn(training_step.BATCH, channels[0], training_step.SIDE, training_step.SIDE)
+    labels = torch.randint(training_step.CLASSES, (training_step.BATCH,))
+    optimiser = torch.optim.Adam(net.parameters(), fused=True, capturable=images.is_cuda)
+
+    def step() -> None:
+        optimiser.zero_grad()
+        functional.cross_entropy(net(images), labels).backward()
+        optimiser.step()
 
     return step

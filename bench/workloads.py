@@ -48,6 +48,7 @@ _ALL = (
     Workload("bert-half", "BERT-base in float16, batch 8", ModelSpec("bert", 8, dtype="float16")),
     Workload("resnet50", "ResNet-50", ModelSpec("resnet50")),
     Workload("llama", "Llama step", script="bench.llama_step"),
+    Workload("training", "Training step", script="bench.training_step"),
     Workload("mobile", "Pointwise and depthwise net", script="bench.mobile_net", in_pytorch=False),
     Workload("tiny", "One small kernel", script="bench.tiny_step", in_pytorch=False),
 )

@@ -34,6 +34,7 @@ EXAMPLES = {  # a kernel for each kind of recipe, and numbers
     "split": ("gated", {}),
     "hoist": ("attention", {}),
     "transpose": ("matmul", {"side": 0}),
+    "windows": ("convolution gradient", {"apart": 1}),
 }
 
 

@@ -17,13 +17,14 @@ from autotune.compiler.kernel import inspection
 from autotune.compiler.opts import from_native, with_opts
 from autotune.compiler.recipes.kind import CLOSELY, FirstTries, Kind
 from autotune.compiler.recipes.loops import Unfit, loops_of
-from autotune.compiler.recipes.rewrites import hoist, split, transpose
+from autotune.compiler.recipes.rewrites import hoist, split, transpose, windows
 from autotune.compiler.recipes.vector import columns, packed, rows, tiles
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.program import Seed
 from autotune.types import Bindings, Candidate, Opts, Recipe
 
 KINDS: dict[str, Kind] = {
+    "windows": windows.KIND,
     "tiles": tiles.KIND,
     "rows": rows.KIND,
     "columns": columns.KIND,
