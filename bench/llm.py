@@ -17,6 +17,7 @@ from pathlib import Path
 
 import click
 
+from autotune.system.cores import usable_cores
 from autotune.workloads.gguf import TURN_TOKENS
 from bench import gguf_files
 from bench.llm_paced import ONNX_TOKENS
@@ -43,7 +44,7 @@ class Model:
 
     def times(self, threads: int, seconds: float) -> tuple[Times, Times]:
         """Ours and the peer's, round by round."""
-        run = *AUTOTUNE, "run", "--"
+        run = *AUTOTUNE, "run", "--threads", str(threads), "--"
         engines = [*run, *_PACED, "tinygrad"], [*_PACED, self._peer]
         processes = [_start([*each, str(self._path), str(threads)], self._env) for each in engines]
         found: tuple[Times, Times] = [], []
@@ -78,7 +79,7 @@ def _speed_over_peer(ours: Times, theirs: Times, phase: str) -> float:
 @click.option("--shape", type=click.Choice(list(gguf_files.SHAPES)), default="1b", show_default=True)
 @click.option("--format", "formats", type=click.Choice(gguf_files.FORMATS), multiple=True)
 @click.option("--onnx", type=Path, help="Time this file instead: Xenova/all-MiniLM-L6-v2's onnx/model_quantized.onnx.")
-@click.option("--threads", "counts", multiple=True, type=int, default=[1], show_default=True)
+@click.option("--threads", "counts", multiple=True, type=int, help="By default one, and all cores.")
 @click.option("--seconds", default=15.0, show_default=True, help="Of timing, for each model and number of threads.")
 @click.option("--words/--no-words", default=True, help="Also run it untuned, and compare the replies.")
 @click.option("--keep", is_flag=True, help="Keep an earlier run's records. The time to tune then means nothing.")
@@ -93,6 +94,7 @@ def main(
     keep: bool,
     out: Path,
 ) -> None:
+    counts = counts or tuple(sorted({1, usable_cores()}))
     if onnx:
         arguments = "--onnx", str(onnx.absolute()), "--shape", f"input_ids=1x{ONNX_TOKENS}"
         model = Model(onnx.absolute(), arguments, "onnxruntime", out / onnx.stem, keep)
@@ -121,8 +123,9 @@ def main(
                     _speed_over_peer(ours, theirs, phase)
                 )
                 click.echo(f"  {phase} on {threads} threads: {speeds} tokens a second, {own[-1]:.2f}x")
-            turn_s = _median(ours, "prompt") + TURN_TOKENS * _median(ours, "decoding")
-            click.echo(f"  the report's time for a turn, over that: {model.reported_s / turn_s:.2f}x")
+            if threads == usable_cores():  # as it was tuned
+                turn_s = _median(ours, "prompt") + TURN_TOKENS * _median(ours, "decoding")
+                click.echo(f"  the report's time for a turn, over that: {model.reported_s / turn_s:.2f}x")
     for name, each in ratios.items():
         click.echo(f"{name}, over llama.cpp: {statistics.geometric_mean(each):.2f}x")
 

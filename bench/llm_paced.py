@@ -21,7 +21,7 @@ _REPLY = 8
 Round = Callable[[], dict[str, float]]
 
 
-def _timed(action: Callable[[], object]) -> float:
+def timed(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
@@ -35,13 +35,13 @@ def _turns(reply_to: Callable[[list[int]], Iterator[int]]) -> Round:
 
     def turn() -> dict[str, float]:
         reply = reply_to([*earlier, next(firsts) % 256, *rng.integers(0, 256, TURN_TOKENS - 1).tolist()])
-        prompt_s, *steps_s = (_timed(lambda: next(reply)) for _ in range(1 + _REPLY))
+        prompt_s, *steps_s = (timed(lambda: next(reply)) for _ in range(1 + _REPLY))
         return {"prompt": prompt_s, "decoding": statistics.median(steps_s)}
 
     return turn
 
 
-def _app(path: str) -> Any:
+def app(path: str) -> Any:
     from autotune.compiler import llm_app
 
     llm_app.make_importable()
@@ -75,25 +75,25 @@ def _onnx(path: str, threads: int, in_tinygrad: bool) -> Round:
 
         runner, given = OnnxRunner(path), {name: Tensor(each).realize() for name, each in inputs.items()}
         step: Any = TinyJit(lambda **tensors: next(iter(runner(tensors).values())).realize())
-        return lambda: {"step": min(_timed(lambda: step(**given).numpy()) for _ in range(3))}
+        return lambda: {"step": min(timed(lambda: step(**given).numpy()) for _ in range(3))}
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would spin during the other's turn
     session = onnxruntime.InferenceSession(path, options)
-    return lambda: {"step": min(_timed(lambda: session.run(None, inputs)) for _ in range(3))}
+    return lambda: {"step": min(timed(lambda: session.run(None, inputs)) for _ in range(3))}
 
 
 def main(engine: str, path: str, threads: str) -> None:
     if engine == "words":
-        reply = _app(path).generate(list(range(40, 46)))
+        reply = app(path).generate(list(range(40, 46)))
         print(json.dumps([next(reply) for _ in range(_REPLY)]))
         return
     if path.endswith(".onnx"):
         one_round = _onnx(path, int(threads), engine == "tinygrad")
     else:
-        one_round = _turns(_app(path).generate) if engine == "tinygrad" else _llama_cpp(path, int(threads))
+        one_round = _turns(app(path).generate) if engine == "tinygrad" else _llama_cpp(path, int(threads))
     for _ in range(2):  # these compile and record
         one_round()
     print("ready", flush=True)

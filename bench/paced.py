@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+_LEAST_S = 0.05  # a shorter step is repeated, since the first one after a pause finds its threads asleep
 _STEPS_ON_A_CARD = 20  # queued back to back, so that the wait for the last one hardly counts
 
 
@@ -42,11 +43,13 @@ def main(name: str, framework: str, output: str) -> None:
     wait()
     print("ready", flush=True)
     for _ in sys.stdin:
-        start = time.perf_counter()
-        for _ in range(count):
-            step()
-        wait()
-        print((time.perf_counter() - start) / count, flush=True)
+        start, done = time.perf_counter(), 0
+        while time.perf_counter() - start < _LEAST_S or not done:
+            for _ in range(count):
+                step()
+            wait()
+            done += count
+        print((time.perf_counter() - start) / done, flush=True)
 
 
 if __name__ == "__main__":

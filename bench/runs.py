@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import json
 import random
@@ -10,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -20,6 +22,7 @@ from bench.workloads import AUTOTUNE, ROOT, WORKLOADS, environment, wall_time
 
 Kind = Literal["untuned", "stock", "pytorch", "default", "opts-only", "tenth", "budget"]
 _LEAST_ROUNDS, _LEAST_BUDGET_S = 5, 0.5
+_SPINNING_S = 0.02  # for which another process's idle threads may still be busy
 
 
 @dataclass
@@ -56,7 +59,7 @@ class Comparison:
 
     def stock(self, name: str = "stock") -> Run:
         shutil.rmtree(self._root / name, ignore_errors=True)
-        return Run("stock", name, wall_s=wall_time(self._workload.program, self._env(name, BEAM="2"))[0])
+        return Run("stock", name, wall_s=wall_time(self._workload.program, self.env(name, BEAM="2"))[0])
 
     def tune(self, kind: Kind, name: str, budget_s: float | None = None) -> Run:
         folder = self._root / name
@@ -65,7 +68,7 @@ class Comparison:
         budget = ("--budget", f"{budget_s}s") if budget_s else ()
         only = ("--opts-only",) if kind == "opts-only" else ()
         command = [*watched, "tune", "--json", *budget, *only, *self._workload.arguments]
-        wall_s, printed = wall_time(command, self._env(name))
+        wall_s, printed = wall_time(command, self.env(name))
         (folder / "report.json").write_text(printed)
         report, worker = json.loads(printed), json.loads((folder / "worker.json").read_text())
         [found] = report["targets"]
@@ -94,35 +97,41 @@ class Comparison:
             if run.kind != "pytorch":  # it has other weights
                 run.output_error = float(np.abs(np.load(self._output(run)) - untuned).max() / np.abs(untuned).max())
 
-    def _time_launch(self, runs: list[Run], seconds: float) -> dict[str, list[float]]:
-        processes = {run.name: self._launch(run) for run in runs}
-        for name, process in processes.items():
+    @contextlib.contextmanager
+    def launched(self, variants: Sequence[tuple[Run, Mapping[str, str]]]) -> Iterator[list[subprocess.Popen[str]]]:
+        """Each run's model with some settings, in a process that is ready for `step_seconds`."""
+        processes = [self._launch(run, settings) for run, settings in variants]
+        for (run, _), process in zip(variants, processes):
             if not process.stdout or process.stdout.readline() != "ready\n":
-                raise SystemExit(f"the model of {name} did not start")
-        times: dict[str, list[float]] = {name: [] for name in processes}
-        end = time.monotonic() + seconds
-        while len(times[runs[0].name]) < _LEAST_ROUNDS or time.monotonic() < end:
-            for name in random.sample(list(processes), len(processes)):
-                times[name].append(step_seconds(processes[name]))
-        for process in processes.values():
+                raise SystemExit(f"the model of {run.name} did not start")
+        yield processes
+        for process in processes:
             process.communicate()
+
+    def _time_launch(self, runs: list[Run], seconds: float) -> dict[str, list[float]]:
+        times: dict[str, list[float]] = {run.name: [] for run in runs}
+        with self.launched([(run, {"BEAM": "2"} if run.kind == "stock" else {}) for run in runs]) as processes:
+            end = time.monotonic() + seconds
+            while len(times[runs[0].name]) < _LEAST_ROUNDS or time.monotonic() < end:
+                for run, process in random.sample(list(zip(runs, processes)), len(runs)):
+                    times[run.name].append(step_seconds(process))
         return times
 
-    def _launch(self, run: Run) -> subprocess.Popen[str]:
+    def _launch(self, run: Run, settings: Mapping[str, str]) -> subprocess.Popen[str]:
         wrapper = () if run.kind in ("untuned", "stock", "pytorch") else (*AUTOTUNE, "run", "--")
-        env = self._env(run.name, **({"BEAM": "2"} if run.kind == "stock" else {}))
-        framework = "pytorch" if run.kind == "pytorch" else "tinygrad"
+        framework, env = "pytorch" if run.kind == "pytorch" else "tinygrad", self.env(run.name, **settings)
         command = [*wrapper, sys.executable, "-m", "bench.paced", self._name, framework, str(self._output(run))]
         return subprocess.Popen(command, env=env, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def _output(self, run: Run) -> Path:
         return self._root / run.name / "output.npy"
 
-    def _env(self, folder: str, **settings: str) -> dict[str, str]:
+    def env(self, folder: str, **settings: str) -> dict[str, str]:
         return environment(self._device, self._root / folder, **settings)
 
 
 def step_seconds(process: subprocess.Popen[str]) -> float:
     assert process.stdout
+    time.sleep(_SPINNING_S)
     print(file=process.stdin, flush=True)
     return float(process.stdout.readline())

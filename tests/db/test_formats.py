@@ -125,6 +125,16 @@ def test_stored_recipes_still_give_the_code_that_was_verified():
         assert is_named_by(record.candidates[0].code, program, kernel, record.best, renderer), record.best.recipe
 
 
+def test_stored_recipes_with_tasks_and_the_kinds_that_came_with_them_do_too():
+    export = exports.read(SAMPLES / "recipes" / "with-tasks")
+    kernels, records = {kernel.key: kernel for kernel in export.kernels}, [item.record for item in export.items]
+    assert {record.best.recipe.kind for record in records} == {"tiles", "rows", "columns", "packed", "windows"}
+    for record in records:
+        renderer = ClangRenderer(Target("CPU", "CLANG", record.target.arch))
+        program = build_and_compile(codec.decode(kernels[record.kernel], "CPU"), record.best, renderer)
+        assert code_hash(program) == record.candidates[0].code, record.best.recipe
+
+
 def test_a_vector_kernel_s_kept_source():
     """It is that of the record in the sample of recipes."""
     export = exports.read(SAMPLES / "recipes" / "version-1")

@@ -44,6 +44,16 @@ def test_it_runs_eagerly_and_at_a_nearby_size(hold, cli, recipe, runs):
         assert (json.loads(result.stdout), result.stats[state], result.stats["errors"]) == (runs, 1, 0)
 
 
+def test_tasks_get_threads_at_a_nearby_size_and_when_they_are_swapped_in(hold, cli):
+    autotune, flags = Path(sys.executable).with_name("autotune"), ["--threads", "2"]
+    with Serving(autotune, "run", "--live", *flags, "--", *program("gated.py", 20, "jit", "serve", "count")) as server:
+        assert server.step() == ["r", 0]
+        hold(TILES.with_numbers(grain=1))
+        server.until(lambda runs: runs == ["tiles", 1])
+    result = cli.run(*program("gated.py", 36, "count"), flags=["--nearby", *flags])
+    assert (json.loads(result.stdout), result.stats["nearby"]) == (["tiles", 1], 1)
+
+
 def test_a_second_start_runs_the_kept_source(hold, cli, home):
     hold(TILES)
     cli.run(*program("gated.py", 20))
@@ -67,11 +77,11 @@ def test_a_captured_jit_swaps_recipes_in(hold):
 def test_replay_gives_a_saved_jit_its_recipe_and_plain_tinygrad_runs_it(hold, warm_cli, tmp_path):
     hold(TILES)
     assert json.loads(warm_cli.run(*program("gated.py", 20, "save", "old.pkl")).stdout) == ["tiles"]
-    hold(SPLIT)
+    hold(in_tasks := replace(SPLIT, parts=(SPLIT.parts[0], Candidate.of(TILES.with_numbers(grain=1)))))
     [row] = warm_cli.json("replay", "old.pkl", "--validate", "-o", "new.pkl")["kernels"]
-    assert (row["kind"], row["recipe"], row["valid"]) == ("split", str(SPLIT), True)
-    loaded = subprocess.check_output(program("gated.py", 20, "load", tmp_path / "new.pkl"))
-    assert json.loads(loaded) == ["r", "tiles"]
+    assert (row["kind"], row["recipe"], row["valid"]) == ("split", str(in_tasks), True)
+    loaded = subprocess.check_output(program("gated.py", 20, "count", "load", tmp_path / "new.pkl"))
+    assert json.loads(loaded) == ["r", "tiles", 0]
 
 
 def test_stock_beam_gets_the_opts_of_a_record_with_a_recipe(hold, cli, tmp_path):

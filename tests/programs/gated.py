@@ -1,6 +1,7 @@
 """A layer with two sums, and as many rows as its first argument says. For each line on stdin it runs some steps.
 
 It then prints the kind of each program that ran. `jit` captures it, `save FILE` pickles that, and `load FILE` runs one.
+`count` adds the number of the pool's threads.
 With `refuse N`, the device fails to load the layer's first N programs, as if a library lacked their helper.
 """
 
@@ -9,6 +10,7 @@ import pickle
 import sys
 
 import numpy as np
+from pool_threads import pool_threads
 from tinygrad import Device, Tensor, TinyJit
 from tinygrad.engine import realize
 
@@ -48,7 +50,7 @@ for _ in sys.stdin if "serve" in sys.argv else range(1):
         x = rng.integers(-3, 4, (int(sys.argv[1]), 40)).astype("float32")
         launched.clear()
         assert np.array_equal(step(Tensor(x).realize()).numpy(), np.maximum(x @ first.T, 0) * (x @ second.T))
-    print(json.dumps(launched), flush=True)
+    print(json.dumps(launched + [len(pool_threads())] * ("count" in sys.argv)), flush=True)
 if "save" in sys.argv:
     with open(sys.argv[-1], "wb") as file:
         pickle.dump(step, file)

@@ -17,12 +17,12 @@ SLOT = (
     "__attribute__((used)) static const volatile "
     f'struct {{ char mark[{len(_MARK)}]; struct pool* pool; }} slot = {{"{_MARK}", 0}};'
 )
-_EMPTY = _MARK.encode() + bytes(8)
+EMPTY = _MARK.encode() + bytes(8)
 
 
 def is_in(binary: bytes) -> bool:
-    return _EMPTY in binary
+    return EMPTY in binary
 
 
 def filled(binary: bytes, address: int) -> bytes:
-    return binary.replace(_EMPTY, _MARK.encode() + struct.pack("P", address))
+    return binary.replace(EMPTY, _MARK.encode() + struct.pack("P", address))
