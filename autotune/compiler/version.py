@@ -33,13 +33,14 @@ NEEDED = {
     "helpers": "CACHEDB CCACHE Context ContextVar DEBUG DEV GlobalCounters JIT JIT_BATCH_SIZE NOLOCALS "
     "NUM_CPU_THREADS PROFILE Target USE_TC VERSION ansistrip db_connection diskcache_get diskcache_put "
     "getenv mv_address to_tuple",
+    "mixin.gradient": "compute_gradient pm_gradient",
     "renderer": "Estimates Renderer",
     "renderer.cstyle": "ClangRenderer.render_dtype",
     "schedule": "create_linear_with_vars",
-    "tensor": "run_linear transform_to_call",
+    "tensor": "Tensor._apply_uop run_linear transform_to_call",
     "uop": "GroupOp Ops.BINARY Ops.CALL Ops.FLOORDIV Ops.LINEAR Ops.PARAM Ops.PROGRAM Ops.SOURCE Ops.STACK",
     "uop.ops": "AxisType KernelInfo.opts_to_apply ParamArg PatternMatcher ProgramInfo UOp buffers exec_alu "
-    "graph_rewrite sym_infer",
+    "graph_rewrite sym_infer RewriteContext.unified_rewrite RewriteContext.walk_rewrite UOpMetaClass",
 }
 
 
