@@ -216,6 +216,50 @@ NO_WEIGHTS = WeightBuffers()
 
 
 @dataclass(frozen=True)
+class Work:
+    """What one run of a kernel asks of its device. compiler/kernel/work.py counts it."""
+
+    flops: float  # a product counts as its multiplies and adds alone
+    bytes: float  # read and written, each counted once
+    cold_bytes: float = 0.0  # those of them that are in no cache when it starts
+    exact_flops: bool = False  # every candidate has to do all of them, in float32
+    exact_bytes: bool = False  # every candidate has to move all of them, and nearly all are read
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The most that some cores, or a card, were seen to do in a second."""
+
+    flops: float  # in float32
+    memory: float  # bytes read
+    caches: tuple[tuple[int, float], ...] = ()  # each level's size and bytes read, smallest first
+
+    def raised_to(self, other: Rates) -> Rates:
+        theirs = dict(other.caches)
+        caches = tuple((size, max(rate, theirs.get(size, 0.0))) for size, rate in self.caches)
+        return Rates(max(self.flops, other.flops), max(self.memory, other.memory), caches)
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """A target's measured limits. A card counts as one core."""
+
+    FORMAT: ClassVar[int] = 1
+
+    one_core: Rates
+    all_cores: Rates
+    cores: int = 1
+    quiet: bool = True  # no other program was seen to take the cores, which would make the rates too low
+
+    def raised_to(self, other: Peaks | None) -> Peaks:
+        """A measurement can be too low and hardly too high, so the higher of two is the better."""
+        if other is None:
+            return self
+        one_core, all_cores = self.one_core.raised_to(other.one_core), self.all_cores.raised_to(other.all_cores)
+        return Peaks(one_core, all_cores, self.cores, self.quiet or other.quiet)
+
+
+@dataclass(frozen=True)
 class Sighting:
     """One kernel as capture saw it: it ran `calls` times with these variable values."""
 
@@ -229,6 +273,8 @@ class Sighting:
     values: dict[str, int]
     refusal: str = ""
     weights: WeightBuffers = NO_WEIGHTS
+    origin: str = ""  # these two are as in Entry
+    backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -242,6 +288,8 @@ class Entry:
     flags: Flags = ()
     bindings: Bindings = ()
     weights: WeightBuffers = NO_WEIGHTS
+    origin: str = ""  # the user's line that it comes from, as in `train.py:31`; empty if that is not known
+    backward: bool = False  # whether it computes a gradient of that line
 
 
 @dataclass(frozen=True)
@@ -293,7 +341,7 @@ class Trial:
 class Verdict(StrEnum):
     TUNED = "tuned"
     DEFAULT = "default"  # searched, and nothing beat tinygrad's own choice
-    UNSEARCHED = "unsearched"  # too small a share of its workload, or the budget ended first
+    UNSEARCHED = "unsearched"  # too small a share of its workload, or the budget ended before a real search
 
 
 class Verified(NamedTuple):
@@ -327,14 +375,24 @@ class Record:
     check: int = 1  # the version of the output check that it passed. Records that name none passed the first
     layer: str = ""  # these two are from compiler/kernel/layers.py
     sizes: tuple[int, ...] = ()
-    calls: int = 1  # these three are as in the workload that it was tuned for
+    calls: int = 1  # these five are as in the workload that it was tuned for
     bindings: Bindings = ()
     weights: WeightBuffers = NO_WEIGHTS
     threads: int = 1  # that its best candidate was raced with. It runs on any number
+    origin: str = ""
+    backward: bool = False
+    work: Work | None = None
+    shares: tuple[float, ...] = ()  # how its best recipe's time divides among the parts
 
     @property
     def pair(self) -> Pair:
         return Pair(self.kernel, self.target.key)
+
+    @property
+    def entry(self) -> Entry:
+        """Its kernel, as the workload that it was tuned for used it."""
+        usage = self.target.flags, self.bindings, self.weights, self.origin, self.backward
+        return Entry(self.kernel, self.calls, self.label, self.shape, *usage)
 
     @property
     def best(self) -> Candidate:
@@ -420,6 +478,7 @@ class Terms:
     priority: int = 1
     checkpoint: bytes = field(default=b"", repr=False)
     retune: bool = False
+    insists: bool = False  # as in Submission
 
     def __post_init__(self) -> None:
         if self.search.strategy not in STRATEGIES:
@@ -453,6 +512,7 @@ class Submission:
     priority: int = 1  # its weight in the fleet's time
     retune: bool = False  # only kernels that lack a record are wanted, and each starts from another target's winner
     origin: Target | None = None  # the target of the machine that submitted it, where that is known
+    insists: bool = False  # its kernels are searched even if they are settled, or seem to be at the device's limit
 
     @cached_property
     def workload_key(self) -> str:
@@ -487,6 +547,7 @@ class Progress:
     holder_checked: float = 0.0  # when a worker last checked its record, or tried to
     floor_s: float = 0.0  # the least time that any kernel takes on the device
     carried: bool = False  # another target's record held here too, so a retune searches no further
+    at_limit: float = 0.0  # when a worker last found it at the device's limit, and left it alone
 
     @property
     def best(self) -> float:

@@ -19,6 +19,7 @@ from autotune.types import (
     Verdict,
     Verified,
     WeightBuffers,
+    Work,
 )
 
 
@@ -85,6 +86,10 @@ class StoredRecord:
     recipe_code: str = ""
     opts_s: float = 0.0  # with a recipe, the time of the opts
     weights: WeightBuffers = NO_WEIGHTS
+    origin: str = ""
+    backward: bool = False
+    work: Work | None = None
+    shares: tuple[float, ...] = ()
     threads: int = 1
 
     @classmethod
@@ -118,6 +123,7 @@ class StoredProgress:
     carried: bool = False
     recipe_leader: float = 1.0
     recipe_judged: float = 1.0
+    at_limit: float = 0.0
 
     @classmethod
     def of(cls, progress: Progress) -> StoredProgress:

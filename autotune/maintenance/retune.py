@@ -20,10 +20,7 @@ def queue(store: Store, records: Sequence[Record], device: str | None, terms: Te
     """
     latest: dict[tuple[str, Flags], Entry] = {}
     for each in sorted(records, key=lambda record: record.created):
-        flags = each.target.flags
-        latest[each.kernel, flags] = Entry(
-            each.kernel, each.calls, each.label, each.shape, flags, each.bindings, each.weights
-        )
+        latest[each.kernel, each.target.flags] = each.entry
     live = [target for target in presence.live_targets(store) if device in (None, target.device)]
     lacking: set[Entry] = set()
     for target in live:

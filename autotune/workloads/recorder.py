@@ -22,7 +22,7 @@ def start(address: str) -> None:
     except AutotuneError as error:
         refuse(address, error)
         return
-    from autotune.compiler.kernel import capture
+    from autotune.compiler.kernel import capture, user_lines
     from autotune.compiler.serving import origins
 
     _tell(address, {"tinygrad": dataclasses.astuple(version.installation())})
@@ -31,6 +31,7 @@ def start(address: str) -> None:
     llm_app.make_importable()
     capture.keep_beam_from_searching()
     origins.start_recording()
+    user_lines.start_marking()
     is_told = False
 
     def on_kernels(sightings: list[Sighting]) -> None:

@@ -44,9 +44,8 @@ class Tally:
         for key, seen in self._first.items():
             kernel = kernels[seen.data] = Kernel(seen.data)
             bindings = tuple(sorted((variable, _median(counts)) for variable, counts in self._values[key].items()))
-            entries.append(
-                Entry(kernel.key, self._calls[key], seen.label, seen.shape, seen.flags, bindings, self._weights[key])
-            )
+            usage = seen.flags, bindings, self._weights[key], seen.origin, seen.backward
+            entries.append(Entry(kernel.key, self._calls[key], seen.label, seen.shape, *usage))
         return Workload(name, tuple(entries), tuple(kernels.values()), tuple(self._refused), self.tinygrad, self.origin)
 
 

@@ -16,7 +16,7 @@ from tinygrad.schedule import create_linear_with_vars
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import PatternMatcher, UOp
 
-from autotune.compiler.kernel import codec, flags, label
+from autotune.compiler.kernel import codec, flags, label, user_lines
 from autotune.errors import FormatError
 from autotune.types import NO_WEIGHTS, Flags, Sighting, WeightBuffers
 
@@ -151,7 +151,7 @@ def _sightings(counts: _Counts, active: Flags, values: Mapping[str, int]) -> lis
         if described := _describe(ast):
             data, name, shape, variables, refusal = described
             used = {variable: values[variable] for variable in variables if variable in values}
-            found.append(Sighting(data, name, shape, active, calls, used, refusal, weights))
+            found.append(Sighting(data, name, shape, active, calls, used, refusal, weights, *user_lines.of_kernel(ast)))
     return found
 
 
