@@ -14,7 +14,7 @@ from autotune.db import keys, wire
 from autotune.db.batches import OnProgress, batches, ignore
 from autotune.errors import FormatError
 from autotune.structure import KernelStructure
-from autotune.types import Kernel, Pair, Progress, Record, Target, Trial, Withdrawal, digest
+from autotune.types import Kernel, Pair, Peaks, Progress, Record, Target, Trial, Withdrawal, digest
 
 if TYPE_CHECKING:
     from redis import Redis
@@ -185,6 +185,14 @@ class Store:
 
     def put_learned(self, hardware: Target, kind: str, data: bytes) -> None:
         self.redis.hset(keys.learned(hardware.key), mapping={kind: data, f"{kind}:id": digest(data)})
+
+    def peaks(self, hardware: Target) -> dict[int, Peaks]:
+        """A target's measured limits, by the number of cores that the worker had."""
+        found = (readable(Peaks, data) for data in self.redis.hvals(keys.peaks(hardware.key)))
+        return {each.cores: each for each in found if each}
+
+    def put_peaks(self, hardware: Target, peaks: Peaks) -> None:
+        self.redis.hset(keys.peaks(hardware.key), peaks.cores, wire.pack(peaks))
 
     def records(self, pairs: Sequence[Pair]) -> list[tuple[Record | None, bytes]]:
         """Each pair's record, or None if it has no readable one, with the bytes that `replace_record` expects."""

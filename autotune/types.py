@@ -116,6 +116,11 @@ DEFAULT = Candidate(None)
 BARE = Candidate(())  # no opts at all: the reference for the output check
 
 
+def short_id(kernel: str) -> str:
+    """The start of a kernel's key, by which reports name it and commands find it."""
+    return kernel[:8]
+
+
 def show_opts(opts: Opts) -> str:
     return " ".join(map(str, opts)) or "none"
 

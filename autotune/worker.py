@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
 import socket
 import time
 from collections.abc import Iterator
@@ -17,12 +18,13 @@ from autotune.fleet.consumer import Abandoned, Consumer, Outlook
 from autotune.fleet.health import Health
 from autotune.fleet.lease import Lease, LeaseHolder, LeaseLost
 from autotune.fleet.planner import Planner
-from autotune.fleet.presence import Heartbeat, Presence
+from autotune.fleet.presence import Activity, Heartbeat, Presence
 from autotune.fleet.schedule import Phase, Slice
 from autotune.fleet.slices import baseline, promotion
 from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.history_cache import HistoryCache
 from autotune.fleet.slices.leased import LeasedKernel
+from autotune.fleet.slices.limits import Limits
 from autotune.fleet.slices.searching import SliceSearch
 from autotune.fleet.submissions import Submissions
 from autotune.measure.device_lock import DeviceLock
@@ -31,7 +33,7 @@ from autotune.measure.sandbox import DeviceSick
 from autotune.monitor.metrics import WorkerMetrics
 from autotune.search.proposers import Proposers
 from autotune.store import Store
-from autotune.types import Pair, Progress, Submission
+from autotune.types import Pair, Progress, Submission, short_id
 
 REDIS_RETRY_S = 30.0
 IDLE_S = 10.0  # a worker that has had no slice for this long lets go of its device
@@ -45,9 +47,9 @@ class Worker:
         self._submissions = Submissions(store)
         self._planner = Planner(store, self._submissions, self._hardware)
         self._device_lock = DeviceLock(measurer.device)
-        self._heartbeat = Heartbeat(
-            store, Presence(self._hardware, measurer.device.name, socket.gethostname(), metrics_address)
-        )
+        where = measurer.device.name, socket.gethostname(), metrics_address
+        self._heartbeat = Heartbeat(store, Presence(self._hardware, *where, pid=os.getpid(), activity=Activity()))
+        self._limits = Limits(store, measurer)
         self.metrics = WorkerMetrics(measurer.device.name, self._hardware)
         self._health = Health(measurer, self._device_lock, self._heartbeat, self.metrics)
         self._measurer, self._busy_until = measurer, time.monotonic()
@@ -71,7 +73,11 @@ class Worker:
         context, submission = self._context, self._submissions.get(slice_.submission)
         with self._take(submission, slice_, waited_s) as kernels:
             ready = [kernel for kernel in kernels if baseline.make_ready(context, kernel, submission, slice_)]
-            search = SliceSearch(context, submission, slice_, ready if slice_.phase is Phase.SEARCH else [])
+            if kernels:
+                self._limits.measure_if_unknown()
+            wanted = ready if slice_.phase is Phase.SEARCH else []
+            wanted = [kernel for kernel in wanted if submission.insists or not self._limits.leaves_alone(kernel)]
+            search = SliceSearch(context, submission, slice_, wanted)
             for kernel, candidate in search.propose():
                 if trial := search.measure(kernel, candidate):
                     search.record(kernel, trial)
@@ -104,6 +110,9 @@ class Worker:
             wanted = locked and not ledger.cancelled and account and not account.finished
             if kernels := self._lease(submission, slice_, stack) if wanted else []:
                 self._context.histories.refresh()
+                names = tuple(f"{short_id(kernel.pair.kernel)} {kernel.name}" for kernel in kernels)
+                activity = Activity(slice_.phase, submission.id, submission.name, names, kernels[0].progress.started)
+                stack.enter_context(self._heartbeat.doing(activity))
                 stack.enter_context(self._surviving(kernels))
                 stack.enter_context(self.metrics.slice(slice_.phase, waited_s, self._measurer.device_seconds))
             yield kernels

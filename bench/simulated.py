@@ -55,6 +55,12 @@ class Measurer:
     def floor_s(self) -> float:
         return 0.0
 
+    def peaks(self) -> None:
+        pass
+
+    def work(self, instance: KernelInstance) -> None:
+        pass
+
     def check_device(self) -> None:
         pass
 

@@ -73,6 +73,10 @@ def learned(hardware: str) -> str:
     return f"{PREFIX}learned:{hardware}"
 
 
+def peaks(hardware: str) -> str:
+    return f"{PREFIX}peaks:{hardware}"
+
+
 def submission(submission_id: str) -> str:
     return f"{PREFIX}submission:{submission_id}"
 

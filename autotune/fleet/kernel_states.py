@@ -9,6 +9,8 @@ from autotune.db import keys
 from autotune.store import Store
 from autotune.types import Entry, Pair, Progress, Record, Submission, Target, Verdict
 
+REAL_SEARCH_TRIALS = 6
+
 
 @dataclass(frozen=True)
 class KernelState:
@@ -43,6 +45,17 @@ class KernelState:
     def savable_seconds(self) -> float:
         """The part of `model_seconds` that lies above the least time that any kernel takes on the device."""
         return max(0.0, self.model_seconds - self.entry.calls * (self.progress.floor_s if self.progress else 0.0))
+
+    def is_at_limit(self, submission: Submission) -> bool:
+        """Each submission finds that out anew, since its workers may have more cores or better peaks."""
+        return bool(self.progress and self.progress.at_limit >= submission.created and self.progress.at_limit)
+
+    def has_had_a_real_search(self, submission: Submission) -> bool:
+        """Whether finding nothing faster says something about the kernel, and not only about the budget."""
+        if self.progress is None:
+            return False
+        has_run_out = self.progress.trials > 0 and self.progress.promise.get(submission.search.key) == 0
+        return self.progress.trials >= REAL_SEARCH_TRIALS or has_run_out or self.is_at_limit(submission)
 
 
 def current(progress: Progress | None, submission: Submission) -> Progress | None:
@@ -92,5 +105,6 @@ def read(store: Store, submission: Submission, hardware: Target) -> list[KernelS
         settled, progress = max(own_s, shared_s) >= submission.budget_s, current(progress, submission)
         if submission.retune and record:
             settled = record.created < submission.created or bool(progress and progress.carried)
+        settled = settled and not submission.insists
         states.append(KernelState(index, entry, pair, progress, record, record_bytes, settled, lease or b"", own_s))
     return states

@@ -18,7 +18,8 @@ from autotune.types import Flags, Pair, Submission, Target, Verdict
 
 _LOCK_MS = 5000
 _BASELINES_PER_WORKER = 16
-_NEGLIGIBLE_SHARE = 0.05  # a workload is fully tuned if the kernels that got no trial take no more of its time
+_NEGLIGIBLE_SHARE = 0.05  # a workload is fully tuned if the kernels that are still unsearched take no more of its time
+_LIGHT_SHARE = 0.01  # of the model's time. One trial is enough for the verdict on a lighter kernel
 
 
 class Planner:
@@ -87,33 +88,48 @@ class Planner:
 
     def _finish(self, submission: Submission, states: Sequence[KernelState]) -> None:
         """Give every timed kernel a record, and close the submission for this target."""
+        searched = _searched(submission, states)
         for each in states:
             if each.progress and each.progress.default and not each.progress.failure:
-                verdict = Verdict.DEFAULT if each.progress.trials else Verdict.UNSEARCHED
+                verdict = Verdict.DEFAULT if each.index in searched else Verdict.UNSEARCHED
                 if each.record is None or (each.record.verdict, verdict) == (Verdict.UNSEARCHED, Verdict.DEFAULT):
                     strategy = submission.search.strategy if each.progress.trials else ""
                     record = replace(each.progress.default, verdict=verdict, strategy=strategy)
                     self._store.replace_record(record, each.record_bytes)
-        self._settle(submission, states)
+        self._settle(submission, states, searched)
         self._submissions.finish(submission.id, self._hardware)
 
-    def _settle(self, submission: Submission, states: Sequence[KernelState]) -> None:
-        """Note how much search each kernel got. One that got none stays open."""
+    def _settle(self, submission: Submission, states: Sequence[KernelState], searched: set[int]) -> None:
+        """Note how much search each kernel got. One that got too little for a verdict stays open."""
         own, shared = kernel_states.settled_fields(submission)
         got_s = {
             each.index: each.progress.searched_s.get(own, 0.0)
             for each in states
             if each.progress and not (each.progress.failure or each.settled)
         }
-        missed_s = sum(each.savable_seconds for each in states if got_s.get(each.index) == 0)
+        at_limit = {each.index for each in states if each.is_at_limit(submission)}
+        missed = {index for index, seconds in got_s.items() if not (seconds and index in searched)} - at_limit
+        missed_s = sum(each.savable_seconds for each in states if each.index in missed)
         is_complete = missed_s <= _NEGLIGIBLE_SHARE * sum(each.model_seconds for each in states)
         marks = []
         for each in (each for each in states if each.index in got_s):
             if got_s[each.index] > each.searched_s:
                 marks.append((each.pair, own, got_s[each.index]))
-            if got_s[each.index] or is_complete:
+            if each.index not in missed or is_complete:
                 marks.append((each.pair, shared, submission.budget_s))
         self._store.settle(marks)
+
+
+def _searched(submission: Submission, states: Sequence[KernelState]) -> set[int]:
+    """The kernels that have had enough search for a verdict."""
+    light_s = _LIGHT_SHARE * sum(each.model_seconds for each in states)
+    return {
+        each.index
+        for each in states
+        if each.has_had_a_real_search(submission)
+        or (each.record and each.record.verdict is not Verdict.UNSEARCHED)
+        or (each.progress and each.progress.trials and each.savable_seconds < light_s)
+    }
 
 
 def _other_payers(submission: Submission, others: Sequence[Submission]) -> defaultdict[tuple[str, Flags], list[str]]:

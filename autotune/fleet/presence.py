@@ -20,6 +20,17 @@ from autotune.types import Target
 
 
 @dataclass(frozen=True)
+class Activity:
+    """The slice that a worker is in. With no phase, it is idle."""
+
+    phase: str = ""
+    submission: str = ""
+    workload: str = ""
+    kernels: tuple[str, ...] = ()  # each one's id, label and shape
+    since: float = 0.0  # on the server's clock
+
+
+@dataclass(frozen=True)
 class Presence:
     FORMAT: ClassVar[int] = 1
 
@@ -28,6 +39,8 @@ class Presence:
     host: str
     metrics: str = ""  # where Prometheus can reach it, as HOST:PORT
     sick: bool = False  # its device fails a known kernel, so it takes no work
+    pid: int = 0
+    activity: Activity | None = None  # release 0.2.0 does not tell
 
 
 def workers(store: Store) -> list[Presence]:
@@ -70,6 +83,16 @@ class Heartbeat:
     def report_sick(self, sick: bool) -> None:
         self._presence = replace(self._presence, sick=sick)
         self._beat()
+
+    @contextlib.contextmanager
+    def doing(self, activity: Activity) -> Iterator[None]:
+        """Its end is told with the next beat, since another slice usually follows at once."""
+        self._presence = replace(self._presence, activity=activity)
+        self._beat()
+        try:
+            yield
+        finally:
+            self._presence = replace(self._presence, activity=Activity())
 
     @contextlib.contextmanager
     def renewing(self, renew: Callable[[], object]) -> Iterator[None]:

@@ -17,6 +17,7 @@ SLICE_S, _LEAST_SLICE_S = 5.0, 1.0
 MOST_MEMBERS = 16  # the kernels of one search slice
 _LEAST_SPENT_S, _MOST_SPENT_S = 5.0, 20.0  # the limits of "as long again"
 _HEAVY_SHARE = 0.005  # of the model's time as it now stands
+_OWED_SHARE = 0.02  # a kernel with this much of that time gets a real search, however little that promises
 
 
 class Phase(StrEnum):
@@ -95,7 +96,14 @@ def next_slices(
         left_s = max(left_s, workers * SLICE_S)
     # However small the budget, the heaviest kernel gets a try: timing the defaults may have used all of it.
     seconds = min(SLICE_S, max(left_s, 0), max(left_s / workers, _LEAST_SLICE_S))
-    searches = _searches(submission, spent_s, seconds, states, awaiting, workers) if left_s > 0 or not trials else []
+    owed = _owed_a_real_search(submission, states)
+    if not awaiting and spent_s > submission.budget_s / 2 and len(owed) < len(major(states)):
+        awaiting = owed
+    searches = []
+    if left_s > 0 or not trials:
+        searches = _searches(submission, spent_s, seconds, states, awaiting, workers)
+    if owed and left_s > 0 and not searches:
+        searches = _searches(submission, spent_s, seconds, states, awaiting := owed, workers)
     searches = [
         replace(each, continues=is_alone and not awaiting and left_s > seconds + _LEAST_SLICE_S) for each in searches
     ]
@@ -115,7 +123,20 @@ def _awaiting_a_first_recipe(submission: Submission, states: Sequence[KernelStat
         if submission.search.tries_recipes and each.savable_seconds >= least_s and not each.settled
         if each.timing and each.timing.target.device == "CPU"
         if each.progress and not each.progress.failure and key not in each.progress.searched_s
-        if each.progress.promise.get(key, FIRST_PROMISE)
+        if each.progress.promise.get(key, FIRST_PROMISE) and not each.is_at_limit(submission)
+    ]
+
+
+def _owed_a_real_search(submission: Submission, states: Sequence[KernelState]) -> list[KernelState]:
+    """Heavy kernels whose first few tries gained nothing. They go next once the others' gains or half the budget end."""
+    least_s = _OWED_SHARE * sum(each.model_seconds for each in states)
+    return [
+        each
+        for each in states
+        if each.savable_seconds >= least_s and not (each.settled or each.record and each.record.winners)
+        if each.progress and not (each.progress.failure or each.progress.has_finalist)
+        if each.progress.promise.get(submission.search.key, FIRST_PROMISE)
+        if not each.has_had_a_real_search(submission)
     ]
 
 
@@ -133,7 +154,7 @@ def _searches(
     rated = [
         (each.savable_seconds * each.progress.promise.get(submission.search.key, FIRST_PROMISE), each)
         for each in awaiting or major(states)
-        if each.progress and not (each.progress.failure or each.settled)
+        if each.progress and not (each.progress.failure or each.settled or each.is_at_limit(submission))
     ]
     least_rate *= not awaiting
     rated = sorted((pair for pair in rated if pair[0] > least_rate), key=lambda pair: -pair[0])

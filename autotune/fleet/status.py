@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autotune.fleet import kernel_states, presence
 from autotune.fleet.kernel_states import KernelState
 from autotune.fleet.submissions import Account, Ledger, Submissions
+from autotune.measure import roofline
 from autotune.store import Store
-from autotune.types import Submission, Target, Verdict
+from autotune.types import Peaks, Submission, Target, Verdict
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,20 @@ class KernelReport:
     opts: tuple[str, ...]
     kind: str = "opts"  # or that of the recipe that has beaten them
     recipe: str = ""
+    share: float = 0.0  # of its target's tuned time
+    origin: str = ""  # as in `train.py:31`; empty if that is not known
+    backward: bool = False
+    gb_per_s: float | None = None
+    flops_per_byte: float | None = None
+    of_limit: float | None = None  # from 0 to 1, on as many cores as `threads`
+    limit: str = ""  # which one binds: arithmetic, memory or cache
+    threads: int = 1
+    left_alone: bool = False  # its search was ended because it is at the limit of all the cores
+
+    @property
+    def left_s(self) -> float:
+        """What it still takes, over all its calls."""
+        return self.calls * (self.tuned_s or 0)
 
 
 @dataclass(frozen=True)
@@ -39,7 +54,8 @@ class TargetReport:
     default_s: float
     tuned_s: float
     speedup: float
-    kernels: tuple[KernelReport, ...]  # heaviest first
+    kernels: tuple[KernelReport, ...]  # the one with the most time left first
+    peaks: Peaks | None = None
 
 
 @dataclass(frozen=True)
@@ -121,10 +137,12 @@ def _caution(submission: Submission, ledger: Ledger) -> str:
 
 
 def _target(store: Store, submission: Submission, account: Account, workers: int) -> TargetReport:
-    kernels = [_kernel(each) for each in kernel_states.read(store, submission, account.target)]
-    kernels.sort(key=lambda kernel: -kernel.calls * (kernel.default_s or 0))
+    states, measured = kernel_states.read(store, submission, account.target), store.peaks(account.target)
+    peaks = measured[max(measured)] if measured else None
+    kernels = [_with_rates(_kernel(each, submission), each, peaks) for each in states]
+    kernels.sort(key=lambda kernel: -kernel.left_s)
     default_s = sum(kernel.calls * (kernel.default_s or 0) for kernel in kernels)
-    tuned_s = sum(kernel.calls * (kernel.tuned_s or 0) for kernel in kernels)
+    tuned_s = sum(kernel.left_s for kernel in kernels)
     return TargetReport(
         target=str(account.target),
         workers=workers,
@@ -134,11 +152,12 @@ def _target(store: Store, submission: Submission, account: Account, workers: int
         default_s=default_s,
         tuned_s=tuned_s,
         speedup=default_s / tuned_s if tuned_s else 1.0,
-        kernels=tuple(kernels),
+        kernels=tuple(replace(kernel, share=kernel.left_s / (tuned_s or 1)) for kernel in kernels),
+        peaks=peaks,
     )
 
 
-def _kernel(each: KernelState) -> KernelReport:
+def _kernel(each: KernelState, submission: Submission) -> KernelReport:
     progress, timing = each.progress, each.timing
     failure = progress.failure if progress else ""
     if each.record and (each.record.verdict is Verdict.TUNED or not failure):
@@ -159,4 +178,21 @@ def _kernel(each: KernelState) -> KernelReport:
         opts=tuple(map(str, timing.opts)) if timing else (),
         kind=timing.best.kind if timing else "opts",
         recipe=str(timing.best.recipe or "") if timing else "",
+        origin=each.entry.origin,
+        backward=each.entry.backward,
+        threads=timing.threads if timing else 1,
+        left_alone=each.is_at_limit(submission),
     )
+
+
+def _with_rates(kernel: KernelReport, each: KernelState, peaks: Peaks | None) -> KernelReport:
+    """Records of release 0.2.0 have no count of their bytes, until their default is timed again."""
+    default = each.progress.default if each.progress else None
+    work = next((record.work for record in (each.record, default) if record and record.work), None)
+    if not (work and work.bytes and kernel.tuned_s):
+        return kernel
+    kernel = replace(kernel, gb_per_s=work.bytes / kernel.tuned_s / 1e9, flops_per_byte=work.flops / work.bytes)
+    if peaks is None:
+        return kernel
+    least_s, name = roofline.limit(work, peaks, kernel.threads)
+    return replace(kernel, of_limit=min(1.0, least_s / (kernel.tuned_s or 1)), limit=name)

@@ -76,9 +76,10 @@ class Submissions:
             priority=terms.priority,
             retune=terms.retune,
             origin=workload.origin,
+            insists=terms.insists,
         )
         self._store.put_kernels(workload.kernels)
-        if not terms.retune:
+        if not (terms.retune or terms.insists):
             self._store.name_workload(workload.name, (entry.kernel for entry in workload.entries))
         # Joining every live target in the same step keeps a quick one from making the whole look done.
         joined = list(filter(submission.selects, presence.live_targets(self._store)))

@@ -23,7 +23,7 @@ from autotune.program import DeviceInfo, KernelInstance, Program, Seed
 from autotune.structure import KernelStructure
 from autotune.system.child import ChildError, Raised, TimedOut
 from autotune.system.cores import usable_cores
-from autotune.types import BARE, DEFAULT, Candidate, Outcome, Trial
+from autotune.types import BARE, DEFAULT, Candidate, Outcome, Peaks, Trial, Work
 
 T = TypeVar("T")
 _LAUNCH_IN_A_MODEL_S = 1e-6  # what the smallest kernel adds to a graph of kernels
@@ -87,6 +87,20 @@ class Measurer:
         if self._floor_s is None:
             self._floor_s = self._while_healthy(self._measure_floor, _HEALTH_TRIES)
         return self._floor_s
+
+    def peaks(self) -> Peaks | None:
+        """The device's limits, measured now. None if that cannot be done, which stops no tuning."""
+        try:
+            with self.pool.paused():
+                return self.sandbox.peaks()
+        except ChildError:
+            return None
+
+    def work(self, instance: KernelInstance) -> Work | None:
+        try:
+            return self.sandbox.work(instance)
+        except ChildError:
+            return None
 
     def check_device(self, tries: int = _HEALTH_TRIES) -> None:
         """Compile a known kernel in the pool, and run it in the sandbox. Raises DeviceSick if that keeps failing."""

@@ -7,11 +7,12 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from autotune.compiler.device import launch
+from autotune.compiler.device import launch, limits
 from autotune.measure import choose_cases, task_check
 from autotune.measure.cases import USUAL, Case, Fill, Size
 from autotune.measure.loaded import LoadedKernel, Outputs
 from autotune.program import DeviceInfo, KernelInstance, Program
+from autotune.types import Peaks, Work
 
 _OUTPUT_CACHE_BYTES, _MOST_OUTPUTS = 128 << 20, 512
 _KEPT_BUFFER_BYTES = {True: 192 << 20, False: 4 << 30}  # of other kernels: on the host's cores, and on a card
@@ -38,6 +39,12 @@ class Runner:
         [terms] = (kernel.contents(slot, USUAL) for slot in kernel.buffers.slots if not slot.written)
         if (answer := kernel.run(program, USUAL)[0][0][0]) != terms.sum():
             raise RuntimeError(f"the sum of {terms.tolist()} came out as {answer}")
+
+    def peaks(self) -> Peaks | None:
+        return limits.peaks(self._device)
+
+    def work(self, instance: KernelInstance) -> Work:
+        return limits.work_of(self._device, instance)
 
     def load(self, instance: KernelInstance, program: Program) -> None:
         """Allocate and fill the buffers and load the program, so that the run limit covers only the run."""

@@ -14,7 +14,7 @@ from autotune.measure.cases import USUAL, Case
 from autotune.program import DeviceInfo, KernelInstance, Program
 from autotune.system.child import Child, ChildError, Raised
 from autotune.system.tools import explain_device_error
-from autotune.types import Target
+from autotune.types import Peaks, Target, Work
 
 OPEN_LIMIT_S = 120.0
 LOAD_LIMIT_S = 60.0
@@ -95,6 +95,18 @@ class Sandbox:
         except ChildError:
             self.close()
             raise
+
+    def peaks(self) -> Peaks | None:
+        self.open()
+        assert self._child is not None
+        try:
+            return self._child.call("peaks", timeout=LOAD_LIMIT_S)
+        except ChildError:
+            self.close()
+            raise
+
+    def work(self, instance: KernelInstance) -> Work:
+        return self._call("work", instance, timeout=LOAD_LIMIT_S)
 
     def cases(self, instance: KernelInstance, reference: Program, limit_s: float) -> list[Case]:
         """What to check the kernel on. Empty if its output responds to no input."""

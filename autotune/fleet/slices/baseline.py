@@ -42,6 +42,8 @@ def first_progress(
         calls=entry.calls,
         bindings=entry.bindings,
         weights=entry.weights,
+        origin=entry.origin,
+        backward=entry.backward,
     )
     return Progress(now, default, floor_s=measurer.floor_s())
 
@@ -83,6 +85,8 @@ def _time_default(kernel: LeasedKernel, submission: Submission, coming: Sequence
         raise Untunable(f"its default failed: {KILLS_WORKERS}")
     structure, trial, seconds = measurer.baseline(kernel.instance)
     kernel.progress = first_progress(measurer, kernel.entry, structure, trial, seconds, store.now())
-    default = with_layer(kernel.default, kernel.instance.kernel)
+    if (work := measurer.work(kernel.instance)) and structure.tensor_cores:
+        work = replace(work, exact_flops=False)  # they can beat float32's peak
+    default = replace(with_layer(kernel.default, kernel.instance.kernel), work=work)
     kernel.progress = replace(kernel.progress, default=default)
     kernel.lease.save(kernel.progress, trial, structure)

@@ -30,6 +30,7 @@ from autotune.types import (
     Trial,
     Verdict,
     Verified,
+    short_id,
 )
 
 _PROMOTE_EARLY = 0.7  # a smaller gain waits until the search ends, since a better one may yet replace it
@@ -89,10 +90,21 @@ def _race(context: WorkerContext, kernel: LeasedKernel, submission: Submission) 
         trials = with_ratio(trials, finalist, ratio)
     progress = _judged(kernel.progress, finalist, ratio)
     kernel.rewrite(replace(progress, races_lost=0, holder_checked=record.created), trials)
-    log.info("%s: %.2fx with %s", kernel.name, 1 / result.ratios[0], finalist.candidate)
+    log.info("%s %s: %s", short_id(record.kernel), kernel.name, _news(record, holder, finalist.candidate, result))
     saved = (holder.tuned_s / holder.default_s if holder else 1) - record.tuned_s / record.default_s
     kernel.store.count_saved(record.target.device, saved * record.default_s * kernel.entry.calls)
     return saved
+
+
+def _news(record: Record, holder: Record | None, winner: Candidate, result: RaceResult) -> str:
+    """What has changed. Speed-ups over the default vary from race to race, so only a first record is given one."""
+    if holder is None or not holder.winners:
+        return f"{1 / result.ratios[0]:.2f}x faster than the default, with {winner}"
+    if record.best != winner:
+        return f"its record keeps {record.best}; the opts that it falls back on are now {winner}"
+    if len(result.ratios) > 1 and (winner.recipe or not holder.best.recipe):
+        return f"{1 / result.ratios[1]:.2f}x faster than its last record, with {winner}"
+    return f"{winner} takes the place of {holder.best}, which was no faster here or no longer builds"
 
 
 def _rival(kernel: LeasedKernel, finalist: Trial, holder: Record | None) -> Candidate | None:
@@ -148,6 +160,7 @@ def _new_record(
         candidates=tuple(candidates),
         default_s=default_s,
         spread=result.spread,
+        shares=holder.shares if holder and candidates[0].candidate != finalist.candidate else finalist.shares,
         strategy=submission.search.strategy,
         host=socket.gethostname(),
         driver=measurer.device.driver,

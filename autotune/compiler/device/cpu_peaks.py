@@ -1,0 +1,155 @@
+"""Measure how fast the host's cores multiply and read: one core alone, and all that this process may use.
+
+Each thread repeats a small piece of work, and counts the pieces that end in each short window of time. The best window
+gives the rate, so a thread that loses its core for a while does not lower it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tinygrad.device import Buffer
+from tinygrad.dtype import dtypes
+
+from autotune.compiler.device import cold, native
+from autotune.system.cores import usable_cores
+from autotune.types import Peaks, Rates
+
+_PIECE_BYTES, _PIECE_FLOPS = 1 << 16, 3 << 17
+_ALL_BYTES, _LEAST_THREAD_BYTES = 16 << 20, 2 << 20  # what is read from memory: by all threads together, and by each
+_MEMORY_ROUNDS = 4
+_STEADY = 0.75  # of the best window: what the median one reaches on a core that nothing else wants
+_LEAST_SCALING = 0.45  # of one core's arithmetic for each core. Two hardware threads may share one core's units
+_SOURCE = f"""
+#if defined(__AVX512F__)
+#define BYTES 64
+#elif defined(__AVX__)
+#define BYTES 32
+#else
+#define BYTES 16
+#endif
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define SUMS 24
+#else
+#define SUMS 12
+#endif
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < count; i++)
+typedef float vector __attribute__((vector_size(BYTES), aligned(4)));
+typedef struct {{ long seconds, nanoseconds; }} moment;
+
+// With no `length`, it multiplies and adds. Otherwise it reads `data` in one stream or four: over and over, or `once`.
+__attribute__((min_vector_width(BYTES * 8)))
+void probe(int (*clock)(int, moment*), long clock_id, long start, long window, long windows, long* pieces,
+           const vector* data, long length, long streams, long once, vector* result) {{
+  vector sums[SUMS], factor = data[SUMS], term = data[SUMS + 1];
+  EACH(i, SUMS) sums[i] = data[i];
+  moment now;
+  do clock(clock_id, &now); while (now.seconds * 1000000000 + now.nanoseconds < start);
+  long piece = {_PIECE_BYTES} / BYTES, gap = streams == 1 ? 2 : length / BYTES / 4, step = 8 / streams;
+  for (long done = 0; !once || done < length / {_PIECE_BYTES}; done++) {{
+    if (length) {{
+      const vector* at = data + done % (length / {_PIECE_BYTES}) * piece / streams;
+      for (long left = piece / 8; left; left--, at += step) EACH(i, 8) sums[i] += at[i / 2 * gap + i % 2];
+    }} else {{
+      for (long left = {_PIECE_FLOPS} / (SUMS * BYTES / 2); left; left--) EACH(i, SUMS) sums[i] = sums[i] * factor + term;
+    }}
+    clock(clock_id, &now);
+    long index = (now.seconds * 1000000000 + now.nanoseconds - start) / window;
+    if (index >= windows) break;
+    pieces[index]++;
+  }}
+  EACH(i, SUMS) result[i] = sums[i];
+}}
+"""
+
+
+def measure(device: Any) -> Peaks:
+    """`device` is tinygrad's CPU. It takes a few hundredths of a second."""
+    count = usable_cores()
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(count))
+    size = max(_ALL_BYTES, count * _LEAST_THREAD_BYTES)
+    data = Buffer(device.device, size, dtypes.uint8).allocate()
+    ctypes.memset(data._buf.va_addr, 0x3F, size)  # every float is about 0.75, so no sum overflows or is denormal
+    program = native.load(device, _SOURCE)
+    one, quiet = _Team(device, program, data, cores[:1]).rates()
+    every, quiet = _Team(device, program, data, cores).rates() if count > 1 else (one, quiet)
+    quiet = quiet and every.flops >= _LEAST_SCALING * count * one.flops
+    every = every.raised_to(one)
+    one = one.raised_to(Rates(every.flops / count, every.memory / count))
+    return Peaks(one, every, count, quiet)
+
+
+class _Team:
+    """A thread on each of some cores, each with its own part of the data."""
+
+    def __init__(self, device: Any, program: Any, data: Buffer, cores: Sequence[int]) -> None:
+        self._device, self._program, self._data, self._cores = device, program, data, cores
+        self._part = min(data.nbytes // len(cores), _ALL_BYTES) // _PIECE_BYTES * _PIECE_BYTES
+
+    def rates(self) -> tuple[Rates, bool]:
+        """With whether every thread had its core to itself."""
+        pieces = self._run(window_us=500, windows=8)
+        flops = _best(pieces, 500) * _PIECE_FLOPS
+        is_steady = all(sorted(each)[len(each) // 2 - 1] >= _STEADY * max(each) > 0 for each in pieces)
+
+        caches = []
+        for size in _cache_sizes(self._cores):
+            length = max(1, min(size // 2 // len(self._cores), self._part) // _PIECE_BYTES) * _PIECE_BYTES
+            caches.append((size, _best(self._run(250, 8, length), 250) * _PIECE_BYTES))
+
+        memory, ran_together = 0.0, False
+        for streams in (1, 4) * (_MEMORY_ROUNDS // 2):
+            cold.evict(self._device, [self._data])
+            pieces = self._run(100, 40, self._part, streams, once=True)
+            memory = max(memory, _best(pieces, 100) * _PIECE_BYTES)
+            ran_together = ran_together or any(map(all, zip(*pieces)))
+        caches = [(size, max(rate, memory)) for size, rate in caches]
+        return Rates(flops, memory, tuple(caches)), is_steady and ran_together
+
+    def _run(
+        self, window_us: int, windows: int, length: int = 0, streams: int = 1, once: bool = False
+    ) -> list[list[int]]:
+        """How many pieces each thread ended in each window."""
+        clock = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
+        start = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + 200_000 * (1 + len(self._cores))  # once all are up
+        counts = [(ctypes.c_long * (windows + 16))() for _ in self._cores]  # padded, so that none share a cache line
+
+        def work(index: int) -> None:
+            with contextlib.suppress(AttributeError, OSError):
+                os.sched_setaffinity(0, {self._cores[index]})  # of this thread alone
+            result = ctypes.create_string_buffer(24 * 64)
+            timing = clock, time.CLOCK_MONOTONIC, start, 1000 * window_us, windows, ctypes.addressof(counts[index])
+            reading = self._data._buf.va_addr + index * self._part, length, streams, once
+            self._program.fxn(*map(ctypes.c_uint64, (*timing, *reading, ctypes.addressof(result))))
+
+        threads = [threading.Thread(target=work, args=(index,)) for index in range(len(self._cores))]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        return [each[:windows] for each in counts]
+
+
+def _best(pieces: Sequence[Sequence[int]], window_us: int) -> float:
+    """The pieces a second of all threads together, in their best window."""
+    return max(map(sum, zip(*pieces))) / window_us * 1e6
+
+
+def _cache_sizes(cores: Sequence[int]) -> list[int]:
+    """What these cores have together of each level from the second on, counting the smaller levels too."""
+    levels: defaultdict[int, dict[str, int]] = defaultdict(dict)
+    for core in cores:
+        for cache in Path(f"/sys/devices/system/cpu/cpu{core}/cache").glob("index*"):
+            with contextlib.suppress(OSError, ValueError):
+                level, users, size = ((cache / name).read_text().strip() for name in ("level", "shared_cpu_list", "size"))
+                levels[int(level)][users] = int(size.removesuffix("K")) << 10
+    sizes = [sum(levels[level].values()) for level in sorted(levels) if level > 1]
+    return [sum(sizes[: at + 1]) for at in range(len(sizes))] or [cold.cache_bytes()]

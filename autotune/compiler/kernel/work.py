@@ -1,0 +1,98 @@
+"""Count a kernel's arithmetic and memory traffic, and tell whether any candidate could do with less."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
+
+from tinygrad.dtype import dtypes
+from tinygrad.uop import GroupOp, Ops
+from tinygrad.uop.ops import UOp
+
+from autotune.compiler.kernel import inspection
+from autotune.types import Bindings, Work
+
+_NEARLY_ALL = 0.98
+_MOST_WRITTEN = 0.05  # of the bytes. Bandwidth is measured by reading, and writes may travel beside the reads
+_AFFINE = (Ops.ADD, Ops.MUL, Ops.CONST, Ops.RANGE, Ops.PARAM, Ops.CAST)
+
+
+def count(kernel: UOp, bindings: Bindings, cold_slots: Collection[int] = ()) -> Work:
+    ast, values = inspection.simplified(kernel), dict(bindings)
+    sizes = {node: inspection.evaluate(node.src[0], {}, values) for node in ast.toposort() if node.op is Ops.RANGE}
+    flops, exact_flops = _arithmetic(ast, sizes)
+
+    stored = {node.src[0] for node in ast.toposort() if node.op is Ops.STORE}
+    unmasked = ast.toposort(lambda node: not _is_mask(node))
+    accesses = defaultdict(list)
+    for node in (node for node in ast.toposort() if node.op is Ops.INDEX and node.src[0].op is Ops.PARAM):
+        accesses[node.src[0]].append(node)
+    moved = cold = surely_read = 0
+    for buffer, its in accesses.items():
+        exact = {each: _exact_elements(each, sizes, values) for each in its}
+        elements = sum(count or _most_elements(each, sizes) for each, count in exact.items())
+        moved += (its_bytes := min(elements, buffer.max_numel()) * buffer.dtype.itemsize)
+        cold += its_bytes if buffer.arg.slot in cold_slots else 0
+        sure = (exact[each] for each in its if each in unmasked and each not in stored)
+        surely_read += max(sure, default=0) * buffer.dtype.itemsize
+    written = sum(_most_elements(each, sizes) * each.dtype.itemsize for each in stored)
+    exact_bytes = written <= _MOST_WRITTEN * moved and surely_read >= _NEARLY_ALL * (moved - written)
+    return Work(float(flops), float(moved), float(cold), exact_flops, exact_bytes)
+
+
+def _arithmetic(ast: UOp, sizes: Mapping[UOp, int]) -> tuple[int, bool]:
+    """Unpacking, masks and activations are left out of a kernel that has a product: candidates do more or less of them."""
+    nodes = ast.toposort(lambda node: node.op not in (Ops.INDEX, Ops.RANGE))
+    if products := [node for node in nodes if _is_product(node)]:
+        is_plain = not any(map(_is_mask, ast.toposort())) and all(map(_is_plain_float32, products))
+        return sum(2 * _iterations(node.src[0].ranges, sizes) for node in products), is_plain
+    counted = (node for node in nodes if node.op in GroupOp.ALU or node.op is Ops.REDUCE)
+    return sum(_iterations((node.src[0] if node.op is Ops.REDUCE else node).ranges, sizes) for node in counted), False
+
+
+def _is_product(node: UOp) -> bool:
+    if node.op is not Ops.REDUCE or node.arg[0] is not Ops.ADD:
+        return False
+    body = node.src[0]
+    while body.op is Ops.CAST:
+        body = body.src[0]
+    return body.op is Ops.MUL
+
+
+def _is_plain_float32(product: UOp) -> bool:
+    """Other types have faster instructions, and a factor that skips a reduced axis can be taken out of its sum."""
+    return product.src[0].op is Ops.MUL and all(
+        factor.op is Ops.INDEX and factor.dtype == dtypes.float32 and set(product.src[1:]) <= set(factor.ranges)
+        for factor in product.src[0].src
+    )
+
+
+def _is_mask(node: UOp) -> bool:
+    """A choice that depends on the position alone. A candidate may skip the work that it throws away."""
+    return node.op is Ops.WHERE and not any(each.op is Ops.INDEX for each in node.src[0].toposort())
+
+
+def _iterations(axes: Iterable[UOp], sizes: Mapping[UOp, int]) -> int:
+    return math.prod(sizes[axis] for axis in axes)
+
+
+def _most_elements(access: UOp, sizes: Mapping[UOp, int]) -> int:
+    offset = access.src[-1].get_idx()
+    return min(_iterations(offset.ranges, sizes), int(offset.vmax - offset.vmin) + 1)
+
+
+def _exact_elements(access: UOp, sizes: Mapping[UOp, int], values: Mapping[str, int]) -> int:
+    """How many different elements it touches. 0 unless it has plain strides, which either overlap densely or not at all."""
+    offset = access.src[-1]
+    if any(node.op not in _AFFINE for node in offset.toposort(lambda node: node.op is not Ops.RANGE)):
+        return 0
+    start = inspection.evaluate(offset, {}, values)
+    strides = sorted((abs(inspection.evaluate(offset, {axis: 1}, values) - start), sizes[axis]) for axis in offset.ranges)
+    elements = extent = 1
+    for stride, size in strides:
+        if stride < extent and elements < extent:
+            return 0
+        elements = elements * size if stride >= extent else extent + stride * (size - 1)
+        extent += stride * (size - 1)
+    return elements
