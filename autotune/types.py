@@ -232,36 +232,25 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Rates:
-    """The most that some cores, or a card, were seen to do in a second."""
+class Peaks:
+    """The most that a card, or all the cores that a worker uses, were seen to do in a second."""
+
+    FORMAT: ClassVar[int] = 1
 
     flops: float  # in float32
     memory: float  # bytes read
     caches: tuple[tuple[int, float], ...] = ()  # each level's size and bytes read, smallest first
-
-    def raised_to(self, other: Rates) -> Rates:
-        theirs = dict(other.caches)
-        caches = tuple((size, max(rate, theirs.get(size, 0.0))) for size, rate in self.caches)
-        return Rates(max(self.flops, other.flops), max(self.memory, other.memory), caches)
-
-
-@dataclass(frozen=True)
-class Peaks:
-    """A target's measured limits. A card counts as one core."""
-
-    FORMAT: ClassVar[int] = 1
-
-    one_core: Rates
-    all_cores: Rates
-    cores: int = 1
+    cores: int = 1  # a card counts as one
     quiet: bool = True  # no other program was seen to take the cores, which would make the rates too low
 
     def raised_to(self, other: Peaks | None) -> Peaks:
         """A measurement can be too low and hardly too high, so the higher of two is the better."""
         if other is None:
             return self
-        one_core, all_cores = self.one_core.raised_to(other.one_core), self.all_cores.raised_to(other.all_cores)
-        return Peaks(one_core, all_cores, self.cores, self.quiet or other.quiet)
+        theirs = dict(other.caches)
+        caches = tuple((size, max(rate, theirs.get(size, 0.0))) for size, rate in self.caches)
+        flops, memory = max(self.flops, other.flops), max(self.memory, other.memory)
+        return Peaks(flops, memory, caches, self.cores, self.quiet or other.quiet)
 
 
 @dataclass(frozen=True)
@@ -278,7 +267,7 @@ class Sighting:
     values: dict[str, int]
     refusal: str = ""
     weights: WeightBuffers = NO_WEIGHTS
-    origin: str = ""  # these two are as in Entry
+    line: str = ""  # these two are as in Entry
     backward: bool = False
 
 
@@ -293,7 +282,7 @@ class Entry:
     flags: Flags = ()
     bindings: Bindings = ()
     weights: WeightBuffers = NO_WEIGHTS
-    origin: str = ""  # the user's line that it comes from, as in `train.py:31`; empty if that is not known
+    line: str = ""  # where in the user's program it comes from, as in `train.py:31`; empty if that is not known
     backward: bool = False  # whether it computes a gradient of that line
 
 
@@ -384,7 +373,7 @@ class Record:
     bindings: Bindings = ()
     weights: WeightBuffers = NO_WEIGHTS
     threads: int = 1  # that its best candidate was raced with. It runs on any number
-    origin: str = ""
+    line: str = ""
     backward: bool = False
     work: Work | None = None
     shares: tuple[float, ...] = ()  # how its best recipe's time divides among the parts
@@ -396,7 +385,7 @@ class Record:
     @property
     def entry(self) -> Entry:
         """Its kernel, as the workload that it was tuned for used it."""
-        usage = self.target.flags, self.bindings, self.weights, self.origin, self.backward
+        usage = self.target.flags, self.bindings, self.weights, self.line, self.backward
         return Entry(self.kernel, self.calls, self.label, self.shape, *usage)
 
     @property
@@ -553,6 +542,7 @@ class Progress:
     floor_s: float = 0.0  # the least time that any kernel takes on the device
     carried: bool = False  # another target's record held here too, so a retune searches no further
     at_limit: float = 0.0  # when a worker last found it at the device's limit, and left it alone
+    cores: int = 1  # as in Peaks, of the last worker that timed or searched it
 
     @property
     def best(self) -> float:

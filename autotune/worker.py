@@ -33,7 +33,7 @@ from autotune.measure.sandbox import DeviceSick
 from autotune.monitor.metrics import WorkerMetrics
 from autotune.search.proposers import Proposers
 from autotune.store import Store
-from autotune.types import Pair, Progress, Submission, short_id
+from autotune.types import Pair, Progress, Submission
 
 REDIS_RETRY_S = 30.0
 IDLE_S = 10.0  # a worker that has had no slice for this long lets go of its device
@@ -75,8 +75,7 @@ class Worker:
             ready = [kernel for kernel in kernels if baseline.make_ready(context, kernel, submission, slice_)]
             if kernels:
                 self._limits.measure_if_unknown()
-            wanted = ready if slice_.phase is Phase.SEARCH else []
-            wanted = [kernel for kernel in wanted if submission.insists or not self._limits.leaves_alone(kernel)]
+            wanted = self._limits.worth_searching(ready, submission) if slice_.phase is Phase.SEARCH else []
             search = SliceSearch(context, submission, slice_, wanted)
             for kernel, candidate in search.propose():
                 if trial := search.measure(kernel, candidate):
@@ -110,7 +109,7 @@ class Worker:
             wanted = locked and not ledger.cancelled and account and not account.finished
             if kernels := self._lease(submission, slice_, stack) if wanted else []:
                 self._context.histories.refresh()
-                names = tuple(f"{short_id(kernel.pair.kernel)} {kernel.name}" for kernel in kernels)
+                names = tuple(kernel.name for kernel in kernels)
                 activity = Activity(slice_.phase, submission.id, submission.name, names, kernels[0].progress.started)
                 stack.enter_context(self._heartbeat.doing(activity))
                 stack.enter_context(self._surviving(kernels))

@@ -55,6 +55,8 @@ class Measurer:
     def floor_s(self) -> float:
         return 0.0
 
+    cores = 1
+
     def peaks(self) -> None:
         pass
 

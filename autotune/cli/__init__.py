@@ -16,6 +16,7 @@ _COMMANDS = {
     "submit": "tuning",
     "retune": "tuning",
     "worker": "worker",
+    "workers": "submissions",
     "run": "run",
     "status": "submissions",
     "cancel": "submissions",

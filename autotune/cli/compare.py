@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -11,16 +12,19 @@ from autotune import settings
 from autotune.cli import options, output
 from autotune.compiler.device.devices import DeviceName
 from autotune.errors import UsageError
+from autotune.fleet.stored_kernel import as_key_start, only_one
 from autotune.system.processes import one_math_thread
-from autotune.types import Search, show_seconds
+from autotune.types import Search, Workload, short_id, show_seconds
 
 if TYPE_CHECKING:
     from autotune.local.compare import KernelComparison, MethodResult
     from autotune.workloads.capture import WorkloadSource
 
+_LEAST_ID_DIGITS = 4
+
 
 @click.command()
-@options.workload
+@options.optional_workload
 @options.local_device
 @click.option(
     "--methods",
@@ -31,11 +35,16 @@ if TYPE_CHECKING:
 )
 @click.option("--budget", default="30s", show_default=True, metavar="TIME", help="For each method that searches.")
 @options.search_settings
-@click.option("--kernel", type=click.IntRange(0), metavar="N", help="Only this kernel, counted from 0 as first run.")
+@click.option(
+    "--kernel",
+    metavar="N|ID",
+    help="Only this kernel: counted from 0 as first run, or by its id. With no workload, a stored kernel.",
+)
 @click.option("--src", is_flag=True, help="Also print each kernel's AST, and each method's opts and source.")
+@options.redis
 @options.as_json
 def compare(
-    source: WorkloadSource,
+    source: WorkloadSource | None,
     device: str | None,
     methods: str,
     budget: str,
@@ -44,17 +53,19 @@ def compare(
     seed: int,
     opts_only: bool,
     checkpoint: bytes,
-    kernel: int | None,
+    kernel: str | None,
     src: bool,
+    url: str | None,
     as_json: bool,
 ) -> None:
-    """Set methods side by side, kernel by kernel. It needs no Redis and stores nothing."""
+    """Set methods side by side, kernel by kernel. It stores nothing, and a workload needs no Redis."""
+    options.require_a_workload(source, kernel)
     name = DeviceName.chosen(device)
     budget_s = settings.seconds(budget)
     one_math_thread()
     from autotune import search
     from autotune.local.compare import METHODS, Comparer
-    from autotune.local.tune import capture_for
+    from autotune.local.tune import capture_for, stored_kernel
     from autotune.measure.measurer import Measurer
 
     chosen = list(dict.fromkeys(method.strip() for method in methods.split(",")))
@@ -62,11 +73,12 @@ def compare(
         raise UsageError(f"unknown method {unknown[0]!r}; choose from {', '.join(METHODS)}")
     if checkpoint and "rl" not in chosen:
         raise UsageError("--checkpoint goes with the method rl")
+    if source is not None and kernel is not None and _number(kernel) is None:
+        as_key_start(kernel)  # before the capture, which may take long
+    found = source or stored_kernel(kernel or "", settings.redis_url(url))
     with Measurer(name) as measurer:
-        workload = capture_for(measurer, source, name)
-        indices = range(len(workload.entries))
-        if kernel is not None and kernel not in indices:
-            raise UsageError(f"there is no kernel {kernel}: {workload.name} has kernels 0 to {indices[-1]}")
+        workload = capture_for(measurer, found, name)
+        wanted = range(len(workload.entries)) if source is None or kernel is None else _indices(workload, kernel)
         for caution in filter(
             None, (search.caution(each, checkpoint, measurer.device.target.device) for each in chosen)
         ):
@@ -78,7 +90,6 @@ def compare(
             checkpoint,
             src,
         )
-        wanted = indices if kernel is None else [kernel]
         result = comparer.compare(workload, wanted, budget_s, (lambda _: None) if as_json else _print_kernel)
     if as_json:
         output.print_json(result)
@@ -89,8 +100,24 @@ def compare(
     output.print_table("label,>best time,>share", rows)
 
 
+def _number(text: str) -> int | None:
+    return int(text) if re.fullmatch(r"\+?[0-9]{1,64}", text.strip()) else None
+
+
+def _indices(workload: Workload, kernel: str) -> Sequence[int]:
+    """An id may be all digits, so a number that no kernel has is tried as one."""
+    number, every = _number(kernel), range(len(workload.entries))
+    if number is not None and number < len(every):
+        return [number]
+    may_be_an_id = number is None or len(kernel.strip()) >= _LEAST_ID_DIGITS
+    if not (found := only_one(as_key_start(kernel), workload.entries) if may_be_an_id else []):
+        ids = "; `autotune tune` shows their ids" if may_be_an_id else ""
+        raise UsageError(f"there is no kernel {kernel}: {workload.name} has kernels 0 to {every[-1]}{ids}")
+    return [index for index in every if workload.entries[index] in found]
+
+
 def _print_kernel(row: KernelComparison) -> None:
-    click.echo(f"Kernel {row.index}: {row.label} {row.shape}, {row.calls} calls")
+    click.echo(f"Kernel {row.index}: {row.label} {row.shape}, {row.calls} calls, id {short_id(row.kernel)}")
     if row.ast:
         click.echo(f"{row.ast}\n")
     for result in (result for result in row.methods if result.source):

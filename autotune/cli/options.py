@@ -18,6 +18,8 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 redis = click.option("--redis", "url", metavar="URL", help="Default: AUTOTUNE_REDIS_URL, or the embedded Redis.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on stdout.")
 local_device = click.option("--device", metavar="D", help="CPU, CL, AMD:1, ... Default: tinygrad's default device.")
+every_kernel = click.option("--all", "every", is_flag=True, help="List every kernel, and fold none into one row.")
+_NAME_A_WORKLOAD = "name one workload: --model NAME, --onnx FILE, --gguf FILE, or a program as in `-- python app.py`"
 _POSITIVE = click.IntRange(1, 1 << 31)
 
 
@@ -47,6 +49,12 @@ def optional_workload(command: Callable[..., Any]) -> Callable[..., Any]:
     return workload(command, required=False)
 
 
+def require_a_workload(source: object, kernel: str | None) -> None:
+    """For a command that may be given a stored kernel in its place."""
+    if source is None and kernel is None:
+        raise UsageError(f"{_NAME_A_WORKLOAD}; or name a stored kernel with --kernel ID")
+
+
 def workload(command: Callable[..., Any], required: bool = True) -> Callable[..., Any]:
     """Add the options that name a workload. The command gets one `source`: a model, a file or a program."""
     from autotune.workloads.models import DTYPES, ModelSpec
@@ -71,9 +79,7 @@ def workload(command: Callable[..., Any], required: bool = True) -> Callable[...
         names = ("batch_size", "seq_len", "dtype", "train", "optimizer")
         chosen = {name: value for name in names if (value := given.pop(name)) not in (None, False)}
         if (model is not None) + (onnx is not None) + (gguf is not None) + bool(program) not in (1, required):
-            raise UsageError(
-                "name one workload: --model NAME, --onnx FILE, --gguf FILE, or a program as in `-- python app.py`"
-            )
+            raise UsageError(_NAME_A_WORKLOAD)
         if model is None and chosen:
             raise UsageError(f"--{next(iter(chosen)).replace('_', '-')} goes with --model")
         if onnx is None and shape:
@@ -101,7 +107,12 @@ def workload(command: Callable[..., Any], required: bool = True) -> Callable[...
         click.option("--train", is_flag=True, help="One training step: forward, loss, backward and optimizer."),
         click.option("--optimizer", metavar="NAME", help="With --train."),
         click.option("--onnx", metavar="FILE", help="An ONNX model."),
-        click.option("--shape", multiple=True, metavar="NAME=1x128", help="The size of one of its dynamic inputs."),
+        click.option(
+            "--shape",
+            multiple=True,
+            metavar="NAME=1x128",
+            help="The size of a dynamic input or dimension. Several: NAME=1x64,1x128.",
+        ),
         click.option("--gguf", metavar="FILE", help="A language model, as `python -m tinygrad.llm` runs it."),
         click.option(
             "--max-context", "--max_context", type=_POSITIVE, metavar="N", help="As for that app. Default: 4096."

@@ -1,4 +1,4 @@
-"""How reports look: tables, live progress and JSON."""
+"""What all commands' output shares: tables, live progress and JSON."""
 
 from __future__ import annotations
 
@@ -17,13 +17,11 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from autotune.cli import terminal
-from autotune.types import show_seconds
 
 if TYPE_CHECKING:
-    from autotune.fleet.status import Report, TargetReport
+    from autotune.fleet.status import Report
 
 _LINE_EVERY_S = 10.0
-_WORTH_A_HINT = 0.05
 _MOST_LAID_OUT = 1000  # rows or JSON elements. Wrapping and indenting more would take long, so each gets one line
 _QUIET_S = 1.0
 
@@ -52,7 +50,7 @@ def print_table(columns: str, rows: Iterable[Iterable[object]]) -> None:
     """`columns` are separated by commas; those that start with `>` are aligned right."""
     cells = [[terminal.printable(str(cell)) for cell in row] for row in rows]
     if len(cells) > _MOST_LAID_OUT:
-        _print_plain_table(columns.split(","), cells)
+        click.echo("\n".join(aligned(columns, cells)))
         return
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name in columns.split(","):
@@ -63,11 +61,13 @@ def print_table(columns: str, rows: Iterable[Iterable[object]]) -> None:
     console().print(table)
 
 
-def _print_plain_table(columns: list[str], cells: list[list[str]]) -> None:
-    cells = [[name.lstrip(">") for name in columns], *cells]
+def aligned(columns: str, rows: Iterable[Iterable[object]]) -> list[str]:
+    """A table as plain lines, its head first."""
+    names = columns.split(",")
+    cells = [[name.lstrip(">") for name in names], *([str(cell) for cell in row] for row in rows)]
     widths = (max(map(len, column)) for column in zip(*cells))
-    line = "  ".join(f"{{:{'>' if name.startswith('>') else '<'}{width}}}" for name, width in zip(columns, widths))
-    click.echo("\n".join(line.format(*row).rstrip() for row in cells))
+    line = "  ".join(f"{{:{'>' if name.startswith('>') else '<'}{width}}}" for name, width in zip(names, widths))
+    return [line.format(*row).rstrip() for row in cells]
 
 
 def headline(report: Report) -> str:
@@ -75,47 +75,6 @@ def headline(report: Report) -> str:
         return report.detail
     where = " on other machines" if report.caution else ""
     return f"{report.state}, {report.trials} trials, {report.speedup:.2f}x{where}{'' if report.ended else ' so far'}"
-
-
-def print_report(report: Report, kernels: bool = True) -> None:
-    click.echo(f"{report.id}  {report.workload}: {headline(report)}")
-    for target in report.targets:
-        click.echo(f"\n{target.target}")
-        if kernels:
-            _print_kernels(target)
-        else:
-            for kernel in (kernel for kernel in target.kernels if kernel.reason):
-                click.echo(f"skipped {kernel.label} {kernel.shape}: {kernel.reason}")
-        times = f"{show_seconds(target.default_s)} by default, {show_seconds(target.tuned_s)} tuned"
-        effort = f"{target.trials} trials in {target.spent_s:.0f} s"
-        click.echo(f"Total: {times}, a speed-up of {target.speedup:.2f}x ({effort})")
-        missed_s = sum(k.calls * (k.default_s or 0) for k in target.kernels if k.state == "unsearched")
-        if target.finished and missed_s > _WORTH_A_HINT * target.tuned_s:
-            click.echo(
-                f"{missed_s / target.tuned_s:.0%} of that time was not searched; a larger --budget would reach it"
-            )
-    for refusal in report.refused:
-        click.echo(f"refused {refusal}")
-    if report.caution:
-        click.echo(f"Note: {report.caution}")
-
-
-def _print_kernels(target: TargetReport) -> None:
-    rows = (
-        (
-            kernel.label,
-            kernel.shape,
-            kernel.calls,
-            show_seconds(kernel.default_s),
-            show_seconds(kernel.tuned_s),
-            "-" if kernel.gflops is None else f"{kernel.gflops:.1f}",
-            kernel.recipe or " ".join(kernel.opts) or "none"
-            if kernel.state == "tuned"
-            else f"({kernel.state}) {kernel.reason}",
-        )
-        for kernel in target.kernels
-    )
-    print_table("label,shape,>calls,>default,>tuned,>GFLOPS,opts", rows)
 
 
 @contextlib.contextmanager

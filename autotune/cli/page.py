@@ -6,25 +6,27 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from autotune.cli import report_text, roofline_plot
 from autotune.fleet import status
-from autotune.fleet.status import TargetReport
+from autotune.fleet.status import KernelReport, TargetReport
 from autotune.fleet.submissions import Submissions
 from autotune.store import Store
-from autotune.types import Outcome, Pair, Submission, Target, show_seconds
+from autotune.types import Outcome, Pair, Submission, Target, short_id, show_seconds
 
 _STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; color: #1c2430 }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 1280px; margin: 2em auto; padding: 0 1em; color: #1c2430 }
 h1, h2, p { overflow-wrap: anywhere } h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 2em }
 table { border-collapse: collapse } .wide { overflow-x: auto } .wide table { width: 100% }
 th, td { padding: .3em .6em; text-align: left; border-bottom: 1px solid #dde2e8 }
 td.number, th.number { text-align: right; white-space: nowrap } code { font-size: .8em }
 .bar { height: 7px; min-width: 1px; margin: 2px 0 } .before { background: #a8b2bf } .after { background: #1f6fd0 }
+summary { cursor: pointer; padding: .4em .6em } small { color: #4a5565 } .wide td:last-child { overflow-wrap: anywhere }
 svg { max-width: 100%; height: auto } svg text { font-size: 12px; fill: #4a5565 }
 """
 _WIDTH, _HEIGHT, _LEFT, _MARGIN = 680, 260, 75, 40
 
 
-def render(store: Store, submissions: Submissions, submission_id: str) -> str:
+def render(store: Store, submissions: Submissions, submission_id: str, every: bool = False) -> str:
     report, submission = status.report(store, submissions, submission_id), submissions.get(submission_id)
     hardware = {str(account.target): account.target for account in submissions.ledger(submission_id).accounts.values()}
     parts = [
@@ -40,7 +42,9 @@ def render(store: Store, submissions: Submissions, submission_id: str) -> str:
                 f"{target.speedup:.2f}x faster: {times}, after {target.trials} trials in {target.spent_s:.0f} s."
             ),
             "<h3>Time per kernel, over all its calls</h3>",
-            _kernels(target),
+            _kernels(target, every),
+            "<h3>Roofline</h3>",
+            *_roofline(target),
             "<h3>Model time against tuning time</h3>",
             _chart(timeline(submissions, submission_id, target)),
             "<h3>Failures by cause</h3>",
@@ -82,20 +86,42 @@ def _failures(store: Store, submission: Submission, hardware: Target, target: Ta
     return causes
 
 
-def _kernels(target: TargetReport) -> str:
+def _kernels(target: TargetReport, every: bool) -> str:
+    shown, tail = report_text.by_time_left(target, every)
     longest = max((kernel.calls * (kernel.default_s or 0) for kernel in target.kernels), default=0) or 1
-    rows = []
-    for kernel in target.kernels:
-        totals = [None if seconds is None else kernel.calls * seconds for seconds in (kernel.default_s, kernel.tuned_s)]
-        bars = "".join(
-            f'<div class="bar {name}" style="width:{200 * (seconds or 0) / longest:.0f}px"></div>'
-            for name, seconds in zip(("before", "after"), totals)
-        )
-        opts = kernel.recipe or " ".join(kernel.opts) or "none" if kernel.state == "tuned" else kernel.state
-        named = escape(kernel.label), escape(kernel.shape), kernel.calls
-        rows.append((*named, *map(show_seconds, totals), bars, f"<code>{escape(opts)}</code>"))
-    columns = ("label", "shape", "#calls", "#before", "#after", "before (grey) and after (blue)", "opts")
-    return f'<div class="wide">{_table(columns, rows)}</div>'
+    columns = "id,#share,kernel,#calls,#before,#after,before (grey) and after (blue),#GFLOPS,#GB/s,#of its limit,opts"
+
+    def table(kernels: Sequence[KernelReport]) -> str:
+        return f'<div class="wide">{_table(columns.split(","), (_row(each, longest) for each in kernels))}</div>'
+
+    summary = f"{len(tail)} more, with {sum(kernel.share for kernel in tail):.1%} of the time"
+    return table(shown) + (f"<details><summary>{summary}</summary>{table(tail)}</details>" if tail else "")
+
+
+def _row(kernel: KernelReport, longest_s: float) -> Sequence[object]:
+    totals = [None if seconds is None else kernel.calls * seconds for seconds in (kernel.default_s, kernel.tuned_s)]
+    bars = "".join(
+        f'<div class="bar {name}" style="width:{140 * (seconds or 0) / longest_s:.0f}px"></div>'
+        for name, seconds in zip(("before", "after"), totals)
+    )
+    return (
+        f"<code>{escape(short_id(kernel.kernel))}</code>",
+        f"{kernel.share:.1%}",
+        f"{escape(kernel.label)} {escape(kernel.shape)}<br><small>{escape(report_text.line_of(kernel))}</small>",
+        *(kernel.calls, *map(show_seconds, totals), bars),
+        *(report_text.rate(kernel.gflops), report_text.rate(kernel.gb_per_s), report_text.limit_of(kernel)),
+        f"<code>{escape(report_text.winner_of(kernel))}</code>",
+    )
+
+
+def _roofline(target: TargetReport) -> list[str]:
+    if not (target.peaks and (plot := roofline_plot.svg(target.peaks, report_text.by_time_left(target, True)[0]))):
+        return [_paragraph("No worker has measured both this target's limits and these kernels' work.")]
+    reading = (
+        "Each circle is a kernel, and its area is its share of the time. One far below its roof has the most to gain"
+    )
+    cached = "; one whose data stays in a cache may lie above memory's" if target.peaks.caches else ""
+    return [_paragraph(f"{report_text.limits(target.peaks)}."), plot, _paragraph(f"{reading}{cached}.")]
 
 
 def _chart(points: Sequence[tuple[float, float]]) -> str:

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
-import time
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from autotune import settings
-from autotune.cli import options, output
+from autotune.cli import options, output, record_text
+from autotune.compiler import version
 from autotune.compiler.device.devices import DeviceName
-from autotune.db import exports, wire
-from autotune.db.connection import Connection
+from autotune.db import exports
 from autotune.errors import AutotuneError, UsageError
 from autotune.maintenance import catalog, copies
 from autotune.maintenance.catalog import Filter
 from autotune.store import Store
 from autotune.system.processes import drop_beam_and_debug
-from autotune.types import Candidate, Opts, Outcome, Record, Trial, Verdict, Withdrawal, show_seconds
+from autotune.types import Kernel, Record, Withdrawal, show_seconds
+
+if TYPE_CHECKING:
+    from autotune.compiler.device.listing import Listing
 
 _target = click.option("--target", metavar="TEXT", help="A device kind, or any part of a target as `ls` prints it.")
 _workload = click.option("--workload", metavar="NAME", help="A model's name, part of a command, or a submission's id.")
+_file = click.option("--file", type=Path, metavar="FILE", help="Read an export, and need no Redis.")
 
 
 @click.group()
@@ -37,48 +42,54 @@ def store() -> None:
 @store.command()
 @_target
 @_workload
+@_file
 @options.redis
 @options.as_json
-def ls(target: str | None, workload: str | None, url: str | None, as_json: bool) -> None:
+def ls(target: str | None, workload: str | None, file: Path | None, url: str | None, as_json: bool) -> None:
     """List records."""
-    with Connection(url) as connection:
-        _print_records(_select(Store(connection.redis), Filter(target, workload)), as_json)
+    if file is not None:
+        _print_records(catalog.select_exported(_read(file, url), Filter(target, workload)), as_json)
+        return
+    with _connected(url) as records:
+        _print_records(_select(records, Filter(target, workload)), as_json)
 
 
 @store.command()
 @click.argument("kernel", required=False)
 @_target
 @_workload
+@click.option("--src", is_flag=True, help="Print the winner's source in place of the trials.")
+@_file
 @options.redis
 @options.as_json
-def show(kernel: str | None, target: str | None, workload: str | None, url: str | None, as_json: bool) -> None:
-    """Show records in full, with their trials. KERNEL is the start of a key."""
-    with Connection(url) as connection:
-        records = Store(connection.redis)
-        found = [(each, records.trials(each.pair)) for each in _select(records, Filter(target, workload, kernel))]
+def show(
+    kernel: str | None,
+    target: str | None,
+    workload: str | None,
+    src: bool,
+    file: Path | None,
+    url: str | None,
+    as_json: bool,
+) -> None:
+    """Show records in full, with their trials. KERNEL is an id from a report, or any start of a key."""
+    wanted = Filter(target, workload, kernel and kernel.strip().lower())
+    if file is not None:
+        exported = _read(file, url)
+        trials, kernels = {each.record.pair: each.trials for each in exported.items}, exported.kernels
+        found = [(each, trials[each.pair]) for each in catalog.select_exported(exported, wanted)]
+    else:
+        with _connected(url) as records:
+            found = [(each, tuple(records.trials(each.pair))) for each in _select(records, wanted)]
+            kernels = tuple(records.kernels_or_empty([each.kernel for each, _ in found] if src else []))
     if not found:
         raise AutotuneError("no record matches; `autotune store ls` lists them")
+    listings = _listings([record for record, _ in found], kernels) if src else [None] * len(found)
+    shown = [record_text.Shown(*each, listing) for each, listing in zip(found, listings)]
     if as_json:
-        output.print_json([_as_json(each) | {"trials": list(map(_trial_json, trials))} for each, trials in found])
-        return
-    for record, trials in found:
-        check = f", passed check version {record.check}" if record.verdict is Verdict.TUNED else ""
-        advice = "; `autotune store verify` checks it again" if record.is_outdated else ""
-        opts = (
-            f"\nbest opts: {record.plain.candidate}, {show_seconds(record.plain.seconds)}" if record.best.recipe else ""
-        )
-        click.echo(
-            f"{record.kernel}\n{record.label} {record.shape} on {record.target}\n"
-            f"{record.verdict}: {record.best}{opts}\n"
-            f"{show_seconds(record.default_s)} by default, {show_seconds(record.tuned_s)} tuned, "
-            f"spread {record.spread:.1%}{check}{advice}\n"
-            f"{record.strategy or 'no'} search on {record.host} ({record.driver}), {_date(record.created)}"
-        )
-        rows = (
-            (f"{t.ratio:.2f}", t.outcome, str(t.candidate), t.detail) for t in sorted(trials, key=lambda t: t.ratio)
-        )
-        output.print_table(">ratio,outcome,opts,detail", rows)
-        click.echo()
+        output.print_json([record_text.full_json(each) for each in shown])
+    else:
+        for each in shown:
+            record_text.print_in_full(each)
 
 
 @store.command()
@@ -106,8 +117,7 @@ def export(
     if file is None and not tinygrad_cache:
         raise UsageError("name a FILE, or give --tinygrad-cache")
     name = DeviceName.chosen(device) if tinygrad_cache else None
-    with Connection(url) as connection:
-        records = Store(connection.redis)
+    with _connected(url) as records:
         found = _select(records, Filter(target, workload))
         with output.counting("exporting") as count:
             exported = catalog.export(records, found, trials, count)
@@ -143,8 +153,8 @@ def import_(file: Path, url: str | None, as_json: bool) -> None:
     from autotune.maintenance import merge
 
     exported = exports.read(file)
-    with Connection(url) as connection, output.counting("importing") as count:
-        merged = merge.merge(Store(connection.redis), exported, count)
+    with _connected(url) as records, output.counting("importing") as count:
+        merged = merge.merge(records, exported, count)
     _say_refused(merged.refused, "refused")
     if merged.failed_trials:
         click.echo(f"autotune: marked {merged.failed_trials} trials as wrong: their opts miscompile", err=True)
@@ -167,8 +177,7 @@ def verify(target: str | None, workload: str | None, device: str | None, url: st
 
     name = DeviceName.chosen(device)
     findings: list[Finding] = []
-    with Connection(url) as connection:
-        records = Store(connection.redis)
+    with _connected(url) as records:
         found = _select(records, Filter(target, workload))
         try:
             with output.live_line() as show_line:
@@ -178,7 +187,9 @@ def verify(target: str | None, workload: str | None, device: str | None, url: st
         finally:  # also when the device fails or the user interrupts: what was withdrawn stays withdrawn
             _say_removed(copies.remove_wrong(records, found))
     if as_json:
-        output.print_json([_as_json(each.record) | {"state": each.state, "reason": each.reason} for each in findings])
+        output.print_json(
+            [record_text.as_json(each.record) | {"state": each.state, "reason": each.reason} for each in findings]
+        )
         return
     for each in (each for each in findings if each.state is State.WITHDRAWN):
         click.echo(f"withdrew {_describe(each.record)}: {each.reason}")
@@ -212,17 +223,39 @@ def prune(
     if not given or not all(value.strip() for value in given):
         raise UsageError("say what to prune, with a value for --target, --workload, --older-than or --tinygrad")
     age_s = None if older_than is None else settings.seconds(older_than, "age")
-    with Connection(url) as connection:
-        records = Store(connection.redis)
+    with _connected(url) as records:
         cutoff = None if age_s is None else max(0.0, records.now() - age_s)
         found = _select(records, Filter(target, workload, None, cutoff, tinygrad))
         if not dry_run:
             catalog.prune(records, found)
     _print_records(found, as_json)
     if cutoff is not None:
-        click.echo(f"cut-off: records made before {_date(cutoff)}", err=as_json)
+        click.echo(f"cut-off: records made before {record_text.date(cutoff)}", err=as_json)
     if not as_json:
         click.echo(f"{'would remove' if dry_run else 'removed'} {len(found)} records")
+
+
+@contextlib.contextmanager
+def _connected(url: str | None) -> Iterator[Store]:
+    from autotune.db.connection import Connection
+
+    with Connection(url) as connection:
+        yield Store(connection.redis)
+
+
+def _read(file: Path, url: str | None) -> exports.Export:
+    if url is not None:
+        raise UsageError("--file takes the place of --redis; give only one of them")
+    return exports.read(file)
+
+
+def _listings(records: Sequence[Record], kernels: Sequence[Kernel]) -> Sequence[Listing | None]:
+    version.require_supported()
+    gc.enable()  # tinygrad's graphs hold cycles
+    from autotune.compiler.device import listing
+
+    by_key = {kernel.key: kernel for kernel in kernels}
+    return [listing.of_record(record, by_key.get(record.kernel, Kernel(b""))) for record in records]
 
 
 def _select(records: Store, wanted: Filter) -> list[Record]:
@@ -247,36 +280,15 @@ def _describe(record: Record) -> str:
     return f"{record.kernel[:12]} ({record.label} {record.shape} on {record.target.device}, {record.best})"
 
 
-def _date(when: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(when))
-
-
 def _print_records(records: list[Record], as_json: bool) -> None:
     if as_json:
-        output.print_json([_as_json(record) for record in records])
+        output.print_json([record_text.as_json(record) for record in records])
         return
     if not records:
         click.echo("no records")
     for target, its in groupby(records, lambda record: record.target):
         click.echo(target)
         output.print_table(">kernel,label,shape,>default,>tuned,verdict,opts", map(_as_row, its))
-
-
-def _as_json(record: Record) -> dict[str, Any]:
-    return wire.fields(record) | {"target": str(record.target), **_candidate_json(record.opts, record.best)}
-
-
-def _candidate_json(opts: Opts, candidate: Candidate) -> dict[str, Any]:
-    return {"opts": list(map(str, opts)), "kind": candidate.kind, "recipe": str(candidate.recipe or "")}
-
-
-def _trial_json(trial: Trial) -> dict[str, Any]:
-    ratio = trial.ratio if trial.outcome is Outcome.TIMED else None
-    return _candidate_json(trial.opts, trial.candidate) | {
-        "outcome": trial.outcome,
-        "ratio": ratio,
-        "detail": trial.detail,
-    }
 
 
 def _as_row(record: Record) -> tuple[str, ...]:

@@ -1,19 +1,29 @@
-"""`autotune status`, `cancel` and `report`."""
+"""`autotune status`, `cancel`, `report` and `workers`."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import click
 
-from autotune.cli import options, output, page
+from autotune.cli import options, output, page, report_text
 from autotune.db.connection import Connection
+from autotune.fleet import presence
 from autotune.fleet import status as reports
 from autotune.fleet.submissions import Submissions
 from autotune.store import Store
 from autotune.system import files
+
+_DOING = {
+    "baseline": "timing the default of",
+    "search": "searching",
+    "promote": "checking and racing a finalist of",
+    "sick": "nothing: its device is sick",
+    "unknown": "unknown: its release does not say",
+}
 
 
 @contextlib.contextmanager
@@ -35,7 +45,7 @@ def status(submission_id: str | None, url: str | None, as_json: bool) -> None:
     if as_json:
         output.print_json(found if submission_id is None else found[0])
     elif submission_id is not None:
-        output.print_report(found[0], kernels=False)
+        report_text.print_report(found[0], kernels=False)
     elif found:
         output.print_table(">id,workload,state", ((each.id, each.workload, output.headline(each)) for each in found))
     else:
@@ -62,12 +72,58 @@ def cancel(submission_id: str, url: str | None, as_json: bool) -> None:
 @click.option(
     "--html", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Also write it as a page."
 )
+@options.every_kernel
 @options.redis
 @options.as_json
-def report(submission_id: str, html: Path | None, url: str | None, as_json: bool) -> None:
-    """Print a submission's kernels, with their default and tuned times."""
+def report(submission_id: str, html: Path | None, every: bool, url: str | None, as_json: bool) -> None:
+    """Print a submission's kernels, the one that still takes the most time first."""
     with _fleet(url) as (store, submissions):
         found = reports.report(store, submissions, submission_id)
         if html:
-            files.write_atomically(html, page.render(store, submissions, submission_id).encode())
-    (output.print_json if as_json else output.print_report)(found)
+            files.write_atomically(html, page.render(store, submissions, submission_id, every).encode())
+    if as_json:
+        output.print_json(found)
+    else:
+        report_text.print_report(found, every)
+
+
+@click.command()
+@options.redis
+@options.as_json
+def workers(url: str | None, as_json: bool) -> None:
+    """List the live workers, each with its target and what it is doing."""
+    with _fleet(url) as (store, _):
+        listed, now = presence.workers(store), store.now()
+    listed.sort(key=lambda each: (str(each.target), each.host, each.device, each.pid))
+    found = [_worker_json(each, now) for each in listed]
+    if as_json:
+        output.print_json(found)
+    elif found:
+        rows = ((each["host"], each["pid"] or "-", each["device"], each["target"], _doing(each)) for each in found)
+        output.print_table("host,>pid,device,target,doing", rows)
+    else:
+        click.echo("no workers; start one with: autotune worker")
+
+
+def _worker_json(worker: presence.Presence, now: float) -> dict[str, Any]:
+    activity = worker.activity or presence.Activity(phase="unknown")
+    return {
+        "host": worker.host,
+        "pid": worker.pid or None,
+        "device": worker.device,
+        "target": str(worker.target),
+        "state": "sick" if worker.sick else activity.phase or "idle",
+        "submission": activity.submission,
+        "workload": activity.workload,
+        "kernels": activity.kernels,
+        "for_s": max(0.0, now - activity.since) if activity.since else None,
+    }
+
+
+def _doing(worker: dict[str, Any]) -> str:
+    doing = _DOING.get(worker["state"], worker["state"])
+    if worker["state"] == "sick" or not (kernels := worker["kernels"]):
+        return doing
+    others = f" and {len(kernels) - 1} more" if kernels[1:] else ""
+    whose = f"{worker['workload']} ({worker['submission']})"
+    return f"{doing} {kernels[0]}{others}, of {whose}, for {worker['for_s'] or 0:.0f} s"

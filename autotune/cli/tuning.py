@@ -15,7 +15,7 @@ import click
 from autotune import settings
 from autotune.cli import INTERRUPTED, options
 from autotune.compiler.device.devices import DeviceName
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, UsageError
 from autotune.system.processes import one_math_thread
 from autotune.types import Search, Terms
 
@@ -24,18 +24,35 @@ if TYPE_CHECKING:
     from autotune.producer import Ticket
     from autotune.workloads.capture import WorkloadSource
 
+_ONE_KERNEL_BUDGET_S = 30.0
+
 
 @click.command()
-@options.workload
+@options.optional_workload
+@click.option(
+    "--kernel", metavar="ID", help="In place of a workload: search one stored kernel more. Default budget: 30s."
+)
 @options.local_device
 @options.terms
+@options.every_kernel
 @options.redis
 @options.as_json
-def tune(source: WorkloadSource, device: str | None, terms: Terms, url: str | None, as_json: bool) -> int:
+def tune(
+    source: WorkloadSource | None,
+    kernel: str | None,
+    device: str | None,
+    terms: Terms,
+    every: bool,
+    url: str | None,
+    as_json: bool,
+) -> int:
     """Tune a workload on this machine and print the report.
 
     Ctrl-C keeps what was found, and running it again resumes.
     """
+    options.require_a_workload(source, kernel)
+    if source is not None and kernel is not None:
+        raise UsageError("--kernel takes the place of a workload; give only one of them")
     name = DeviceName.chosen(device)
     url = settings.redis_url(url)
     one_math_thread()
@@ -47,9 +64,17 @@ def tune(source: WorkloadSource, device: str | None, terms: Terms, url: str | No
     cautions.setFormatter(logging.Formatter("autotune: %(message)s"))
     logging.getLogger("autotune.cautions").addHandler(cautions)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with output.live_progress() as show, _on_stored_records(source, url) as source:
-        report = job.tune(source, name, terms, url, show)
-    _print(report, as_json)
+    with output.live_progress() as show:
+        if source is None:
+            terms = replace(terms, budget_s=terms.budget_s or _ONE_KERNEL_BUDGET_S, insists=True)
+            report = job.tune(job.stored_kernel(kernel or "", url), name, terms, url, show)
+        else:
+            with _on_stored_records(source, url) as source:
+                report = job.tune(source, name, terms, url, show)
+    _print(report, every, as_json)
+    if terms.insists and report.state == "done" and not report.trials:
+        why = f"{report.strategy} has no candidate left for it, or it takes no longer than the smallest kernel"
+        click.echo(f"autotune: nothing was tried: {why}; try another --strategy, or --force", err=True)
     if report.state == "cancelled":
         click.echo("autotune: stopped early; what was found is kept, and the same command resumes", err=True)
         return INTERRUPTED
@@ -61,10 +86,11 @@ def tune(source: WorkloadSource, device: str | None, terms: Terms, url: str | No
 @click.option("--device", metavar="D", help="The kind of device to tune for. Default: every target with a worker.")
 @options.terms
 @click.option("--wait", is_flag=True, help="Show progress until it ends, then print the report.")
+@options.every_kernel
 @options.redis
 @options.as_json
 def submit(
-    source: WorkloadSource, device: str | None, terms: Terms, wait: bool, url: str | None, as_json: bool
+    source: WorkloadSource, device: str | None, terms: Terms, wait: bool, every: bool, url: str | None, as_json: bool
 ) -> None:
     """Queue a workload for the fleet and print the submission's id."""
     if device is not None:
@@ -83,7 +109,7 @@ def submit(
     with _on_stored_records(source, url) as source:
         report = asyncio.run(work())
     if wait or as_json:
-        _print(report, as_json)
+        _print(report, every, as_json)
     else:
         for note in (report.detail, *(f"refused {refusal}" for refusal in report.refused)):
             if note:
@@ -98,6 +124,7 @@ def submit(
 @click.option("--device", metavar="D", help="The kind of device to tune for. Default: every target with a worker.")
 @click.option("--budget", metavar="TIME", help="For each workload's kernels whose old winner fails. Default: 2m.")
 @click.option("--wait", is_flag=True, help="Show progress until it ends, then print the reports.")
+@options.every_kernel
 @options.redis
 @options.as_json
 def retune(
@@ -106,13 +133,14 @@ def retune(
     device: str | None,
     budget: str | None,
     wait: bool,
+    every: bool,
     url: str | None,
     as_json: bool,
 ) -> None:
     """Queue the stored kernels for the targets that lack them, each starting from its old winner."""
     kind = None if device is None else DeviceName.parse(device).kind
     terms = Terms(Search(), None if budget is None else settings.seconds(budget), retune=True)
-    from autotune.cli import output
+    from autotune.cli import output, report_text
     from autotune.maintenance import catalog
     from autotune.maintenance.retune import queue
     from autotune.producer import Producer
@@ -133,7 +161,7 @@ def retune(
         output.print_json(reports)
     elif wait:
         for report in reports:
-            output.print_report(report)
+            report_text.print_report(report, every)
     if not reports:
         click.echo("autotune: every target that has a worker already has these kernels", err=True)
     elif reports[0].state == "waiting":
@@ -172,9 +200,12 @@ async def _follow(ticket: Ticket) -> Report:
     return ending.result()
 
 
-def _print(report: Report, as_json: bool) -> None:
-    from autotune.cli import output
+def _print(report: Report, every: bool, as_json: bool) -> None:
+    from autotune.cli import output, report_text
 
-    (output.print_json if as_json else output.print_report)(report)
+    if as_json:
+        output.print_json(report)
+    else:
+        report_text.print_report(report, every)
     if report.state == "failed":
         raise AutotuneError(report.detail)

@@ -86,7 +86,7 @@ class StoredRecord:
     recipe_code: str = ""
     opts_s: float = 0.0  # with a recipe, the time of the opts
     weights: WeightBuffers = NO_WEIGHTS
-    origin: str = ""
+    line: str = ""
     backward: bool = False
     work: Work | None = None
     shares: tuple[float, ...] = ()
@@ -124,6 +124,7 @@ class StoredProgress:
     recipe_leader: float = 1.0
     recipe_judged: float = 1.0
     at_limit: float = 0.0
+    cores: int = 1
 
     @classmethod
     def of(cls, progress: Progress) -> StoredProgress:

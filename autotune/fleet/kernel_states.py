@@ -9,7 +9,8 @@ from autotune.db import keys
 from autotune.store import Store
 from autotune.types import Entry, Pair, Progress, Record, Submission, Target, Verdict
 
-REAL_SEARCH_TRIALS = 6
+REAL_SEARCH_TRIALS = 8
+REAL_SEARCH_SHARE = 0.01  # of the model's time. One trial is enough for the verdict on a lighter kernel
 
 
 @dataclass(frozen=True)

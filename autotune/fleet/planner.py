@@ -19,7 +19,6 @@ from autotune.types import Flags, Pair, Submission, Target, Verdict
 _LOCK_MS = 5000
 _BASELINES_PER_WORKER = 16
 _NEGLIGIBLE_SHARE = 0.05  # a workload is fully tuned if the kernels that are still unsearched take no more of its time
-_LIGHT_SHARE = 0.01  # of the model's time. One trial is enough for the verdict on a lighter kernel
 
 
 class Planner:
@@ -122,7 +121,7 @@ class Planner:
 
 def _searched(submission: Submission, states: Sequence[KernelState]) -> set[int]:
     """The kernels that have had enough search for a verdict."""
-    light_s = _LIGHT_SHARE * sum(each.model_seconds for each in states)
+    light_s = kernel_states.REAL_SEARCH_SHARE * sum(each.model_seconds for each in states)
     return {
         each.index
         for each in states

@@ -40,7 +40,7 @@ class Presence:
     metrics: str = ""  # where Prometheus can reach it, as HOST:PORT
     sick: bool = False  # its device fails a known kernel, so it takes no work
     pid: int = 0
-    activity: Activity | None = None  # release 0.2.0 does not tell
+    activity: Activity | None = None  # None from a worker of an earlier release
 
 
 def workers(store: Store) -> list[Presence]:

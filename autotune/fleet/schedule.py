@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import ClassVar
 
-from autotune.fleet.kernel_states import KernelState, is_check_due
+from autotune.fleet.kernel_states import REAL_SEARCH_SHARE, KernelState, is_check_due
 from autotune.types import FIRST_PROMISE, Submission
 
 MINOR_SHARE = 0.01  # the smallest kernels that add up to this much of the model's time are not searched
@@ -17,7 +17,6 @@ SLICE_S, _LEAST_SLICE_S = 5.0, 1.0
 MOST_MEMBERS = 16  # the kernels of one search slice
 _LEAST_SPENT_S, _MOST_SPENT_S = 5.0, 20.0  # the limits of "as long again"
 _HEAVY_SHARE = 0.005  # of the model's time as it now stands
-_OWED_SHARE = 0.02  # a kernel with this much of that time gets a real search, however little that promises
 
 
 class Phase(StrEnum):
@@ -103,7 +102,8 @@ def next_slices(
     if left_s > 0 or not trials:
         searches = _searches(submission, spent_s, seconds, states, awaiting, workers)
     if owed and left_s > 0 and not searches:
-        searches = _searches(submission, spent_s, seconds, states, awaiting := owed, workers)
+        awaiting = owed
+        searches = _searches(submission, spent_s, seconds, states, awaiting, workers)
     searches = [
         replace(each, continues=is_alone and not awaiting and left_s > seconds + _LEAST_SLICE_S) for each in searches
     ]
@@ -128,12 +128,12 @@ def _awaiting_a_first_recipe(submission: Submission, states: Sequence[KernelStat
 
 
 def _owed_a_real_search(submission: Submission, states: Sequence[KernelState]) -> list[KernelState]:
-    """Heavy kernels whose first few tries gained nothing. They go next once the others' gains or half the budget end."""
-    least_s = _OWED_SHARE * sum(each.model_seconds for each in states)
+    """Heavy kernels whose first tries gained nothing. They go next once the others' gains or half the budget end."""
+    least_s = REAL_SEARCH_SHARE * sum(each.model_seconds for each in states)
     return [
         each
         for each in states
-        if each.savable_seconds >= least_s and not (each.settled or each.record and each.record.winners)
+        if each.savable_seconds >= least_s and not (each.settled or (each.record and each.record.winners))
         if each.progress and not (each.progress.failure or each.progress.has_finalist)
         if each.progress.promise.get(submission.search.key, FIRST_PROMISE)
         if not each.has_had_a_real_search(submission)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from autotune.fleet import kernel_states, presence
@@ -29,14 +29,14 @@ class KernelReport:
     kind: str = "opts"  # or that of the recipe that has beaten them
     recipe: str = ""
     share: float = 0.0  # of its target's tuned time
-    origin: str = ""  # as in `train.py:31`; empty if that is not known
+    line: str = ""  # as in `train.py:31`; empty if that is not known
     backward: bool = False
     gb_per_s: float | None = None
     flops_per_byte: float | None = None
-    of_limit: float | None = None  # from 0 to 1, on as many cores as `threads`
+    of_limit: float | None = None  # from 0 to 1
     limit: str = ""  # which one binds: arithmetic, memory or cache
-    threads: int = 1
-    left_alone: bool = False  # its search was ended because it is at the limit of all the cores
+    threads: int = 1  # that it was raced with
+    left_alone: bool = False  # its search was ended because it is at that limit
 
     @property
     def left_s(self) -> float:
@@ -54,7 +54,7 @@ class TargetReport:
     default_s: float
     tuned_s: float
     speedup: float
-    kernels: tuple[KernelReport, ...]  # the one with the most time left first
+    kernels: tuple[KernelReport, ...]  # heaviest first, by their defaults' time
     peaks: Peaks | None = None
 
 
@@ -137,10 +137,10 @@ def _caution(submission: Submission, ledger: Ledger) -> str:
 
 
 def _target(store: Store, submission: Submission, account: Account, workers: int) -> TargetReport:
-    states, measured = kernel_states.read(store, submission, account.target), store.peaks(account.target)
-    peaks = measured[max(measured)] if measured else None
+    states = kernel_states.read(store, submission, account.target)
+    peaks = _peaks(store.peaks(account.target), states)
     kernels = [_with_rates(_kernel(each, submission), each, peaks) for each in states]
-    kernels.sort(key=lambda kernel: -kernel.left_s)
+    kernels.sort(key=lambda kernel: -kernel.calls * (kernel.default_s or 0))
     default_s = sum(kernel.calls * (kernel.default_s or 0) for kernel in kernels)
     tuned_s = sum(kernel.left_s for kernel in kernels)
     return TargetReport(
@@ -155,6 +155,13 @@ def _target(store: Store, submission: Submission, account: Account, workers: int
         kernels=tuple(replace(kernel, share=kernel.left_s / (tuned_s or 1)) for kernel in kernels),
         peaks=peaks,
     )
+
+
+def _peaks(measured: Mapping[int, Peaks], states: Sequence[KernelState]) -> Peaks | None:
+    """A target's workers may differ in their cores. These are the peaks of the most that the kernels have had."""
+    cores = [each.progress.cores for each in states if each.progress]
+    most = max([1, *cores, *(each.record.threads for each in states if each.record)])
+    return measured.get(min((count for count in measured if count >= most), default=max(measured, default=0)))
 
 
 def _kernel(each: KernelState, submission: Submission) -> KernelReport:
@@ -178,7 +185,7 @@ def _kernel(each: KernelState, submission: Submission) -> KernelReport:
         opts=tuple(map(str, timing.opts)) if timing else (),
         kind=timing.best.kind if timing else "opts",
         recipe=str(timing.best.recipe or "") if timing else "",
-        origin=each.entry.origin,
+        line=each.entry.line,
         backward=each.entry.backward,
         threads=timing.threads if timing else 1,
         left_alone=each.is_at_limit(submission),
@@ -186,13 +193,11 @@ def _kernel(each: KernelState, submission: Submission) -> KernelReport:
 
 
 def _with_rates(kernel: KernelReport, each: KernelState, peaks: Peaks | None) -> KernelReport:
-    """Records of release 0.2.0 have no count of their bytes, until their default is timed again."""
+    """An earlier release's record has no count of its bytes, until its kernel is searched again."""
     default = each.progress.default if each.progress else None
     work = next((record.work for record in (each.record, default) if record and record.work), None)
     if not (work and work.bytes and kernel.tuned_s):
         return kernel
+    limit = roofline.binding(work, kernel.tuned_s, peaks) if peaks else None
     kernel = replace(kernel, gb_per_s=work.bytes / kernel.tuned_s / 1e9, flops_per_byte=work.flops / work.bytes)
-    if peaks is None:
-        return kernel
-    least_s, name = roofline.limit(work, peaks, kernel.threads)
-    return replace(kernel, of_limit=min(1.0, least_s / (kernel.tuned_s or 1)), limit=name)
+    return replace(kernel, of_limit=min(1.0, limit.share), limit=limit.name) if limit else kernel

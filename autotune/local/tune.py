@@ -53,6 +53,15 @@ def tune(
         return _serve(opened[0], measurer, workload, terms, show)
 
 
+def stored_kernel(kernel_id: str, url: str | None) -> Workload:
+    from autotune.db.connection import Connection
+    from autotune.fleet.stored_kernel import workload
+    from autotune.store import Store
+
+    with Connection(url) as connection:
+        return workload(Store(connection.redis), kernel_id)
+
+
 def capture_for(
     measurer: Measurer,
     source: WorkloadSource | Workload,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from autotune import picking
@@ -35,20 +35,30 @@ def select(store: Store, wanted: Filter, on_progress: OnProgress = ignore) -> tu
     """The matching records, heaviest first within each target, and the errors of any unreadable ones."""
     found = list(store.all_records(wanted.kernel or "", on_progress))
     records = [each for each in found if isinstance(each, Record)]
+    kernels = None if wanted.workload is None else _kernels_of(store, wanted.workload)
+    return _matching(records, wanted, kernels), [each for each in found if isinstance(each, FormatError)]
+
+
+def select_exported(exported: Export, wanted: Filter) -> list[Record]:
+    records = [item.record for item in exported.items if item.record.kernel.startswith(wanted.kernel or "")]
+    kernels = None if wanted.workload is None else _kernels_named(exported.workloads, wanted.workload, "the file")
+    return _matching(records, wanted, kernels)
+
+
+def _matching(records: list[Record], wanted: Filter, kernels: set[str] | None) -> list[Record]:
     if wanted.target is not None:
         # A kind goes first, so that AMD does not also mean an AMD CPU.
         kind, part = wanted.target.upper(), wanted.target.lower()
         is_kind = kind in version.device_kinds()
         records = [r for r in records if (r.target.device == kind if is_kind else part in str(r.target).lower())]
-    if wanted.workload is not None:
-        kernels = _kernels_of(store, wanted.workload)
+    if kernels is not None:
         records = [record for record in records if record.kernel in kernels]
     if wanted.made_before is not None:
         records = [record for record in records if record.created < wanted.made_before]
     if wanted.tinygrad is not None:
         records = [record for record in records if _is_build(record.target.tinygrad, wanted.tinygrad)]
     records.sort(key=lambda record: (str(record.target), record.target.key, -record.default_s))
-    return records, [each for each in found if isinstance(each, FormatError)]
+    return records
 
 
 def export(store: Store, records: Sequence[Record], with_trials: bool, on_progress: OnProgress = ignore) -> Export:
@@ -124,8 +134,11 @@ def _is_build(build: str, wanted: str) -> bool:
 def _kernels_of(store: Store, workload: str) -> set[str]:
     if (submissions := Submissions(store)).exists(workload):
         return {entry.kernel for entry in submissions.get(workload).entries}
-    known = store.workloads()
+    return _kernels_named(store.workloads(), workload, "the store")
+
+
+def _kernels_named(known: Mapping[str, Collection[str]], workload: str, where: str) -> set[str]:
     names = [name for name in known if name.split()[:1] == [workload]] or [name for name in known if workload in name]
     if not names:
-        raise AutotuneError(f"no workload matches {workload!r}; the store has: {'; '.join(sorted(known)) or 'none'}")
+        raise AutotuneError(f"no workload matches {workload!r}; {where} has: {'; '.join(sorted(known)) or 'none'}")
     return set().union(*(known[name] for name in names))

@@ -88,11 +88,18 @@ class Measurer:
             self._floor_s = self._while_healthy(self._measure_floor, _HEALTH_TRIES)
         return self._floor_s
 
+    @property
+    def cores(self) -> int:
+        """How many a kernel can run on here. A card counts as one."""
+        if self.device.target.device == "CPU":
+            return min(self.device.threads, usable_cores())
+        return usable_cores() if self.device.on_host_cores else 1
+
     def peaks(self) -> Peaks | None:
         """The device's limits, measured now. None if that cannot be done, which stops no tuning."""
         try:
             with self.pool.paused():
-                return self.sandbox.peaks()
+                return self.sandbox.peaks(self.cores)
         except ChildError:
             return None
 

@@ -40,8 +40,8 @@ class Runner:
         if (answer := kernel.run(program, USUAL)[0][0][0]) != terms.sum():
             raise RuntimeError(f"the sum of {terms.tolist()} came out as {answer}")
 
-    def peaks(self) -> Peaks | None:
-        return limits.peaks(self._device)
+    def peaks(self, cores: int) -> Peaks | None:
+        return limits.peaks(self._device, cores)
 
     def work(self, instance: KernelInstance) -> Work:
         return limits.work_of(self._device, instance)

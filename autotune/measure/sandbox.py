@@ -96,11 +96,11 @@ class Sandbox:
             self.close()
             raise
 
-    def peaks(self) -> Peaks | None:
+    def peaks(self, cores: int) -> Peaks | None:
         self.open()
         assert self._child is not None
         try:
-            return self._child.call("peaks", timeout=LOAD_LIMIT_S)
+            return self._child.call("peaks", cores, timeout=LOAD_LIMIT_S)
         except ChildError:
             self.close()
             raise
@@ -190,7 +190,7 @@ class Sandbox:
             return self._child.call(method, instance, *args, timeout=timeout)
         except ChildError as error:
             # After a failed launch, a driver's state cannot be trusted.
-            if not (is_refusal(error) or (isinstance(error, Raised) and method == "load")):
+            if not (is_refusal(error) or (isinstance(error, Raised) and method in ("load", "work"))):
                 self.close()
             raise
         finally:

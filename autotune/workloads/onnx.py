@@ -1,39 +1,74 @@
-"""An ONNX file as a workload. Run as a program, it feeds the model once, as its users would."""
+"""An ONNX file as a workload. Run as a program, it feeds the model once at each size, as its users would."""
 
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 from autotune.errors import AutotuneError, UsageError, one_line
 from autotune.workloads import recorder
 
+MOST_SIZES = 64
+Shape = list[int]
+
 
 @dataclass(frozen=True)
 class OnnxFile:
     path: str
-    shapes: dict[str, list[int]]  # by the name of an input, or of a dynamic dimension
+    # By the name of an input, or of a dynamic dimension: each `--shape` that names it, split at its commas.
+    shapes: dict[str, list[list[Shape]]]
 
     @classmethod
     def parse(cls, path: str, shapes: Iterable[str]) -> OnnxFile:
         if not Path(path).is_file():
             raise UsageError(f"there is no file {path}")
-        parsed = {}
+        parsed: dict[str, list[list[Shape]]] = {}
         for text in shapes:
             name, _, sizes = (part.strip() for part in text.rpartition("="))
-            if not name or not re.fullmatch(r"[1-9]\d*([xX,] ?[1-9]\d*)*", sizes):
-                raise UsageError(f"malformed shape {text!r}; write NAME=SIZES, as in input_ids=1x128")
-            parsed[name] = [int(size) for size in re.findall(r"\d+", sizes)]
+            if not name or not re.fullmatch(r"[1-9]\d{0,17}( ?[xX,] ?[1-9]\d{0,17})*", sizes):
+                raise UsageError(f"malformed shape {text!r}; write NAME=SIZES, as in input_ids=1x128 or batch=1,8")
+            listed = [[int(size) for size in re.findall(r"\d+", part)] for part in sizes.split(",")]
+            parsed.setdefault(name, []).append(listed)
         return cls(path, parsed)
 
     def __str__(self) -> str:
-        return " ".join([Path(self.path).name, *(f"{name}={_spelled(shape)}" for name, shape in self.shapes.items())])
+        given = (f"{name}={','.join(map(_spelled, chain(*lists)))}" for name, lists in self.shapes.items())
+        return " ".join([Path(self.path).name, *given])
+
+
+def all_shapes(
+    declared: Mapping[str, Sequence[int | str]], given: Mapping[str, list[list[Shape]]]
+) -> list[dict[str, Shape]]:
+    """The inputs' shapes at each size of the model. Inputs' sizes pair up in order, and dimensions' all combine."""
+    sizes = {name: _sizes(len(declared.get(name, ())), lists) for name, lists in given.items()}
+    inputs = {name: its for name, its in sizes.items() if name in declared}
+    dimensions = {name: its for name, its in sizes.items() if name not in declared}
+    count = max(map(len, inputs.values()), default=1)
+    if uneven := [name for name, its in inputs.items() if len(its) not in (1, count)]:
+        raise UsageError(
+            f"{uneven[0]} has {len(inputs[uneven[0]])} sizes and another input has {count}; give each one or {count}"
+        )
+    if (total := count * math.prod(map(len, dimensions.values()))) > MOST_SIZES:
+        raise UsageError(f"these shapes make {total} sizes, and one command takes at most {MOST_SIZES}")
+    found = []
+    for at, chosen in product(range(count), product(*dimensions.values())):
+        paired = {name: its[at % len(its)] for name, its in inputs.items()}
+        if (shapes := concrete_shapes(declared, paired | dict(zip(dimensions, chosen)))) not in found:
+            found.append(shapes)
+    return found
+
+
+def _sizes(rank: int, lists: Sequence[list[Shape]]) -> list[Shape]:
+    """Commas separate sizes, unless all the numbers make one shape of this input: `1,128` may stand for `1x128`."""
+    return [shape for its in lists for shape in ([[*chain(*its)]] if sum(map(len, its)) == rank else its)]
 
 
 def name_open_dimensions(name: str, shape: Sequence[int | str | None]) -> tuple[int | str, ...]:
@@ -74,27 +109,38 @@ def _spelled(shape: Sequence[object]) -> str:
     return "x".join(map(str, shape))
 
 
-def main(model: OnnxFile) -> None:
+def main(model: OnnxFile, count_as: Callable[[int], None] = lambda runs: None) -> None:
+    """A smaller size counts as several runs, so that the largest does not get the whole budget."""
     from tinygrad import Tensor
+
+    runner = _load(model.path)
+    sizes = all_shapes({name: spec.shape for name, spec in runner.graph_inputs.items()}, model.shapes)
+    elements = [max(1, sum(map(math.prod, shapes.values()))) for shapes in sizes]
+    for at, shapes in enumerate(sizes):
+        runner = _load(model.path) if at else runner  # it keeps the shapes that it has worked out for its first inputs
+        count_as(round(max(elements) / elements[at]))
+        # Ones, since an input may be a length or a divisor. Made on the host, so that making them takes no kernel.
+        inputs = {name: Tensor(_ones(shapes[name]), dtype=spec.dtype) for name, spec in runner.graph_inputs.items()}
+        for output in runner(inputs).values():
+            if isinstance(output, Tensor):
+                output.realize()
+
+
+def _load(path: str) -> Any:
     from tinygrad.nn.onnx import OnnxRunner
 
     try:
-        runner = OnnxRunner(model.path)
+        runner = OnnxRunner(path)
     except Exception as error:
-        raise AutotuneError(f"{model.path} does not read as an ONNX model ({one_line(error)})") from None
+        raise AutotuneError(f"{path} does not read as an ONNX model ({one_line(error)})") from None
     if not runner.graph_nodes:
-        raise AutotuneError(f"{model.path} does not read as an ONNX model (it holds no graph)")
+        raise AutotuneError(f"{path} does not read as an ONNX model (it holds no graph)")
     if unsupported := sorted({node.op for node in runner.graph_nodes} - runner.onnx_ops.keys()):
-        raise AutotuneError(f"{model.path} uses ops that tinygrad does not support: {', '.join(unsupported)}")
+        raise AutotuneError(f"{path} uses ops that tinygrad does not support: {', '.join(unsupported)}")
     # The runner checks its inputs against these too, and knows only sizes and names.
     for name, spec in runner.graph_inputs.items():
         runner.graph_inputs[name] = replace(spec, shape=name_open_dimensions(name, spec.shape))
-    shapes = concrete_shapes({name: spec.shape for name, spec in runner.graph_inputs.items()}, model.shapes)
-    # Ones, since an input may be a length or a divisor. Made on the host, so that making them takes no kernel.
-    inputs = {name: Tensor(_ones(shapes[name]), dtype=spec.dtype) for name, spec in runner.graph_inputs.items()}
-    for output in runner(inputs).values():
-        if isinstance(output, Tensor):
-            output.realize()
+    return runner
 
 
 def _ones(shape: Sequence[int]) -> Any:
@@ -102,7 +148,8 @@ def _ones(shape: Sequence[int]) -> Any:
 
 
 if __name__ == "__main__":
+    address = os.environ[recorder.RELAY_VARIABLE]
     try:
-        main(OnnxFile(**json.loads(sys.argv[1])))
+        main(OnnxFile(**json.loads(sys.argv[1])), lambda runs: recorder.count_as(address, runs))
     except AutotuneError as refusal:
-        recorder.refuse(os.environ[recorder.RELAY_VARIABLE], refusal)
+        recorder.refuse(address, refusal)

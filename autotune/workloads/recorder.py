@@ -51,6 +51,11 @@ def report(address: str, sightings: list[Sighting]) -> None:
     _tell(address, {"sightings": [wire.pack(seen) for seen in sightings]})
 
 
+def count_as(address: str, runs: int) -> None:
+    """From now on, each run of a kernel stands for this many."""
+    _tell(address, {"count_as": runs})
+
+
 def report_target(address: str) -> bool:
     """Returns whether there was one to report."""
     from autotune.compiler.device import target

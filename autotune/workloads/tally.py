@@ -16,6 +16,7 @@ class Tally:
         self._values: defaultdict[tuple[bytes, Flags], dict[str, Counter[int]]] = defaultdict(dict)
         self._weights: dict[tuple[bytes, Flags], WeightBuffers] = {}  # as in the largest step
         self._refused: dict[str, None] = {}
+        self.count_as = 1  # how many runs each one that is seen stands for
         self.tinygrad: tuple[str, ...] = ()  # these two are as in Workload
         self.origin: Target | None = None
 
@@ -32,7 +33,7 @@ class Tally:
             if key not in self._first:
                 self._first[key] = seen
                 self._on_new(seen)
-            self._calls[key] += seen.calls
+            self._calls[key] += seen.calls * self.count_as
             self._weights[key] = max(
                 self._weights.get(key, seen.weights), seen.weights, key=lambda each: each.step_bytes
             )
@@ -44,7 +45,7 @@ class Tally:
         for key, seen in self._first.items():
             kernel = kernels[seen.data] = Kernel(seen.data)
             bindings = tuple(sorted((variable, _median(counts)) for variable, counts in self._values[key].items()))
-            usage = seen.flags, bindings, self._weights[key], seen.origin, seen.backward
+            usage = seen.flags, bindings, self._weights[key], seen.line, seen.backward
             entries.append(Entry(kernel.key, self._calls[key], seen.label, seen.shape, *usage))
         return Workload(name, tuple(entries), tuple(kernels.values()), tuple(self._refused), self.tinygrad, self.origin)
 

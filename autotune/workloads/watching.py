@@ -57,6 +57,8 @@ async def watch(
             tally.tinygrad = tuple(request["tinygrad"])
         if "target" in request:
             tally.origin = wire.unpack(Target, request["target"])
+        if "count_as" in request:
+            tally.count_as = request["count_as"]
         if "jit" in request:
             warming.note(request["jit"], request["state"])
         if "error" in request:

@@ -38,6 +38,12 @@ def build_and_compile(kernel: UOp, candidate: Candidate, renderer: Renderer) -> 
         return parts.changed(build(kernel, candidate, renderer), compiled)
 
 
+def build_and_render(kernel: UOp, candidate: Candidate, renderer: Renderer) -> UOp:
+    """The program with its source. Nothing is compiled."""
+    with _room_for(candidate):
+        return parts.changed(build(kernel, candidate, renderer), lambda ast: _rendered(ast, renderer))
+
+
 def is_named_by(code: str, program: UOp, kernel: UOp, candidate: Candidate, renderer: Renderer) -> bool:
     """Whether a record's hash vouches for the candidate's program.
 

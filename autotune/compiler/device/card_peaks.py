@@ -13,7 +13,7 @@ from autotune.compiler.codegen.build import build_and_compile, launchable
 from autotune.compiler.device import launch
 from autotune.compiler.kernel import capture, codec
 from autotune.program import KernelInstance, Program
-from autotune.types import Candidate, Kernel, Opt, Peaks, Rates
+from autotune.types import Candidate, Kernel, Opt, Peaks
 
 _CHAIN, _STEPS, _ROWS = 32, 256, 16
 _RUNS = 5
@@ -30,8 +30,7 @@ def measure(device: str, size: int = 512 << 20) -> Peaks:
 
     rows = Tensor.empty(_ROWS, size // 4 // _ROWS, dtype=dtypes.float32, device=device)
     ways = [(Opt("UPCAST", 0, 4),), (Opt("UPCAST", 0, 4), Opt("UNROLL", 0, 0))]
-    rates = Rates(flops, (size + size // _ROWS) / _least_seconds(device, rows.sum(0), ways))
-    return Peaks(rates, rates)
+    return Peaks(flops, (size + size // _ROWS) / _least_seconds(device, rows.sum(0), ways))
 
 
 def _least_seconds(device: str, tensor: Tensor, ways: Iterable[tuple[Opt, ...]]) -> float:

@@ -33,9 +33,14 @@ def is_due(device: Any, step_bytes: int) -> bool:
     return native.is_cpu(device) and step_bytes > cache_bytes() // 2
 
 
+def is_evicted(size: int) -> bool:
+    """A larger buffer pushes itself out."""
+    return size < 2 * cache_bytes()
+
+
 def evict(device: Any, buffers: Sequence[Any]) -> None:
     for buffer in buffers:
-        if buffer.nbytes < 2 * cache_bytes():  # a larger one pushes itself out
+        if is_evicted(buffer.nbytes):
             start = buffer._buf.va_addr
             _evictor(device).fxn(ctypes.c_uint64(start), ctypes.c_uint64(start + buffer.nbytes))
 

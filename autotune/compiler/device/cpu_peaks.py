@@ -1,4 +1,4 @@
-"""Measure how fast the host's cores multiply and read: one core alone, and all that this process may use.
+"""Measure how fast the host's cores multiply and read, all at once.
 
 Each thread repeats a small piece of work, and counts the pieces that end in each short window of time. The best window
 gives the rate, so a thread that loses its core for a while does not lower it.
@@ -13,6 +13,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,7 @@ from tinygrad.device import Buffer
 from tinygrad.dtype import dtypes
 
 from autotune.compiler.device import cold, native
-from autotune.system.cores import usable_cores
-from autotune.types import Peaks, Rates
+from autotune.types import Peaks
 
 _PIECE_BYTES, _PIECE_FLOPS = 1 << 16, 3 << 17
 _ALL_BYTES, _LEAST_THREAD_BYTES = 16 << 20, 2 << 20  # what is read from memory: by all threads together, and by each
@@ -59,7 +59,8 @@ void probe(int (*clock)(int, moment*), long clock_id, long start, long window, l
       const vector* at = data + done % (length / {_PIECE_BYTES}) * piece / streams;
       for (long left = piece / 8; left; left--, at += step) EACH(i, 8) sums[i] += at[i / 2 * gap + i % 2];
     }} else {{
-      for (long left = {_PIECE_FLOPS} / (SUMS * BYTES / 2); left; left--) EACH(i, SUMS) sums[i] = sums[i] * factor + term;
+      for (long left = {_PIECE_FLOPS} / (SUMS * BYTES / 2); left; left--)
+        EACH(i, SUMS) sums[i] = sums[i] * factor + term;
     }}
     clock(clock_id, &now);
     long index = (now.seconds * 1000000000 + now.nanoseconds - start) / window;
@@ -71,66 +72,75 @@ void probe(int (*clock)(int, moment*), long clock_id, long start, long window, l
 """
 
 
-def measure(device: Any) -> Peaks:
-    """`device` is tinygrad's CPU. It takes a few hundredths of a second."""
-    count = usable_cores()
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(count))
+def measure(device: Any, count: int) -> Peaks:
+    """On `count` cores of tinygrad's CPU. It takes a few hundredths of a second."""
+    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(count))
     size = max(_ALL_BYTES, count * _LEAST_THREAD_BYTES)
     data = Buffer(device.device, size, dtypes.uint8).allocate()
     ctypes.memset(data._buf.va_addr, 0x3F, size)  # every float is about 0.75, so no sum overflows or is denormal
     program = native.load(device, _SOURCE)
-    one, quiet = _Team(device, program, data, cores[:1]).rates()
-    every, quiet = _Team(device, program, data, cores).rates() if count > 1 else (one, quiet)
-    quiet = quiet and every.flops >= _LEAST_SCALING * count * one.flops
-    every = every.raised_to(one)
-    one = one.raised_to(Rates(every.flops / count, every.memory / count))
-    return Peaks(one, every, count, quiet)
+    one_core, _ = _Team(device, program, data, 1, allowed).flops()
+    peaks = _Team(device, program, data, count, allowed).peaks()
+    return replace(peaks, quiet=peaks.quiet and peaks.flops >= _LEAST_SCALING * count * one_core)
 
 
 class _Team:
-    """A thread on each of some cores, each with its own part of the data."""
+    """Some threads, each with its own part of the data."""
 
-    def __init__(self, device: Any, program: Any, data: Buffer, cores: Sequence[int]) -> None:
-        self._device, self._program, self._data, self._cores = device, program, data, cores
-        self._part = min(data.nbytes // len(cores), _ALL_BYTES) // _PIECE_BYTES * _PIECE_BYTES
+    def __init__(self, device: Any, program: Any, data: Buffer, count: int, allowed: Sequence[int]) -> None:
+        self._device, self._program, self._data, self._count, self._allowed = device, program, data, count, allowed
+        self._data_in_pieces = [
+            data.view(_LEAST_THREAD_BYTES, dtypes.uint8, at).ensure_allocated()
+            for at in range(0, data.nbytes, _LEAST_THREAD_BYTES)
+        ]
+        self._part = data.nbytes // count // _PIECE_BYTES * _PIECE_BYTES
 
-    def rates(self) -> tuple[Rates, bool]:
+    def flops(self) -> tuple[float, bool]:
         """With whether every thread had its core to itself."""
         pieces = self._run(window_us=500, windows=8)
-        flops = _best(pieces, 500) * _PIECE_FLOPS
         is_steady = all(sorted(each)[len(each) // 2 - 1] >= _STEADY * max(each) > 0 for each in pieces)
+        return _best(pieces, 500) * _PIECE_FLOPS, is_steady
 
+    def peaks(self) -> Peaks:
+        flops, is_steady = self.flops()
         caches = []
-        for size in _cache_sizes(self._cores):
-            length = max(1, min(size // 2 // len(self._cores), self._part) // _PIECE_BYTES) * _PIECE_BYTES
+        for size in _cache_sizes(self._allowed, self._count):
+            length = max(1, min(size // 2 // self._count, self._part) // _PIECE_BYTES) * _PIECE_BYTES
             caches.append((size, _best(self._run(250, 8, length), 250) * _PIECE_BYTES))
 
         memory, ran_together = 0.0, False
         for streams in (1, 4) * (_MEMORY_ROUNDS // 2):
-            cold.evict(self._device, [self._data])
+            cold.evict(self._device, self._data_in_pieces)
             pieces = self._run(100, 40, self._part, streams, once=True)
             memory = max(memory, _best(pieces, 100) * _PIECE_BYTES)
             ran_together = ran_together or any(map(all, zip(*pieces)))
         caches = [(size, max(rate, memory)) for size, rate in caches]
-        return Rates(flops, memory, tuple(caches)), is_steady and ran_together
+        return Peaks(flops, memory, tuple(caches), self._count, is_steady and ran_together)
 
     def _run(
         self, window_us: int, windows: int, length: int = 0, streams: int = 1, once: bool = False
     ) -> list[list[int]]:
         """How many pieces each thread ended in each window."""
         clock = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
-        start = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + 200_000 * (1 + len(self._cores))  # once all are up
-        counts = [(ctypes.c_long * (windows + 16))() for _ in self._cores]  # padded, so that none share a cache line
+        counts = [(ctypes.c_long * (windows + 16))() for _ in range(self._count)]  # padded: none share a cache line
+        start = 0
+
+        def set_the_start() -> None:
+            nonlocal start
+            start = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + 200_000 * (1 + self._count)  # once all have woken
 
         def work(index: int) -> None:
-            with contextlib.suppress(AttributeError, OSError):
-                os.sched_setaffinity(0, {self._cores[index]})  # of this thread alone
+            if self._count == len(self._allowed):  # of fewer, the system knows best which ones share no core
+                with contextlib.suppress(AttributeError, OSError):
+                    os.sched_setaffinity(0, {self._allowed[index]})  # of this thread alone
             result = ctypes.create_string_buffer(24 * 64)
+            all_are_up.wait()
             timing = clock, time.CLOCK_MONOTONIC, start, 1000 * window_us, windows, ctypes.addressof(counts[index])
             reading = self._data._buf.va_addr + index * self._part, length, streams, once
             self._program.fxn(*map(ctypes.c_uint64, (*timing, *reading, ctypes.addressof(result))))
 
-        threads = [threading.Thread(target=work, args=(index,)) for index in range(len(self._cores))]
+        all_are_up = threading.Barrier(self._count, set_the_start)
+        threads = [threading.Thread(target=work, args=(index,), daemon=True) for index in range(self._count)]
         for thread in threads:
             thread.start()
         for thread in threads:
@@ -143,13 +153,13 @@ def _best(pieces: Sequence[Sequence[int]], window_us: int) -> float:
     return max(map(sum, zip(*pieces))) / window_us * 1e6
 
 
-def _cache_sizes(cores: Sequence[int]) -> list[int]:
-    """What these cores have together of each level from the second on, counting the smaller levels too."""
+def _cache_sizes(allowed: Sequence[int], count: int) -> list[int]:
+    """The most that `count` of these cores have of each level from the second on, with the smaller levels added."""
     levels: defaultdict[int, dict[str, int]] = defaultdict(dict)
-    for core in cores:
+    for core in allowed:
         for cache in Path(f"/sys/devices/system/cpu/cpu{core}/cache").glob("index*"):
             with contextlib.suppress(OSError, ValueError):
-                level, users, size = ((cache / name).read_text().strip() for name in ("level", "shared_cpu_list", "size"))
+                level, users, size = ((cache / n).read_text().strip() for n in ("level", "shared_cpu_list", "size"))
                 levels[int(level)][users] = int(size.removesuffix("K")) << 10
-    sizes = [sum(levels[level].values()) for level in sorted(levels) if level > 1]
+    sizes = [sum(sorted(levels[level].values())[-count:]) for level in sorted(levels) if level > 1]
     return [sum(sizes[: at + 1]) for at in range(len(sizes))] or [cold.cache_bytes()]

@@ -29,7 +29,7 @@ _MOST_NAME = 100
 
 
 class Line(NamedTuple):
-    origin: str = ""  # as in `train.py:31`
+    place: str = ""  # as in `train.py:31`
     backward: bool = False
 
 
@@ -60,9 +60,9 @@ class _Marker:
         @functools.wraps(apply)
         def apply_and_mark(first: Tensor, function: Any, *others: Tensor, **options: Any) -> Tensor:
             result = apply(first, function, *others, **options)
-            if origin := _users_line(sys._getframe(1)):
+            if place := _users_line(sys._getframe(1)):
                 self._has_marked = True
-                _mark_new(result.uop, Line(origin), {each.uop for each in (first, *others)})
+                _mark_new(result.uop, Line(place), {each.uop for each in (first, *others)})
             return result
 
         return apply_and_mark
@@ -137,7 +137,9 @@ def _mark_new(root: UOp, line: Line, older: Container[UOp]) -> None:
     waiting = [root]
     while waiting:
         node = waiting.pop()
-        if not (node in older or _MARK in vars(node) or node.op in (Ops.CALL, Ops.SINK) or node.dtype == dtypes.weakint):
+        if not (
+            node in older or _MARK in vars(node) or node.op in (Ops.CALL, Ops.SINK) or node.dtype == dtypes.weakint
+        ):
             vars(node)[_MARK] = line
             waiting += node.src
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from tinygrad.dtype import dtypes
 from tinygrad.uop import GroupOp, Ops
@@ -18,7 +18,8 @@ _MOST_WRITTEN = 0.05  # of the bytes. Bandwidth is measured by reading, and writ
 _AFFINE = (Ops.ADD, Ops.MUL, Ops.CONST, Ops.RANGE, Ops.PARAM, Ops.CAST)
 
 
-def count(kernel: UOp, bindings: Bindings, cold_slots: Collection[int] = ()) -> Work:
+def count(kernel: UOp, bindings: Bindings, is_cold: Callable[[int, int], bool]) -> Work:
+    """`is_cold` is given a buffer's slot and its size in bytes."""
     ast, values = inspection.simplified(kernel), dict(bindings)
     sizes = {node: inspection.evaluate(node.src[0], {}, values) for node in ast.toposort() if node.op is Ops.RANGE}
     flops, exact_flops = _arithmetic(ast, sizes)
@@ -33,7 +34,7 @@ def count(kernel: UOp, bindings: Bindings, cold_slots: Collection[int] = ()) -> 
         exact = {each: _exact_elements(each, sizes, values) for each in its}
         elements = sum(count or _most_elements(each, sizes) for each, count in exact.items())
         moved += (its_bytes := min(elements, buffer.max_numel()) * buffer.dtype.itemsize)
-        cold += its_bytes if buffer.arg.slot in cold_slots else 0
+        cold += its_bytes if is_cold(buffer.arg.slot, buffer.max_numel() * buffer.dtype.itemsize) else 0
         sure = (exact[each] for each in its if each in unmasked and each not in stored)
         surely_read += max(sure, default=0) * buffer.dtype.itemsize
     written = sum(_most_elements(each, sizes) * each.dtype.itemsize for each in stored)
@@ -42,7 +43,7 @@ def count(kernel: UOp, bindings: Bindings, cold_slots: Collection[int] = ()) -> 
 
 
 def _arithmetic(ast: UOp, sizes: Mapping[UOp, int]) -> tuple[int, bool]:
-    """Unpacking, masks and activations are left out of a kernel that has a product: candidates do more or less of them."""
+    """Of a kernel with a product, only that counts: candidates differ in their unpacking, masks and activations."""
     nodes = ast.toposort(lambda node: node.op not in (Ops.INDEX, Ops.RANGE))
     if products := [node for node in nodes if _is_product(node)]:
         is_plain = not any(map(_is_mask, ast.toposort())) and all(map(_is_plain_float32, products))
@@ -83,12 +84,14 @@ def _most_elements(access: UOp, sizes: Mapping[UOp, int]) -> int:
 
 
 def _exact_elements(access: UOp, sizes: Mapping[UOp, int], values: Mapping[str, int]) -> int:
-    """How many different elements it touches. 0 unless it has plain strides, which either overlap densely or not at all."""
+    """How many different elements it touches. 0 unless its strides are plain, and overlap densely or not at all."""
     offset = access.src[-1]
     if any(node.op not in _AFFINE for node in offset.toposort(lambda node: node.op is not Ops.RANGE)):
         return 0
     start = inspection.evaluate(offset, {}, values)
-    strides = sorted((abs(inspection.evaluate(offset, {axis: 1}, values) - start), sizes[axis]) for axis in offset.ranges)
+    strides = sorted(
+        (abs(inspection.evaluate(offset, {axis: 1}, values) - start), sizes[axis]) for axis in offset.ranges
+    )
     elements = extent = 1
     for stride, size in strides:
         if stride < extent and elements < extent:

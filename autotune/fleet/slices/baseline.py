@@ -42,10 +42,10 @@ def first_progress(
         calls=entry.calls,
         bindings=entry.bindings,
         weights=entry.weights,
-        origin=entry.origin,
+        line=entry.line,
         backward=entry.backward,
     )
-    return Progress(now, default, floor_s=measurer.floor_s())
+    return Progress(now, default, floor_s=measurer.floor_s(), cores=measurer.cores)
 
 
 def make_ready(context: WorkerContext, kernel: LeasedKernel, submission: Submission, slice_: Slice) -> bool:
@@ -64,6 +64,8 @@ def make_ready(context: WorkerContext, kernel: LeasedKernel, submission: Submiss
             check_holder(kernel, submission)
             return False
         drop_miscompiled_leaders(kernel)
+        default = replace(kernel.default, work=kernel.default.work or kernel.measurer.work(kernel.instance))
+        kernel.progress = replace(kernel.progress, default=default, cores=kernel.measurer.cores)
         return True
 
     return bool(kernel.guarded(step))
@@ -85,8 +87,6 @@ def _time_default(kernel: LeasedKernel, submission: Submission, coming: Sequence
         raise Untunable(f"its default failed: {KILLS_WORKERS}")
     structure, trial, seconds = measurer.baseline(kernel.instance)
     kernel.progress = first_progress(measurer, kernel.entry, structure, trial, seconds, store.now())
-    if (work := measurer.work(kernel.instance)) and structure.tensor_cores:
-        work = replace(work, exact_flops=False)  # they can beat float32's peak
-    default = replace(with_layer(kernel.default, kernel.instance.kernel), work=work)
+    default = replace(with_layer(kernel.default, kernel.instance.kernel), work=measurer.work(kernel.instance))
     kernel.progress = replace(kernel.progress, default=default)
     kernel.lease.save(kernel.progress, trial, structure)

@@ -17,7 +17,7 @@ from autotune.measure.sandbox import DeviceSick
 from autotune.program import KernelInstance
 from autotune.search.trials import with_leaders
 from autotune.store import Store
-from autotune.types import BARE, Candidate, Entry, Pair, Progress, Record, Trial
+from autotune.types import BARE, Candidate, Entry, Pair, Progress, Record, Trial, short_id
 
 T = TypeVar("T")
 KILLS_WORKERS = "it took two workers down"
@@ -40,7 +40,7 @@ class LeasedKernel:
 
     @property
     def name(self) -> str:
-        return f"{self.entry.label} {self.entry.shape}"
+        return f"{short_id(self.entry.kernel)} {self.entry.label} {self.entry.shape}"
 
     @property
     def default(self) -> Record:

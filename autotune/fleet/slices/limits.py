@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from autotune.fleet.slices.leased import LeasedKernel
 from autotune.measure import roofline
 from autotune.measure.measurer import Measurer
 from autotune.store import Store
-from autotune.system.cores import usable_cores
-from autotune.types import Peaks
+from autotune.system.child import ChildError
+from autotune.types import Candidate, Peaks, Submission
 
 _TRUSTED_S = 60.0  # how long a fresh measurement may be used to end searches
 log = logging.getLogger("autotune")
@@ -22,10 +23,13 @@ class Limits:
 
     def __init__(self, store: Store, measurer: Measurer) -> None:
         self._store, self._measurer = store, measurer
-        self._cores = usable_cores() if measurer.device.on_host_cores else 1
         self._has_looked = False
         self._measured_at: float | None = None
         self._was_quiet = False
+
+    def worth_searching(self, kernels: Sequence[LeasedKernel], submission: Submission) -> list[LeasedKernel]:
+        """The others are marked, so that this submission plans no more search for them."""
+        return [each for each in kernels if submission.insists or not self._leaves_alone(each, submission)]
 
     def measure_if_unknown(self) -> None:
         """Peaks from a busy machine are measured again by the next worker to start."""
@@ -34,31 +38,38 @@ class Limits:
             if (stored := self._stored()) is None or not stored.quiet:
                 self._measure()
 
-    def leaves_alone(self, kernel: LeasedKernel) -> bool:
-        """Whether the kernel is at its limit. If so, its submission searches it no further.
-
-        The stored peaks may be too low. So they are measured afresh first, and that must find the machine quiet.
-        """
+    def _leaves_alone(self, kernel: LeasedKernel, submission: Submission) -> bool:
         [(record, _)] = self._store.records([kernel.pair])
-        timing = replace(record or kernel.default, work=kernel.default.work)
-        if not ((peaks := self._stored()) and roofline.is_at_limit(timing, peaks)):
-            return False
-        if self._measured_at is None or time.monotonic() - self._measured_at > _TRUSTED_S:
-            peaks = self._measure() or peaks
-        if not (self._was_quiet and roofline.is_at_limit(timing, peaks)):
+        record = record or kernel.default
+        best = record.candidates[0] if submission.search.tries_recipes else record.plain
+        work, peaks = record.work or kernel.default.work, self._stored()
+        seems_so = work and peaks and roofline.is_at_limit(work, best.seconds, peaks)
+        if not (seems_so and self._is_at_limit_here(kernel, best.candidate)):
             return False
         log.info("%s: left alone, since it is at the device's limit", kernel.name)
         kernel.save(replace(kernel.progress, at_limit=self._store.now()))
         return True
 
-    def _stored(self) -> Peaks | None:
-        return self._store.peaks(self._measurer.device.target).get(self._cores)
+    def _is_at_limit_here(self, kernel: LeasedKernel, candidate: Candidate) -> bool:
+        """Stored figures end no search. Peaks may be too low, and a time may be another host's or of warm weights."""
+        measurer = self._measurer
+        if self._measured_at is None or time.monotonic() - self._measured_at > _TRUSTED_S:
+            self._measure()
+        if not (self._was_quiet and (peaks := self._stored()) and (work := measurer.work(kernel.instance))):
+            return False
+        try:
+            program = measurer.served(kernel.instance, candidate)
+        except ChildError:
+            return False
+        measurer.floor_s()
+        seconds = measurer.time_together(kernel.instance, [program]).get(program.binary, 0.0)
+        return roofline.is_at_limit(work, seconds, peaks)
 
-    def _measure(self) -> Peaks | None:
+    def _stored(self) -> Peaks | None:
+        return self._store.peaks(self._measurer.device.target).get(self._measurer.cores)
+
+    def _measure(self) -> None:
         fresh = self._measurer.peaks()
         self._measured_at, self._was_quiet = time.monotonic(), bool(fresh and fresh.quiet)
-        if fresh is None:
-            return None
-        self._cores = fresh.cores
-        self._store.put_peaks(self._measurer.device.target, peaks := fresh.raised_to(self._stored()))
-        return peaks
+        if fresh:
+            self._store.put_peaks(self._measurer.device.target, fresh.raised_to(self._stored()))

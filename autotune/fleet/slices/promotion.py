@@ -30,7 +30,6 @@ from autotune.types import (
     Trial,
     Verdict,
     Verified,
-    short_id,
 )
 
 _PROMOTE_EARLY = 0.7  # a smaller gain waits until the search ends, since a better one may yet replace it
@@ -90,7 +89,7 @@ def _race(context: WorkerContext, kernel: LeasedKernel, submission: Submission) 
         trials = with_ratio(trials, finalist, ratio)
     progress = _judged(kernel.progress, finalist, ratio)
     kernel.rewrite(replace(progress, races_lost=0, holder_checked=record.created), trials)
-    log.info("%s %s: %s", short_id(record.kernel), kernel.name, _news(record, holder, finalist.candidate, result))
+    log.info("%s: %s", kernel.name, _news(record, holder, finalist.candidate, result))
     saved = (holder.tuned_s / holder.default_s if holder else 1) - record.tuned_s / record.default_s
     kernel.store.count_saved(record.target.device, saved * record.default_s * kernel.entry.calls)
     return saved
@@ -160,6 +159,7 @@ def _new_record(
         candidates=tuple(candidates),
         default_s=default_s,
         spread=result.spread,
+        work=measurer.work(kernel.instance),  # its weights may now be timed cold where its default's were warm
         shares=holder.shares if holder and candidates[0].candidate != finalist.candidate else finalist.shares,
         strategy=submission.search.strategy,
         host=socket.gethostname(),

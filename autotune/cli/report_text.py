@@ -1,0 +1,104 @@
+"""A submission's report for a terminal. The HTML page shares its order and its words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from autotune.cli import output
+from autotune.types import Peaks, short_id, show_seconds
+
+if TYPE_CHECKING:
+    from autotune.fleet.status import KernelReport, Report, TargetReport
+
+_WORTH_A_HINT = 0.05
+_OWN_ROW_SHARE, _TAIL_SHARE, _MOST_ROWS = 0.01, 0.05, 20
+_TABLE_WIDTH = 160  # in a narrower terminal, each kernel gets two lines
+
+
+def print_report(report: Report, every: bool = False, kernels: bool = True) -> None:
+    click.echo(f"{report.id}  {report.workload}: {output.headline(report)}")
+    for target in report.targets:
+        click.echo(f"\n{target.target}")
+        shown, tail = by_time_left(target, every) if kernels else ([], list(target.kernels))
+        if kernels:
+            _print_kernels(shown, tail)
+        for kernel in (kernel for kernel in tail if kernel.reason):
+            click.echo(f"skipped {kernel.label} {kernel.shape}: {kernel.reason}")
+        if kernels and target.peaks:
+            click.echo(limits(target.peaks))
+        times = f"{show_seconds(target.default_s)} by default, {show_seconds(target.tuned_s)} tuned"
+        effort = f"{target.trials} trials in {target.spent_s:.0f} s"
+        click.echo(f"Total: {times}, a speed-up of {target.speedup:.2f}x ({effort})")
+        missed = sum(kernel.share for kernel in target.kernels if kernel.state == "unsearched")
+        if target.finished and missed > _WORTH_A_HINT:
+            click.echo(f"{missed:.0%} of that time was not searched; a larger --budget would reach it")
+        if target.finished and (heaviest := next((k for k in shown if k.share and not k.left_alone), None)):
+            its = short_id(heaviest.kernel)
+            click.echo(f"To look further: autotune store show {its} --src, or autotune tune --kernel {its}")
+    for refusal in report.refused:
+        click.echo(f"refused {refusal}")
+    if report.caution:
+        click.echo(f"Note: {report.caution}")
+
+
+def by_time_left(target: TargetReport, every: bool = False) -> tuple[list[KernelReport], list[KernelReport]]:
+    """The kernels that get a row each, and the tail that shares one."""
+    kernels = sorted(target.kernels, key=lambda kernel: -kernel.left_s)
+    count, rest = 0, 1.0
+    for kernel in kernels:
+        if kernel.share < _OWN_ROW_SHARE and (rest <= _TAIL_SHARE or count >= _MOST_ROWS):
+            break
+        count, rest = count + 1, rest - kernel.share
+    return (kernels, []) if every or count + 1 >= len(kernels) else (kernels[:count], kernels[count:])
+
+
+def limits(peaks: Peaks) -> str:
+    where = f" of {peaks.cores} core{'s' * (peaks.cores > 1)}" if peaks.caches else ""
+    caches = " and ".join(f"{rate / 1e9:.0f}" for _, rate in peaks.caches)
+    rates = f"{peaks.flops / 1e9:.0f} GFLOPS in float32, {peaks.memory / 1e9:.0f} GB/s from memory"
+    doubt = "" if peaks.quiet else " (the machine was busy, so they may be too low)"
+    return f"Limits{where}: {rates}{caches and f', {caches} GB/s from caches'}{doubt}"
+
+
+def line_of(kernel: KernelReport) -> str:
+    return f"{kernel.line} {'backward' * kernel.backward}".strip()
+
+
+def limit_of(kernel: KernelReport) -> str:
+    return "-" if kernel.of_limit is None else f"{kernel.of_limit:.0%} {kernel.limit}"
+
+
+def winner_of(kernel: KernelReport) -> str:
+    if kernel.state != "tuned":
+        return f"({kernel.state}{', at its limit' * kernel.left_alone}) {kernel.reason}".strip()
+    return f"{kernel.recipe or ' '.join(kernel.opts) or 'none'}{' (at its limit)' * kernel.left_alone}"
+
+
+def rate(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}"
+
+
+def _print_kernels(shown: Sequence[KernelReport], tail: Sequence[KernelReport]) -> None:
+    figures: list[tuple[object, ...]] = [
+        (
+            *(short_id(kernel.kernel), f"{kernel.share:.1%}", kernel.calls),
+            *(show_seconds(kernel.default_s), show_seconds(kernel.tuned_s)),
+            *(rate(kernel.gflops), rate(kernel.gb_per_s), limit_of(kernel)),
+        )
+        for kernel in shown
+    ]
+    words = [(kernel.label, kernel.shape, line_of(kernel), winner_of(kernel)) for kernel in shown]
+    if tail:
+        figures.append(("", f"{sum(each.share for each in tail):.1%}", sum(each.calls for each in tail), *[""] * 5))
+        words.append((f"{len(tail)} more", "", "", "--all lists them"))
+    if output.console().width >= _TABLE_WIDTH:
+        rows = ((*ours[:2], *its[:3], *ours[2:], its[3]) for ours, its in zip(figures, words))
+        output.print_table(">id,>share,label,shape,line,>calls,>default,>tuned,>GFLOPS,>GB/s,>limit,opts", rows)
+        return
+    head, *lines = output.aligned(">id,>share,>calls,>default,>tuned,>GFLOPS,>GB/s,>limit", figures)
+    click.echo(head)
+    for line, (label, shape, place, winner) in zip(lines, words):
+        click.echo(f"{line}\n  {', '.join(filter(None, (f'{label} {shape}'.strip(), place)))}: {winner}")
