@@ -28,7 +28,7 @@ from autotune.lookup.resolver import Resolver
 from autotune.rl import policy
 from autotune.rl.actions import Observer
 from autotune.space.moves import Move
-from autotune.types import BARE, Candidate, Kernel, Outcome, Recipe, Sighting, Trial
+from autotune.types import BARE, Candidate, Kernel, Outcome, Peaks, Recipe, Sighting, Trial
 from tests.support import SAMPLES, free_port, instance_of
 
 FIRST = SAMPLES / "1"
@@ -100,6 +100,11 @@ def test_a_ranker():
     guesses = ScoredSpace(item.anatomy, ranker).describe([(), (Move("UPCAST", 0, 4), Move("UPCAST", 1, 8))])[0][:, 0]
     assert len(ranker.roots) == 3
     assert guesses.tolist() == pytest.approx(json.loads((SAMPLES / "ranker-1" / "expected.json").read_text()))
+
+
+def test_a_target_s_peaks():
+    peaks = wire.unpack(Peaks, (SAMPLES / "peaks-1" / "peaks").read_bytes())
+    assert peaks == Peaks(230e9, 45e9, ((2 << 20, 200e9), (34 << 20, 150e9)), cores=2, quiet=True)
 
 
 def test_the_same_layer_still_has_the_same_key():

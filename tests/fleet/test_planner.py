@@ -64,14 +64,14 @@ def test_a_slow_planner_leaves_the_lock_that_another_has_taken_since(store, monk
     assert store.redis.get(lock) == b"another"
 
 
-def settled(store, names, budget_s, searched_s=None, opts_only=False):
+def settled(store, names, budget_s, searched_s=None, opts_only=False, trials=kernel_states.REAL_SEARCH_TRIALS):
     """Which kernels a new submission finds settled. With `searched_s`, it then spends its budget like that."""
     submissions, workload = Submissions(store), Workload(names, tuple(Entry(name, 1, "", "") for name in names), ())
     submission = submissions.get(enqueue(store, workload, None, Terms(Search(opts_only=opts_only), budget_s)))
     found = "".join(each.entry.kernel for each in kernel_states.read(store, submission, HARDWARE) if each.settled)
     for name, seconds in zip(names, searched_s or ()):
         default = record_of(name, HARDWARE, Verdict.UNSEARCHED, (), 1.0, 1.0)
-        progress = Progress(store.now(), default, trials=int(seconds > 0), searched_s={Search().key: seconds})
+        progress = Progress(store.now(), default, trials=trials * (seconds > 0), searched_s={Search().key: seconds})
         store.redis.set(keys.progress(default.pair), wire.pack(progress))
     if searched_s:
         submissions.open_for(HARDWARE)
@@ -85,6 +85,17 @@ def test_a_kernel_is_settled_by_what_it_got_and_not_by_its_submission_s_budget(s
     settled(store, "abc", 10, searched_s=(9, 1, 0))
     assert [settled(store, "abc", budget_s) for budget_s in (10, 11)] == ["ab", ""]
     assert [settled(store, name, 5) for name in "abc"] == ["a", "", ""]
+
+
+@pytest.mark.parametrize(
+    ("kernels", "trials", "verdict"),
+    [(7, 1, Verdict.UNSEARCHED), (7, kernel_states.REAL_SEARCH_TRIALS, Verdict.DEFAULT), (150, 1, Verdict.DEFAULT)],
+)
+def test_a_heavy_kernel_keeps_its_default_only_after_a_real_search(store, kernels, trials, verdict):
+    names = "".join(chr(0x100 + index) for index in range(kernels))
+    settled(store, names, 10, searched_s=(0.1,) * kernels, trials=trials)
+    assert {record.verdict for record in store.all_records()} == {verdict}
+    assert settled(store, names, 10) == (names if verdict is Verdict.DEFAULT else "")
 
 
 def test_a_workload_whose_unsearched_kernels_are_negligible_is_settled_only_as_a_whole(store):

@@ -1,5 +1,7 @@
 """A real worker in this process, on a real Redis and kernel. Only the races' results are made up."""
 
+import logging
+
 import pytest
 
 from autotune.db import keys
@@ -7,7 +9,7 @@ from autotune.measure.measurer import Untunable
 from autotune.measure.race import RaceResult
 from autotune.search import guided
 from autotune.search.trials import leader, with_ratio
-from autotune.types import CHECK_VERSION, Opt, Outcome, Trial, Verdict
+from autotune.types import CHECK_VERSION, Opt, Outcome, Recipe, Trial, Verdict
 from tests.records import ALSO_RIGHT, RIGHT, StoredSum
 
 
@@ -94,3 +96,22 @@ def test_one_death_of_the_sandbox_on_the_default_is_tried_again(kernel, measurer
     report = kernel.tune()
     assert (report.state, report.trials > 0, errors) == ("done", True, [])
     assert not kernel.store.redis.exists(keys.starts(kernel.pair))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "news"),
+    [
+        (None, "1.25x faster than its last record, with UPCAST(0,2)"),
+        (Recipe.of("rows"), "its record keeps rows; the opts that it falls back on are now UPCAST(0,2)"),
+    ],
+)
+def test_the_log_compares_a_new_record_with_the_one_that_it_replaces(
+    kernel, measurer, monkeypatch, caplog, recipe, news
+):
+    kernel.searched({RIGHT: 0.4})
+    kernel.hold(ALSO_RIGHT, check=CHECK_VERSION, recipe=recipe)
+    fix_races(monkeypatch, measurer, {RIGHT: 0.4, ALSO_RIGHT: 0.5})
+    monkeypatch.setattr(measurer, "rematch", lambda *_: RaceResult(True, (0.1,), (1.0,), 0.0))
+    with caplog.at_level(logging.INFO, "autotune"):
+        kernel.tune()
+    assert [line for line in caplog.messages if "UPCAST" in line] == [f"{kernel.kernel.key[:8]} sum 8 / 509: {news}"]

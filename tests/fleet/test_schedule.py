@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from autotune.db.stored_forms import StoredProgress
-from autotune.fleet.kernel_states import KernelState
+from autotune.fleet.kernel_states import REAL_SEARCH_TRIALS, KernelState
 from autotune.fleet.schedule import Phase, major, next_slices
 from autotune.types import Entry, Pair, Search, Submission, Verdict
 from tests.support import HARDWARE, record_of
@@ -69,7 +69,7 @@ def test_a_budget_that_the_defaults_used_up_still_buys_a_try():
 
 
 def test_only_a_chosen_budget_is_spent_after_the_gains_have_dried_up():
-    dry = kernel(0, 1.0, promise={Search().key: 1e-5}, searched_s={Search().key: 1.0})
+    dry = kernel(0, 1.0, promise={Search().key: 1e-5}, searched_s={Search().key: 1.0}, trials=REAL_SEARCH_TRIALS)
     assert plan(dry, spent_s=20) == [(0, Phase.SEARCH)]
     assert plan(dry, spent_s=20, submission=replace(SUBMISSION, patient=False)) == []
 
@@ -82,3 +82,14 @@ def test_every_heavy_kernel_gets_a_first_recipe_before_any_gets_a_second():
     default_budget = replace(SUBMISSION, patient=False)
     assert plan(*states, spent_s=61, submission=default_budget) == [(1, Phase.SEARCH), (2, Phase.SEARCH)]
     assert plan(states[0], spent_s=61, submission=default_budget) == []
+
+
+def test_a_heavy_kernel_whose_first_try_gained_nothing_is_still_owed_a_real_search():
+    searched = {"searched_s": {Search().key: 1.0}}
+    heavy, light = (
+        kernel(at, s, promise={Search().key: 1e-5}, trials=1, **searched) for at, s in ((0, 0.14), (1, 0.008))
+    )
+    dry, promising = (kernel(2, 0.85, promise={Search().key: p}, trials=50, **searched) for p in (1e-5, 0.4))
+    assert plan(heavy, light, dry, spent_s=20, submission=replace(SUBMISSION, patient=False)) == [(0, Phase.SEARCH)]
+    assert plan(heavy, light, promising, spent_s=20)[0] == (2, Phase.SEARCH)
+    assert plan(heavy, light, promising, spent_s=40) == [(0, Phase.SEARCH)]

@@ -12,7 +12,7 @@ from autotune.db import exports
 from autotune.types import BARE, Opt, Verdict, WeightBuffers
 from autotune.workloads.capture import Command, capture
 from autotune.workloads.models import ModelSpec
-from tests.support import instance_of, matmul, program, record_of
+from tests.support import PROGRAMS, instance_of, matmul, program, record_of
 
 
 def captured(source, device=None):
@@ -88,3 +88,20 @@ open("ran", "w").write(str([each.src[0].arg.applied_opts for each in codegen.to_
 """
     [found] = warm_cli.json("tune", "--budget", "0.1s", "--", sys.executable, "-c", source)["targets"][0]["kernels"]
     assert found["kernel"] == kernel.key and "(Opt(op=OptOps.UPCAST, axis=0, arg=2),)" in (tmp_path / "ran").read_text()
+
+
+@pytest.mark.slow
+def test_a_kernel_names_its_line_and_whether_it_is_backward():
+    source = (PROGRAMS / "training.py").read_text().splitlines()
+    first, second = (f"training.py:{at}" for at, text in enumerate(source, 1) if text.endswith(" layer"))
+    lines = {entry.shape: (entry.line, entry.backward) for entry in captured(program("training.py")).entries}
+    assert [lines[shape] for shape in ("4x20 / 12", "4x6 / 20")] == [(first, False), (second, False)]
+    assert [lines[shape] for shape in ("12x20 / 4", "20x6 / 4")] == [(first, True), (second, True)]
+
+
+@pytest.mark.slow
+def test_code_that_is_in_no_file_has_no_line():
+    [entry] = captured(
+        [sys.executable, "-c", "from tinygrad import Tensor; Tensor.empty(4, 8).sum(1).realize()"]
+    ).entries
+    assert (entry.line, entry.backward) == ("", False)

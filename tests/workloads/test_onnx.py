@@ -1,3 +1,4 @@
+import asyncio
 import sys
 
 import numpy as np
@@ -7,7 +8,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from autotune.compiler.kernel import capture
 from autotune.errors import UsageError
-from autotune.workloads.onnx import OnnxFile, concrete_shapes
+from autotune.workloads.capture import capture as capture_workload
+from autotune.workloads.onnx import OnnxFile, all_shapes, concrete_shapes
 from autotune.workloads.onnx import main as feed
 
 USER = """
@@ -57,9 +59,9 @@ def test_a_dimension_with_no_name_works_as_a_named_one_does(tmp_path, rows):
         return [each.data for each in seen]
 
     write_model(tmp_path)
-    named = kernels(x=[4, 128])
+    named = kernels(x=[[[4, 128]]])
     write_model(tmp_path, rows=rows)
-    assert kernels(x=[4, 128]) == named != []
+    assert kernels(x=[[[4, 128]]]) == named != []
     with pytest.raises(UsageError, match=r"no size for x\[0\]; add --shape x=Nx128"):
         kernels()
 
@@ -91,3 +93,45 @@ def test_shapes_that_do_not_fit_are_named(given, cause):
 def test_malformed_shapes(text):
     with pytest.raises(UsageError, match="malformed shape"):
         OnnxFile.parse(__file__, [text])
+
+
+def sizes_of(*flags):
+    return [(*each["ids"], *each["mask"]) for each in all_shapes(DECLARED, OnnxFile.parse(__file__, flags).shapes)]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["ids=1x8,1x16"],
+        ["ids=1x8, 1x16, 1x8"],
+        ["ids=1x8", "ids=1,16"],
+        ["ids=1x8,1x16", "mask=1x8,1x16"],
+        ["batch=1", "tokens=8,16"],
+    ],
+)
+def test_several_sizes(flags):
+    assert sizes_of(*flags) == [(1, 8, 1, 8), (1, 16, 1, 16)]
+
+
+def test_dimensions_combine_up_to_a_limit_and_inputs_must_pair_up():
+    assert [each[:2] for each in sizes_of("batch=1,4", "tokens=8,16")] == [(1, 8), (1, 16), (4, 8), (4, 16)]
+    with pytest.raises(UsageError, match="81 sizes, and one command takes at most 64"):
+        sizes_of("batch=1,2,3,4,5,6,7,8,9", "tokens=1,2,3,4,5,6,7,8,9")
+    with pytest.raises(UsageError, match="mask has 2 sizes and another input has 3"):
+        sizes_of("ids=1x8,1x16,1x32", "mask=1x8,1x16")
+
+
+@pytest.mark.slow
+def test_several_sizes_make_one_workload_in_which_they_weigh_alike(tmp_path):
+    """The model reshapes by its input's shape, which tinygrad's runner remembers from one call to the next."""
+    nodes = [
+        helper.make_node("Shape", ["x"], ["shape"]),
+        helper.make_node("Reshape", ["x", "shape"], ["h"]),
+        helper.make_node("MatMul", ["h", "w"], ["y"]),
+    ]
+    x, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, ["rows", w]) for n, w in (("x", 16), ("y", 4)))
+    graph = helper.make_graph(nodes, "test", [x], [y], [numpy_helper.from_array(np.ones((16, 4), "float32"), "w")])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), tmp_path / "model.onnx")
+    workload = asyncio.run(capture_workload(OnnxFile.parse(str(tmp_path / "model.onnx"), ["rows=2,8"]), None))
+    products = [(entry.shape, entry.calls) for entry in workload.entries if entry.label == "matmul"]
+    assert (workload.name, products) == ("model.onnx rows=2,8", [("2x4 / 16", 4), ("8x4 / 16", 1)])

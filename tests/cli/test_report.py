@@ -1,0 +1,177 @@
+"""What the commands say of a made-up store, and what they do with a kernel's id."""
+
+import math
+import re
+from dataclasses import replace
+
+import pytest
+from tinygrad import Tensor
+
+from autotune.cli import output
+from autotune.db import exports, keys, wire
+from autotune.fleet import presence
+from autotune.fleet.presence import Activity, Heartbeat, Presence
+from autotune.fleet.submissions import Submissions
+from autotune.types import Entry, Opt, Peaks, Progress, Search, Terms, Verdict, Work, Workload, digest
+from tests.in_process import CommandsInProcess
+from tests.records import RIGHT, StoredSum
+from tests.support import HARDWARE, SAMPLES, program, record_of, workload_of
+
+RECIPES = SAMPLES / "recipes" / "version-1"
+
+
+@pytest.fixture
+def command(tmp_path):
+    with CommandsInProcess(tmp_path) as commands:
+        yield commands
+
+
+@pytest.fixture
+def submission(store):
+    """`quick` was the heaviest until it was tuned, `slow` now is, and 30 kernels take microseconds."""
+    times = {"quick": (0.1, 0.004), "slow": (0.02, 0.006)} | {f"tiny{n}": (2e-6, 2e-6) for n in range(30)}
+    entries = [Entry(digest(name) * 4, 1, name, "8x8") for name in times]
+    entries[1] = replace(entries[1], line="<b>.py:31", backward=True)
+    submissions = Submissions(store)
+    made, _ = submissions.add(Workload("loop", tuple(entries), ()), None, Terms(Search()))
+    submissions.open_for(HARDWARE)
+    for entry in entries:
+        work = Work(3.6e8, 1.2e7) if entry.label in ("quick", "slow") else Work(8, 64)
+        record = record_of(
+            entry.kernel, HARDWARE, Verdict.TUNED, (Opt("UPCAST", 0, 4),), *times[entry.label], work=work
+        )
+        store.replace_record(record, b"")
+        store.redis.set(keys.progress(record.pair), wire.pack(Progress(made.created, cores=2)))
+    for cores in (1, 2, 8):
+        store.put_peaks(HARDWARE, Peaks(60e9 * cores, 10e9, ((1 << 25, 50e9),), cores))
+    return made.id
+
+
+def test_the_table_goes_by_the_time_left_and_folds_its_tail(command, submission):
+    text = command("report", submission).stdout
+    slow, quick, tail = text.splitlines()[5:8]
+    assert re.match(rf"{digest('slow')[:8]} +59.6% +slow +8x8 +<b>.py:31 backward .* 2.0 +50% arithmetic", slow)
+    assert " quick " in quick and re.search("0.6% +30 more", tail) and "tiny" not in text
+    assert "Limits of 2 cores: 120 GFLOPS" in text
+    assert command("report", submission, "--all").stdout.count("tiny") == 30
+
+
+def test_a_narrow_terminal_gets_whole_words(command, submission, monkeypatch):
+    console = output.console()
+    console.width = 80
+    monkeypatch.setattr(output, "console", lambda: console)
+    lines = command("report", submission).stdout.splitlines()
+    assert lines[5] == "  slow 8x8, <b>.py:31 backward: UPCAST(0,4)"
+    assert max(map(len, lines[3:10])) <= 80
+
+
+def test_the_json_keeps_every_kernel_in_its_released_order(command, submission):
+    [target] = command.json("report", submission)["targets"]
+    quick, slow, *rest = target["kernels"]
+    assert (quick["label"], len(rest), target["peaks"]["cores"]) == ("quick", 30, 2)
+    assert (slow["line"], slow["backward"], slow["limit"], slow["threads"]) == ("<b>.py:31", True, "arithmetic", 1)
+    assert [slow[name] for name in ("share", "gb_per_s", "of_limit")] == pytest.approx([0.596, 2, 0.5], abs=1e-3)
+
+
+def test_the_roofline_puts_a_kernel_at_half_of_its_limit_that_far_under_the_roof(command, submission, tmp_path):
+    command("report", submission, "--html", "page.html")
+    page = (tmp_path / "page.html").read_text()
+    plot = page[page.index('aria-label="Roofline"') :]
+    slow, quick = map(float, re.findall(r'<circle cx="[\d.]+" cy="([\d.]+)"', plot))
+    roof = float(re.search(r'y2="([\d.]+)" stroke="#1c2430" stroke-width="2"', plot)[1])
+    assert (slow - roof) / (quick - roof) == pytest.approx(math.log(0.5) / math.log(0.75), rel=0.01)
+    assert "<b>" not in page and "<summary>30 more" in page
+
+
+def test_workers_are_listed_with_what_they_do(command, store):
+    assert "no workers" in command("workers").stdout
+    idle = Presence(HARDWARE, "CPU", "a", pid=7, activity=Activity())
+    busy = Activity("search", "abc123", "bert", ("3fa2b1c9 matmul 8x8", "another"), store.now() - 60)
+    with (
+        Heartbeat(store, idle),
+        Heartbeat(store, replace(idle, host="b")) as second,
+        second.doing(busy),
+        Heartbeat(store, replace(idle, host="c", sick=True)),
+        Heartbeat(store, Presence(HARDWARE, "CPU", "of an earlier release")),
+    ):
+        listed, text = command.json("workers"), command("workers").stdout
+    assert [each["state"] for each in listed] == ["idle", "search", "sick", "unknown"]
+    assert (listed[1]["target"], listed[1]["pid"], listed[1]["for_s"] >= 60) == (str(HARDWARE), 7, True)
+    assert "searching 3fa2b1c9 matmul 8x8 and 1 more, of bert (abc123), for " in text
+
+
+def test_an_export_is_listed_with_no_redis(command, home):
+    export, away = SAMPLES / "1" / "export", {"AUTOTUNE_REDIS_URL": "no URL"}
+    [record] = command.json("store ls", "--file", export, "--workload", "dummy", "--target", "CPU", env=away)
+    assert record["kernel"][:12] in command("store", "ls", "--file", export).stdout
+    assert command.json("store ls", "--file", export, "--target", "AMD") == []
+    assert "the file has: dummy" in command("store", "ls", "--file", export, "--workload", "bert", code=1).stderr
+    assert "is not a file from" in command("store", "ls", "--file", __file__, code=1).stderr
+    assert not home.exists()
+
+
+def test_a_rewrite_s_parts_are_shown_with_their_times_and_source(command, store):
+    export = exports.read(RECIPES)
+    [record] = [item.record for item in export.items if item.record.best.kind == "split"]
+    store.put_kernels(export.kernels)
+    store.replace_record(replace(record, shares=(0.75, 0.25), threads=4), b"")
+    text = command("store", "show", record.kernel[:8].upper(), "--src").stdout
+    assert "tuned on 4 threads" in text
+    assert re.search(r"// part 1 of 2: [\d.]+ .s.*void .*// part 2 of 2: [\d.]+ .s.*void ", text, re.DOTALL)
+    [shown] = command.json("store show", record.kernel[:8], "--src")
+    assert [part["seconds"] / record.tuned_s for part in shown["parts"]] == pytest.approx([0.75, 0.25])
+    assert (shown["threads"], shown["source"]) == (4, "\n".join(part["source"] for part in shown["parts"]))
+
+
+def test_source_that_is_not_what_was_timed_says_so(command, store, measurer):
+    kernel = StoredSum(store, measurer)
+    timed = measurer.program(kernel.instance, kernel.hold(RIGHT).best)
+
+    def shown(**fields):
+        kernel.hold(RIGHT, **fields)
+        [found] = command.json("store show", "--src")
+        return found["source"], found["source_note"]
+
+    source, note = shown(code=timed.binary)
+    assert (source in timed.source, len(source) > 100, note) == (True, True, "")
+    assert "other code than was timed" in shown(code="0" * 16)[1]
+    store.delete_kernel(kernel.kernel.key)
+    assert shown() == (None, "its kernel is missing")
+
+
+def test_one_settled_kernel_gets_more_search_by_its_id(warm_cli, store, measurer, monkeypatch):
+    kernel, told = StoredSum(store, measurer), []
+    kernel.searched({RIGHT: 0.9}, holder=RIGHT, promise={})
+    assert kernel.tune().trials == 0
+    beat = Heartbeat._beat
+    monkeypatch.setattr(Heartbeat, "_beat", lambda self: (beat(self), told.extend(presence.workers(store))))
+    its_id = kernel.kernel.key[:8]
+    assert warm_cli.json("tune", "--kernel", its_id, "--budget", "0.01s")["trials"] > 0
+    assert ("search", (f"{its_id} sum 8 / 509",)) in [(each.activity.phase, each.activity.kernels) for each in told]
+    assert list(store.workloads()) == ["test"]
+    [compared] = warm_cli.json("compare", "--kernel", its_id, "--methods", "heuristic")["kernels"]
+    assert compared["kernel"] == kernel.kernel.key
+
+
+def test_compare_picks_a_workload_s_kernel_by_its_id(warm_cli):
+    key = workload_of(Tensor.empty(64, 256).max(1)).entries[0].kernel
+    result = warm_cli.json("compare", "--methods", "heuristic", "--kernel", key[:8], "--", *program("layer.py"))
+    assert [(each["index"], each["label"]) for each in result["kernels"]] == [(1, "max")]
+
+
+@pytest.mark.parametrize(
+    ("args", "code", "cause"),
+    [
+        (("tune", "--kernel", "matmul"), 2, "'matmul' is not a kernel's id"),
+        (("tune", "--kernel", "ffff"), 1, "no stored kernel has the id ffff"),
+        (("tune", "--kernel", "ab"), 2, "2 kernels start with ab, such as ab1"),
+        (("compare", "--kernel", "ab1"), 1, "is no longer in the store"),
+        (("tune", "--kernel", "ab1", "--model", "dummy"), 2, "takes the place of a workload"),
+        (("tune",), 2, "name one workload"),
+        (("compare", "--kernel", "-1", "--model", "dummy"), 2, "'-1' is not a kernel's id"),
+    ],
+)
+def test_a_bad_id_is_named(command, store, args, code, cause):
+    for key in ("ab1", "ab2"):
+        store.replace_record(record_of(key.ljust(64, "0"), HARDWARE, Verdict.DEFAULT, (), 1.0, 1.0), b"")
+    assert cause in command(*args, code=code).stderr

@@ -1,0 +1,18 @@
+"""Two training steps, with one layer on each line."""
+
+from tinygrad import Context, Tensor, TinyJit
+
+first, second, x = (Tensor.ones(*shape).contiguous().realize() for shape in ((12, 20), (20, 6), (4, 12)))
+
+
+@TinyJit
+def step(x):
+    first.grad = second.grad = None
+    hidden = (x @ first).relu()  # the first layer
+    out = hidden @ second  # the second layer
+    out.square().sum().backward()
+    return Tensor.realize(first.grad, second.grad)
+
+
+with Context(NOOPT=1):
+    step(x), step(x)
