@@ -1,4 +1,4 @@
-"""`autotune compare`: methods side by side, kernel by kernel. Nothing is read from the store or written to it."""
+"""`autotune compare`: methods side by side, kernel by kernel. It uses no stored trial or record, and stores none."""
 
 from __future__ import annotations
 
