@@ -16,6 +16,7 @@ _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 860, 480, 70, 840, 24, 432
 _FORWARD, _BACKWARD = "#1f6fd0", "#d9730d"
 _LEAST_SHARE = 0.001  # smaller kernels take little more than a launch, and would only stretch the axes
 _MOST_NAMED = 8
+_HALO = 'stroke="#fff" stroke-width="3" paint-order="stroke"'
 _NAME_WIDTH, _NAME_HEIGHT = 62, 13
 
 
@@ -93,7 +94,7 @@ def _roofs(x: _Axis, y: _Axis, top: float, slopes: dict[str, float]) -> Iterator
 
 
 def _circles(x: _Axis, y: _Axis, dots: Sequence[_Dot]) -> Iterator[str]:
-    named_at: list[tuple[float, float]] = []
+    names: dict[tuple[float, float], str] = {}
     for kernel, per_byte, gflops in dots:
         across, down, radius = x.at(per_byte), y.at(gflops), max(2.5, 28 * math.sqrt(kernel.share))
         its_id, colour = escape(short_id(kernel.kernel)), _BACKWARD if kernel.backward else _FORWARD
@@ -104,10 +105,11 @@ def _circles(x: _Axis, y: _Axis, dots: Sequence[_Dot]) -> Iterator[str]:
             f"<title>{title}</title></circle>"
         )
         left = min(across + radius + 3, _WIDTH - _NAME_WIDTH)
-        is_free = all(abs(left - a) > _NAME_WIDTH or abs(down - d) > _NAME_HEIGHT for a, d in named_at)
-        if is_free and len(named_at) < _MOST_NAMED:
-            named_at.append((left, down))
-            yield f'<text x="{left:.1f}" y="{down}" dy="4">{its_id}</text>'
+        is_free = all(abs(left - a) > _NAME_WIDTH or abs(down - d) > _NAME_HEIGHT for a, d in names)
+        if is_free and len(names) < _MOST_NAMED:
+            names[left, down] = its_id
+    for (left, down), its_id in names.items():  # last, so that no circle hides one
+        yield f'<text x="{left:.1f}" y="{down}" dy="4" {_HALO}>{its_id}</text>'
     if any(dot.kernel.backward for dot in dots):
         for name, colour, down in (("forward", _FORWARD, _BOTTOM - 34), ("backward", _BACKWARD, _BOTTOM - 16)):
             yield f'<rect x="{_RIGHT - 90}" y="{down - 9}" width="10" height="10" fill="{colour}"/>'

@@ -51,9 +51,9 @@ def test_the_table_goes_by_the_time_left_and_folds_its_tail(command, submission)
     text = command("report", submission).stdout
     slow, quick, tail = text.splitlines()[5:8]
     assert re.match(rf"{digest('slow')[:8]} +59.6% +slow +8x8 +<b>.py:31 backward .* 2.0 +50% arithmetic", slow)
-    assert " quick " in quick and re.search("0.6% +30 more", tail) and "tiny" not in text
+    assert " quick " in quick and re.search("0.6% +30 more", tail) and "tiny1" not in text
     assert "Limits of 2 cores: 120 GFLOPS" in text
-    assert command("report", submission, "--all").stdout.count("tiny") == 30
+    assert command("report", submission, "--all").stdout.count(" 2.00 us ") == 2 * 30
 
 
 def test_a_narrow_terminal_gets_whole_words(command, submission, monkeypatch):

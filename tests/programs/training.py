@@ -1,4 +1,4 @@
-"""Two training steps, with one layer on each line."""
+"""Two training steps and a convolution, with one layer on each line."""
 
 from tinygrad import Context, Tensor, TinyJit
 
@@ -16,3 +16,5 @@ def step(x):
 
 with Context(NOOPT=1):
     step(x), step(x)
+    pooled = Tensor.empty(2, 3, 8, 8).max_pool2d()  # a pooling layer
+    pooled.conv2d(Tensor.empty(5, 3, 3, 3)).realize()

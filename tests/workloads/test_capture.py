@@ -93,10 +93,11 @@ open("ran", "w").write(str([each.src[0].arg.applied_opts for each in codegen.to_
 @pytest.mark.slow
 def test_a_kernel_names_its_line_and_whether_it_is_backward():
     source = (PROGRAMS / "training.py").read_text().splitlines()
-    first, second = (f"training.py:{at}" for at, text in enumerate(source, 1) if text.endswith(" layer"))
+    first, second, pooling = (f"training.py:{at}" for at, text in enumerate(source, 1) if text.endswith(" layer"))
     lines = {entry.shape: (entry.line, entry.backward) for entry in captured(program("training.py")).entries}
     assert [lines[shape] for shape in ("4x20 / 12", "4x6 / 20")] == [(first, False), (second, False)]
-    assert [lines[shape] for shape in ("12x20 / 4", "20x6 / 4")] == [(first, True), (second, True)]
+    assert [lines[shape] for shape in ("20x12 / 4", "6x20 / 4")] == [(first, True), (second, True)]
+    assert lines["2x3x4x4 / 2x2"] == (pooling, False)
 
 
 @pytest.mark.slow

@@ -105,8 +105,8 @@ class _Team:
         flops, is_steady = self.flops()
         caches = []
         for size in _cache_sizes(self._allowed, self._count):
-            length = max(1, min(size // 2 // self._count, self._part) // _PIECE_BYTES) * _PIECE_BYTES
-            caches.append((size, _best(self._run(250, 8, length), 250) * _PIECE_BYTES))
+            length = max(1, min(size // 4 // self._count, self._part) // _PIECE_BYTES) * _PIECE_BYTES
+            caches.append((size, _best(self._run(250, 16, length), 250) * _PIECE_BYTES))
 
         memory, ran_together = 0.0, False
         for streams in (1, 4) * (_MEMORY_ROUNDS // 2):

@@ -155,9 +155,17 @@ def _hand_on(root: UOp, replaced: Mapping[UOp, UOp]) -> None:
         if (new := replaced.get(old, old)) is not old:
             if old.op is new.op is Ops.AFTER:
                 _mark_kernels(old, new)
-            if line := _mark_of(old):
+            if line := _mark_of(_rebuilt_as(new, old, replaced)):
                 _mark_new(new, line, older)
         older.add(new)
+
+
+def _rebuilt_as(new: UOp, old: UOp, replaced: Mapping[UOp, UOp]) -> UOp:
+    """Where a rewrite has dropped a node such as a reshape, what took its place is really the source beneath it."""
+    source = old
+    while source.op is not new.op and source.src and source.src[0] not in replaced:
+        source = source.src[0]
+    return source if source.op is new.op else old
 
 
 def _mark_kernels(before: UOp, after: UOp) -> None:
