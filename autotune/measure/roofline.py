@@ -7,8 +7,8 @@ from typing import NamedTuple
 from autotune.types import Peaks, Work
 
 ARITHMETIC, MEMORY, CACHE = "arithmetic", "memory", "cache"
-_AT_LIMIT = 0.95
-_BEATEN = 1.1  # a limit that a kernel beats by this much does not hold for it, as float32's does not for int8 sums
+_AT_LIMIT, _PEAK_IS_TOO_LOW = 0.95, 1.03
+_BEYOND_FLOAT32 = 1.1  # as int8 sums and tensor cores may be, whose own peaks are not known
 
 
 class Limit(NamedTuple):
@@ -18,17 +18,20 @@ class Limit(NamedTuple):
 
 def binding(work: Work, seconds: float, peaks: Peaks) -> Limit | None:
     """The nearest of the limits that hold for a kernel that takes this long."""
-    return max((each for each in _limits(work, seconds, peaks) if 0 < each.share <= _BEATEN), default=None)
+    limits = _limits(work, seconds, peaks)
+    held = (each for each in limits if each.share and (each.name != ARITHMETIC or each.share <= _BEYOND_FLOAT32))
+    return max(held, default=None)
 
 
-def is_at_limit(work: Work, seconds: float, peaks: Peaks) -> bool:
+def is_at_limit(work: Work, seconds: float, peaks: Peaks, was_searched: bool) -> bool:
     """Whether no candidate could be much faster. In any doubt, it says no.
 
-    A cache's limit never counts, since a kernel may find its data in a faster one than was measured.
+    A cache's limit never counts, since a kernel may find its data in a faster one than was measured. Memory's
+    rate depends a little on the order of the reads, so it counts only once the kernel has had a real search.
     """
-    is_sure = {ARITHMETIC: work.exact_flops, MEMORY: work.exact_bytes}
+    is_sure = {ARITHMETIC: work.exact_flops, MEMORY: work.exact_bytes and was_searched}
     limit = binding(work, seconds, peaks)
-    return limit is not None and is_sure.get(limit.name, False) and limit.share >= _AT_LIMIT
+    return limit is not None and is_sure.get(limit.name, False) and _AT_LIMIT <= limit.share <= _PEAK_IS_TOO_LOW
 
 
 def _limits(work: Work, seconds: float, peaks: Peaks) -> list[Limit]:

@@ -39,7 +39,7 @@ def test_arithmetic_that_a_candidate_could_do_faster_never_ends_a_search(tensor)
     work = work_of(tensor())
     seconds = work.flops / PEAKS.flops
     assert roofline.binding(work, seconds, PEAKS) == (pytest.approx(1), "arithmetic")
-    assert not roofline.is_at_limit(work, seconds, PEAKS)
+    assert not roofline.is_at_limit(work, seconds, PEAKS, was_searched=True)
 
 
 def test_only_the_bytes_that_are_read_count():
@@ -60,16 +60,18 @@ def test_weights_are_cold_only_where_a_timing_takes_them_out_of_the_cache():
 def test_memory_s_limit_holds_for_cold_bytes_and_not_for_warm_ones():
     cold_sum, warm_sum = (Work(MB, 4 * MB, cold_bytes, exact_bytes=True) for cold_bytes in (4 * MB, 0))
     seconds = 4 * MB / PEAKS.memory
-    assert roofline.is_at_limit(cold_sum, seconds, PEAKS)
-    assert not roofline.is_at_limit(cold_sum, 1.1 * seconds, PEAKS)
+    assert roofline.is_at_limit(cold_sum, seconds, PEAKS, was_searched=True)
+    assert not roofline.is_at_limit(cold_sum, 1.1 * seconds, PEAKS, was_searched=True)
+    assert not roofline.is_at_limit(cold_sum, seconds, PEAKS, was_searched=False)
+    assert not roofline.is_at_limit(cold_sum, seconds / 1.08, PEAKS, was_searched=True)  # the peak must be too low
     assert roofline.binding(warm_sum, seconds, PEAKS) == (pytest.approx(0.2), "cache")
-    assert not roofline.is_at_limit(warm_sum, seconds / 5, PEAKS)
+    assert not roofline.is_at_limit(warm_sum, seconds / 5, PEAKS, was_searched=True)
 
 
-def test_a_limit_that_a_kernel_beats_is_not_its_limit():
+def test_float32_s_limit_is_not_that_of_a_kernel_that_beats_it():
     int8_sum = Work(flops=400e6, bytes=4 * MB, cold_bytes=4 * MB, exact_bytes=True)
     assert roofline.binding(int8_sum, 1e-3, PEAKS) == (pytest.approx(0.42, abs=0.01), "memory")
-    assert not roofline.is_at_limit(Work(400e6, MB, exact_flops=True), 1e-3, PEAKS)
+    assert not roofline.is_at_limit(Work(400e6, MB, exact_flops=True), 1e-3, PEAKS, was_searched=True)
 
 
 @pytest.mark.slow

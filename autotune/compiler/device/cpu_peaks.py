@@ -25,7 +25,7 @@ from autotune.types import Peaks
 
 _PIECE_BYTES, _PIECE_FLOPS = 1 << 16, 3 << 17
 _ALL_BYTES, _LEAST_THREAD_BYTES = 16 << 20, 2 << 20  # what is read from memory: by all threads together, and by each
-_MEMORY_ROUNDS = 4
+_WAYS_TO_READ = 5  # which is the fastest differs from CPU to CPU
 _STEADY = 0.75  # of the best window: what the median one reaches on a core that nothing else wants
 _LEAST_SCALING = 0.45  # of one core's arithmetic for each core. Two hardware threads may share one core's units
 _SOURCE = f"""
@@ -45,19 +45,32 @@ _SOURCE = f"""
 typedef float vector __attribute__((vector_size(BYTES), aligned(4)));
 typedef struct {{ long seconds, nanoseconds; }} moment;
 
-// With no `length`, it multiplies and adds. Otherwise it reads `data` in one stream or four: over and over, or `once`.
+// One piece of `length` bytes, which are read as several streams. The streams start in different sets of the cache.
+#define READ(STREAMS, PREFETCH) {{ \\
+  long piece = {_PIECE_BYTES} / BYTES, gap = (length / STREAMS - 320) / BYTES, step = 16 / STREAMS; \\
+  const vector* at = data + done % (length / {_PIECE_BYTES}) * piece / STREAMS; \\
+  for (long left = piece / 16; left; left--, at += step) EACH(i, 16) {{ \\
+    const vector* next = at + i / step * gap + i % step; \\
+    if (PREFETCH && i % step * BYTES % 64 == 0) __builtin_prefetch((const char*)next + PREFETCH); \\
+    sums[i % 8] += *next; \\
+  }} \\
+}}
+
+// With no `length`, it multiplies and adds. Otherwise it reads `data` in one of five ways: over and over, or `once`.
 __attribute__((min_vector_width(BYTES * 8)))
 void probe(int (*clock)(int, moment*), long clock_id, long start, long window, long windows, long* pieces,
-           const vector* data, long length, long streams, long once, vector* result) {{
+           const vector* data, long length, long way, long once, vector* result) {{
   vector sums[SUMS], factor = data[SUMS], term = data[SUMS + 1];
   EACH(i, SUMS) sums[i] = data[i];
   moment now;
   do clock(clock_id, &now); while (now.seconds * 1000000000 + now.nanoseconds < start);
-  long piece = {_PIECE_BYTES} / BYTES, gap = streams == 1 ? 2 : length / BYTES / 4, step = 8 / streams;
   for (long done = 0; !once || done < length / {_PIECE_BYTES}; done++) {{
-    if (length) {{
-      const vector* at = data + done % (length / {_PIECE_BYTES}) * piece / streams;
-      for (long left = piece / 8; left; left--, at += step) EACH(i, 8) sums[i] += at[i / 2 * gap + i % 2];
+    if (length) switch (way) {{
+      case 0: READ(1, 0) break;
+      case 1: READ(1, 2048) break;
+      case 2: READ(4, 1024) break;
+      case 3: READ(8, 0) break;
+      default: READ(16, 0)
     }} else {{
       for (long left = {_PIECE_FLOPS} / (SUMS * BYTES / 2); left; left--)
         EACH(i, SUMS) sums[i] = sums[i] * factor + term;
@@ -73,7 +86,7 @@ void probe(int (*clock)(int, moment*), long clock_id, long start, long window, l
 
 
 def measure(device: Any, count: int) -> Peaks:
-    """On `count` cores of tinygrad's CPU. It takes a few hundredths of a second."""
+    """On `count` cores of tinygrad's CPU. It takes about a twentieth of a second."""
     allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(count))
     size = max(_ALL_BYTES, count * _LEAST_THREAD_BYTES)
     data = Buffer(device.device, size, dtypes.uint8).allocate()
@@ -109,17 +122,15 @@ class _Team:
             caches.append((size, _best(self._run(250, 16, length), 250) * _PIECE_BYTES))
 
         memory, ran_together = 0.0, False
-        for streams in (1, 4) * (_MEMORY_ROUNDS // 2):
+        for way in range(_WAYS_TO_READ):
             cold.evict(self._device, self._data_in_pieces)
-            pieces = self._run(100, 40, self._part, streams, once=True)
+            pieces = self._run(100, 40, self._part, way, once=True)
             memory = max(memory, _best(pieces, 100) * _PIECE_BYTES)
             ran_together = ran_together or any(map(all, zip(*pieces)))
         caches = [(size, max(rate, memory)) for size, rate in caches]
         return Peaks(flops, memory, tuple(caches), self._count, is_steady and ran_together)
 
-    def _run(
-        self, window_us: int, windows: int, length: int = 0, streams: int = 1, once: bool = False
-    ) -> list[list[int]]:
+    def _run(self, window_us: int, windows: int, length: int = 0, way: int = 0, once: bool = False) -> list[list[int]]:
         """How many pieces each thread ended in each window."""
         clock = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value or 0
         counts = [(ctypes.c_long * (windows + 16))() for _ in range(self._count)]  # padded: none share a cache line
@@ -136,7 +147,7 @@ class _Team:
             result = ctypes.create_string_buffer(24 * 64)
             all_are_up.wait()
             timing = clock, time.CLOCK_MONOTONIC, start, 1000 * window_us, windows, ctypes.addressof(counts[index])
-            reading = self._data._buf.va_addr + index * self._part, length, streams, once
+            reading = self._data._buf.va_addr + index * self._part, length, way, once
             self._program.fxn(*map(ctypes.c_uint64, (*timing, *reading, ctypes.addressof(result))))
 
         all_are_up = threading.Barrier(self._count, set_the_start)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from autotune.fleet.kernel_states import REAL_SEARCH_TRIALS
 from autotune.fleet.slices.leased import LeasedKernel
 from autotune.measure import roofline
 from autotune.measure.measurer import Measurer
@@ -43,14 +44,15 @@ class Limits:
         record = record or kernel.default
         best = record.candidates[0] if submission.search.tries_recipes else record.plain
         work, peaks = record.work or kernel.default.work, self._stored()
-        seems_so = work and peaks and roofline.is_at_limit(work, best.seconds, peaks)
-        if not (seems_so and self._is_at_limit_here(kernel, best.candidate)):
+        was_searched = kernel.progress.trials >= REAL_SEARCH_TRIALS
+        seems_so = work and peaks and roofline.is_at_limit(work, best.seconds, peaks, was_searched)
+        if not (seems_so and self._is_at_limit_here(kernel, best.candidate, was_searched)):
             return False
         log.info("%s: left alone, since it is at the device's limit", kernel.name)
         kernel.save(replace(kernel.progress, at_limit=self._store.now()))
         return True
 
-    def _is_at_limit_here(self, kernel: LeasedKernel, candidate: Candidate) -> bool:
+    def _is_at_limit_here(self, kernel: LeasedKernel, candidate: Candidate, was_searched: bool) -> bool:
         """Stored figures end no search. Peaks may be too low, and a time may be another host's or of warm weights."""
         measurer = self._measurer
         if self._measured_at is None or time.monotonic() - self._measured_at > _TRUSTED_S:
@@ -63,7 +65,7 @@ class Limits:
             return False
         measurer.floor_s()
         seconds = measurer.time_together(kernel.instance, [program]).get(program.binary, 0.0)
-        return roofline.is_at_limit(work, seconds, peaks)
+        return roofline.is_at_limit(work, seconds, peaks, was_searched)
 
     def _stored(self) -> Peaks | None:
         return self._store.peaks(self._measurer.device.target).get(self._measurer.cores)
