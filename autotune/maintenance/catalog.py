@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from autotune import picking
 from autotune.compiler import version
@@ -14,10 +15,12 @@ from autotune.db import wire
 from autotune.db.batches import OnProgress, batches, ignore
 from autotune.db.exports import Export, Item
 from autotune.errors import AutotuneError, FormatError, one_line
-from autotune.fleet.submissions import Submissions
 from autotune.store import KernelRecords, Store
 from autotune.system import tools
 from autotune.types import Kernel, Record, Withdrawal
+
+if TYPE_CHECKING:
+    from autotune.fleet.submissions import Submissions
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,7 @@ def fill_tinygrad_cache(export: Export, device: DeviceName | None, beam: int) ->
 
 def prune(store: Store, records: Sequence[Record]) -> None:
     """Remove these records with their trials, and the kernels and workload names that nothing needs any more."""
-    submissions = Submissions(store)
+    submissions = _submissions(store)
     ledgers = ((each, submissions.ledger(each.id)) for each in submissions.all())
     needed = {e.kernel for each, ledger in ledgers if not (ledger.done or ledger.cancelled) for e in each.entries}
     for record in records:
@@ -125,6 +128,12 @@ def prune(store: Store, records: Sequence[Record]) -> None:
             store.forget_workload(name)
 
 
+def _submissions(store: Store) -> Submissions:
+    from autotune.fleet.submissions import Submissions  # it loads redis-py, which listing a file does not need
+
+    return Submissions(store)
+
+
 def _is_build(build: str, wanted: str) -> bool:
     if wanted == "other":
         return build != version.build()
@@ -132,7 +141,7 @@ def _is_build(build: str, wanted: str) -> bool:
 
 
 def _kernels_of(store: Store, workload: str) -> set[str]:
-    if (submissions := Submissions(store)).exists(workload):
+    if (submissions := _submissions(store)).exists(workload):
         return {entry.kernel for entry in submissions.get(workload).entries}
     return _kernels_named(store.workloads(), workload, "the store")
 
