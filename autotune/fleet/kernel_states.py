@@ -48,7 +48,7 @@ class KernelState:
         return max(0.0, self.model_seconds - self.entry.calls * (self.progress.floor_s if self.progress else 0.0))
 
     def is_at_limit(self, submission: Submission) -> bool:
-        """Each submission finds that out anew, since its workers may have more cores or better peaks."""
+        """A submission that searches it finds that out anew, since its workers may have more cores."""
         return bool(self.progress and self.progress.at_limit >= submission.created and self.progress.at_limit)
 
     def has_had_a_real_search(self, submission: Submission) -> bool:
