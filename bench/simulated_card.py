@@ -11,12 +11,14 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from unittest.mock import patch
 
 from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.kernel import codec, inspection
 from autotune.cost.scored_space import ScoredSpace
+from autotune.fleet.schedule import Phase, Slice
 from autotune.local.tune import tune
-from autotune.measure import runner
+from autotune.measure import measurer, runner
 from autotune.measure.cases import USUAL, Case
 from autotune.measure.sandbox import Sandbox
 from autotune.program import DeviceInfo, KernelInstance, Program
@@ -24,7 +26,9 @@ from autotune.search import proposers
 from autotune.space import features
 from autotune.system.processes import one_math_thread
 from autotune.types import Search, Terms
+from autotune.worker import Worker
 from autotune.workloads.capture import Command, capture
+from bench.simulated_pool import SleepingPool
 from bench.watched import Stopwatches
 from bench.workloads import WORKLOADS
 
@@ -72,15 +76,36 @@ class Runner(runner.Runner):
         return features.work(scored.space.structure) * math.exp(guess + random.Random(program.binary).gauss(0, 0.15))
 
 
-def main(name: str, budget_s: str) -> None:
-    """Tune in this process, and print the worker's figures. bench/card.py sets up its environment."""
+def _time_search_slices() -> list[float]:
+    """From now on, the list gets the CPU time that the worker's thread spends on each search slice."""
+    work_on, times = Worker._work_on, list[float]()
+
+    def timed(worker: Worker, slice_: Slice, waited_s: float) -> None:
+        start = time.thread_time()
+        work_on(worker, slice_, waited_s)
+        if slice_.phase is Phase.SEARCH:
+            times.append(time.thread_time() - start)
+
+    patch.object(Worker, "_work_on", timed).start()
+    return times
+
+
+def main(name: str, budget_s: str, cores: str = "0") -> None:
+    """Tune in this process, and print the worker's figures. bench/card.py sets up its environment.
+
+    With a number of cores, the pool is simulated too.
+    """
     one_math_thread()
+    if int(cores):
+        patch.object(measurer, "Pool", lambda _, environment: SleepingPool(int(cores), environment)).start()
+    slice_times = _time_search_slices()
     Sandbox.SERVICE, stopwatches = "bench.simulated_card:Runner", Stopwatches()
     proposers._LEAST_POOL = 1  # strategies get processes of their own, as on a box with cores to spare
     source = WORKLOADS[name].model or asyncio.run(capture(Command(WORKLOADS[name].program), DeviceName.parse("CUDA")))
     terms = Terms(Search(opts_only=True), float(budget_s))  # the clock knows only opts
-    tune(source, DEVICE, terms, None, lambda _: None)
-    print(json.dumps(stopwatches.figures()))
+    trials = sum(each.trials for each in tune(source, DEVICE, terms, None, lambda _: None).targets)
+    figures = stopwatches.figures()
+    print(json.dumps(figures and figures | {"trials": trials, "slice_cpu_s": sum(slice_times) / max(trials, 1)}))
 
 
 if __name__ == "__main__":
