@@ -34,6 +34,9 @@ class Pool:
     def first_done(self, tasks: Collection[Task], timeout: float) -> Task | None:
         return next(iter(tasks), None)
 
+    def wake(self) -> None:
+        pass
+
     def request(self, task: Task, urgent: bool = False) -> None:
         pass
 

@@ -87,8 +87,8 @@ class Lease:
         self._running = ""
 
     def acquire(self) -> bool:
-        self._redis.set(keys.lease(self._pair), self.token, nx=True, px=int(LEASE_S * 1000))
-        return self.renew()  # also right when the SET was sent twice after a lost reply
+        taken = self._redis.set(keys.lease(self._pair), self.token, nx=True, px=int(LEASE_S * 1000))
+        return bool(taken) or self.renew()  # after a lost reply the SET is sent again, and finds our own lease
 
     def renew(self) -> bool:
         return bool(self._redis.eval(_RENEW, 1, keys.lease(self._pair), self.token, int(LEASE_S * 1000)))

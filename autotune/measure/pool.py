@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import signal
 import threading
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -35,6 +36,14 @@ class Task:
         if self.method.startswith("lower"):  # one program serves every value of its variables
             object.__setattr__(self, "instance", KernelInstance(self.instance.kernel, self.instance.flags))
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """A search looks its tasks up many times, and a candidate is slow to hash."""
+        return hash((self.method, self.instance, self.candidate))
+
     @property
     def arguments(self) -> tuple[object, ...]:
         if self.method.startswith("lower"):
@@ -51,8 +60,11 @@ class Pool:
     def __init__(self, size: int, environment: Mapping[str, str] | None = None) -> None:
         self.size, self._environment = size, environment or {}
         self.busy_s = 0.0  # summed over the processes, for the tasks that have ended
-        self._changed = threading.Condition()  # guards everything below
-        self._waiting: deque[Task] = deque()
+        self._lock = threading.RLock()  # guards everything below
+        self._has_work = threading.Condition(self._lock)  # the feeding threads wait on this
+        self._has_news = threading.Condition(self._lock)  # and the worker on this
+        self._is_woken = False
+        self._waiting: OrderedDict[Task, None] = OrderedDict()
         self._running: set[Task] = set()
         self._results: dict[Task, Any] = {}
         self._children: set[Child] = set()
@@ -80,44 +92,56 @@ class Pool:
         return max(0, self.size - len(self._running) - len(self._waiting))
 
     def request(self, task: Task, urgent: bool = False) -> None:
-        with self._changed:
+        with self._lock:
             if task in self._results or task in self._running:
                 return
-            if task in self._waiting:
-                if not urgent:
-                    return
-                self._waiting.remove(task)
-            (self._waiting.appendleft if urgent else self._waiting.append)(task)
-            self._changed.notify_all()
+            if task not in self._waiting:
+                self._waiting[task] = None
+                self._has_work.notify()
+            if urgent:
+                self._waiting.move_to_end(task, last=False)
 
     def withdraw(self, tasks: Collection[Task]) -> list[Task]:
         """Drop those of these tasks that have not started, and return them."""
-        with self._changed:
+        with self._lock:
             dropped = [task for task in self._waiting if task in tasks]
-            self._waiting = deque(task for task in self._waiting if task not in tasks)
+            for task in dropped:
+                del self._waiting[task]
         return dropped
 
     def forget_candidates(self) -> None:
-        with self._changed:
+        with self._lock:
             self._results = {
                 task: result for task, result in self._results.items() if task.candidate in (DEFAULT, BARE)
             }
 
     def forget(self, task: Task) -> None:
-        with self._changed:
+        with self._lock:
             self._results.pop(task, None)
 
     def forget_all(self) -> None:
-        with self._changed:
+        with self._lock:
             self._results = {}
 
     def first_done(self, tasks: Collection[Task], timeout: float) -> Task | None:
-        with self._changed:
-            return self._wait_for(lambda: next((task for task in tasks if task in self._results), None), timeout)
+        """The first of these tasks that has a result. If none has, it waits until any task ends or `wake` is called."""
+        with self._lock:
+            if not any(task in self._results for task in tasks):
+                for task in tasks:
+                    self.request(task)  # its result may have been pushed out of the cache
+                self._wait_for(lambda: self._is_woken, timeout)
+            self._is_woken = False
+            return next((task for task in tasks if task in self._results), None)
+
+    def wake(self) -> None:
+        """End the wait of `first_done`, or else that of its next call. Any thread may call it."""
+        with self._lock:
+            self._is_woken = True
+            self._has_news.notify_all()
 
     def result(self, task: Task) -> Any:
         """Wait for the task. Raises the ChildError that it ended with."""
-        with self._changed:
+        with self._lock:
             while task not in self._results:
                 self.request(task, urgent=True)
                 self._wait_for(lambda: task in self._results, 1.0)
@@ -134,12 +158,12 @@ class Pool:
             yield
             return
         try:
-            with self._changed:
+            with self._lock:
                 self._paused_since = time.monotonic()
                 self._signal_all(signal.SIGSTOP)
             yield
         finally:
-            with self._changed:
+            with self._lock:
                 self._paused_s, self._paused_since = time.monotonic() - self._clock(), 0.0
                 self._signal_all(signal.SIGCONT)
 
@@ -153,15 +177,15 @@ class Pool:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
-        with self._changed:
+        with self._lock:
             yield
-            self._changed.notify_all()
+            self._has_work.notify_all()
+            self.wake()
 
-    def _wait_for(self, condition: Callable[[], Any], timeout: float) -> Any:
-        found = self._changed.wait_for(lambda: self._failure or condition(), timeout)
+    def _wait_for(self, condition: Callable[[], bool], timeout: float) -> None:
+        self._has_news.wait_for(lambda: self._failure or condition(), timeout)
         if self._failure:
             raise self._failure
-        return found
 
     def _keep_a_process(self) -> None:
         # Every program is run and checked, which says more than tinygrad's own check of the graph and costs less.
@@ -173,26 +197,26 @@ class Pool:
                 with self._changing():
                     self._failure = error
                 return
-            with self._changed:
+            with self._lock:
                 self._children.add(child)
                 if self._paused_since:
                     child.signal(signal.SIGSTOP)
-                self._changed.wait_for(lambda: self._device or self._closed)
+                self._has_work.wait_for(lambda: self._device or self._closed)
             if self._device:
                 child.notify("use", self._device.name, self._device.renderer)
             for _ in range(_TASKS_PER_PROCESS):
                 if not ((task := self._next_task()) and self._carry_out(task, child)):
                     break
-            with self._changed:
+            with self._lock:
                 self._children.remove(child)
             child.kill()
 
     def _next_task(self) -> Task | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed)
+        with self._lock:
+            self._has_work.wait_for(lambda: self._waiting or self._closed)
             if self._closed:
                 return None
-            self._running.add(task := self._waiting.popleft())
+            self._running.add(task := self._waiting.popitem(last=False)[0])
         return task
 
     def _carry_out(self, task: Task, child: Child) -> bool:
@@ -205,10 +229,14 @@ class Pool:
             result, healthy = child.receive(0), True
         except ChildError as error:
             result, healthy = error, isinstance(error, Raised)
-        with self._changing():
-            self.busy_s += self._clock() - start
+        self._keep_result(task, result, self._clock() - start)
+        return healthy and child.peak_memory <= _MEMORY_LIMIT
+
+    def _keep_result(self, task: Task, result: object, took_s: float) -> None:
+        with self._lock:
+            self.busy_s += took_s
             self._running.remove(task)
             self._results[task] = result
             if len(self._results) > _MOST_RESULTS:
                 del self._results[next(iter(self._results))]
-        return healthy and child.peak_memory <= _MEMORY_LIMIT
+            self.wake()

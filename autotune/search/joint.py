@@ -9,7 +9,7 @@ from autotune.measure.measurer import Measurer
 from autotune.search.kernel_search import KernelSearch
 from autotune.types import Candidate
 
-_POLL_S = 0.01
+_LONGEST_WAIT_S = 0.2  # a result or an answer ends a wait at once. This is for noticing a signal, or that time is up
 _PATIENCE_S = 0.4  # at the end, how long a large pool waits for its last few candidates
 
 
@@ -52,13 +52,10 @@ class JointSearch:
                 return
             if deadline and time.monotonic() > deadline and len(owners) <= self._pool.size // 2 > 1:
                 break
-            if task := self._pool.first_done(owners, _POLL_S):
+            if task := self._pool.first_done(owners, _LONGEST_WAIT_S):
                 del owners[task].compiling[task]
                 any_made = True
                 yield owners[task], task.candidate
-            else:
-                for task in owners:
-                    self._pool.request(task)  # its result may have been pushed out of the pool's cache
         self._withdraw()
         for each in self.searches:
             each.compiling.clear()

@@ -43,7 +43,7 @@ class KernelSearch:
             method,
             relatives,
         )
-        self.trials = [*history.trials, *history.recipe_trials]
+        self.trials = [*history.trials, *history.recipe_trials]  # only ever appended to
         self.calls, self.floor_s = 1, 0.0  # how often the model runs it, and the least time that it could take
         self.last_promise = FIRST_PROMISE  # stands in until the strategy has answered
         self.most_trials = math.inf  # for now
@@ -54,6 +54,7 @@ class KernelSearch:
         self._answer: Future[list[Prospect]] | None = None
         self._asked_at: tuple[int, Candidate] | None = None  # how many trials there were, and which was the leader
         self._ran_out = False
+        self._best: tuple[int, Trial] | None = None  # with the number of trials that it is the best of
         if method.search.tries_recipes:
             measurer.prepare_seeds(instance)
 
@@ -64,7 +65,9 @@ class KernelSearch:
     @property
     def best(self) -> Trial:
         """The trial that this search has to beat."""
-        return fastest(self.trials) if self._method.search.tries_recipes else leader(self.trials)
+        if self._best is None or self._best[0] != len(self.trials):
+            self._best = len(self.trials), (fastest if self._method.search.tries_recipes else leader)(self.trials)
+        return self._best[1]
 
     @property
     def promise(self) -> float:
@@ -110,6 +113,7 @@ class KernelSearch:
         )
         self._asked_at = len(self.trials), self.best.candidate
         self._answer = method.proposers.ask(method.strategy, problem, self._batch_size)
+        self._answer.add_done_callback(lambda _: self._measurer.pool.wake())
         self.collect()
 
     def collect(self) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotune.types import OPTS, SORTS, Outcome, Progress, Trial
+from autotune.types import OPTS, RECIPES, SORTS, Outcome, Progress, Trial
 
 
 def leader(trials: Sequence[Trial], sort: int = OPTS) -> Trial:
     """The fastest trial of one sort that no later one overruled; or else the default."""
-    latest = {trial.candidate: trial for trial in trials if trial.candidate.sort == sort}
+    latest = {(trial.opts, trial.recipe): trial for trial in trials if (RECIPES if trial.recipe else OPTS) == sort}
     standing = [trial for trial in latest.values() if trial.outcome is Outcome.TIMED]
     return min(standing or trials[:1], key=lambda trial: trial.ratio)
 

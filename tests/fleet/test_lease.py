@@ -93,3 +93,8 @@ def test_a_record_is_replaced_only_by_one_who_saw_it(store):
     [(record, seen)] = store.records([PAIR])
     assert record == RECORD
     assert store.replace_record(RECORD, seen)
+
+
+def test_a_lease_that_is_asked_for_twice_after_a_lost_reply_is_granted(store):
+    held = lease(store)
+    assert [held.acquire(), held.acquire()] == [True, True]

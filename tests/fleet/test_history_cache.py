@@ -1,0 +1,36 @@
+"""A slice reads each kernel's trials once, and never uses stale ones."""
+
+from dataclasses import replace
+
+from autotune.db import keys, wire
+from autotune.fleet.slices.history_cache import HistoryCache
+from autotune.types import Opt, Outcome, Progress, Trial, Verdict, digest
+from tests.made_up_kernels import matmul_structure
+from tests.support import HARDWARE, record_of
+
+TRIAL = Trial((Opt("UPCAST", 0, 4),), Outcome.TIMED, 0.5)
+
+
+def searched(store, rows):
+    record = record_of(digest(rows) * 4, HARDWARE, Verdict.UNSEARCHED, (), 1e-3, 1e-3)
+    store.start_history(record, [Trial((), Outcome.TIMED, 1.0)], matmul_structure(rows), Progress(0.0, record))
+    return record.pair, Progress(0.0, record)
+
+
+def test_trials_are_read_again_only_with_a_new_progress(store):
+    histories, (pair, progress) = HistoryCache(store, HARDWARE), searched(store, 64)
+    first = histories.history(pair, progress)
+    store.redis.rpush(keys.trials(pair), wire.pack(TRIAL))
+    assert histories.history(pair, progress) is first
+    assert histories.history(pair, replace(progress)).trials[-1] == TRIAL
+
+
+def test_the_next_slice_sees_what_other_workers_have_found(store):
+    histories, (pair, progress), (old, _) = HistoryCache(store, HARDWARE), searched(store, 64), searched(store, 96)
+    scored = histories.history(pair, progress).scored
+    assert list(histories.relatives(pair, scored, {})) == [old]
+    new, _ = searched(store, 128)
+    store.redis.rpush(keys.trials(old), wire.pack(TRIAL))
+    histories.refresh()
+    counts = {other: len(history.trials) for other, history in histories.relatives(pair, scored, {}).items()}
+    assert counts == {old: 2, new: 1}
