@@ -55,6 +55,14 @@ def load(data: Path) -> list[Sample]:
         return [wire.unpack(Sample, packed) for packed in msgpack.Unpacker(file)]
 
 
+def held_out_regrets(tables: Sequence[fitting.Table], start: rankers.Ranker) -> list[float]:
+    """For each kernel, the regret of a ranker that was fitted without it, but on other random layers like it."""
+    folds = min(fitting.FOLDS, len(tables))
+    rests = ([each for at, each in enumerate(tables) if at % folds != fold] for fold in range(folds))
+    fitted = [fitting.fit(rest, start) for rest in rests]
+    return [fitting.regret(fitted[at % folds](table.rows), table) for at, table in enumerate(tables)]
+
+
 class _InTurn(KernelSearch):
     """Small kernels teach as much as large ones."""
 
@@ -136,8 +144,8 @@ def fit(data: Path, output: Path | None) -> None:
     )
     click.echo(f"{sum(len(each.times) for each in tables)} trials of {len(tables)} kernels")
     regrets = {
-        "rules": [fitting.regret(rules, table) for table in tables],
-        "rules and trees": fitting.held_out_regrets(tables, rules),
+        "rules": [fitting.regret(rules(table.rows), table) for table in tables],
+        "rules and trees": held_out_regrets(tables, rules),
     }
     for name, values in regrets.items():
         slowdown = math.exp(statistics.fmean(values))

@@ -19,7 +19,7 @@ def ranker() -> None:
 @options.redis
 @options.as_json
 def fit(device: str | None, url: str | None, as_json: bool) -> None:
-    """Learn each target's ranker from its trials, and store it if it does better on held-out kernels."""
+    """Learn each target's ranker from its trials, and store it if it does better on held-out workloads."""
     kind = DeviceName.parse(device).kind if device is not None else None
     one_math_thread()
     from autotune.db.connection import Connection
@@ -35,5 +35,5 @@ def fit(device: str | None, url: str | None, as_json: bool) -> None:
         console.print(f"{each.target}: {each.trials} trials of {each.kernels} kernels")
         if each.fitted:
             picks = f"{each.fitted:.2f}x the best trial's time, and the current ranker's {each.current:.2f}x"
-            console.print(f"  on held-out kernels its first picks take {picks}")
+            console.print(f"  on held-out {each.held_out} its first picks take {picks}")
         console.print(f"  {each.detail}")

@@ -35,17 +35,10 @@ class Table:
         return cls(history.scored.rows(list(timed.values())).mean(1), np.array(list(map(history.log_time, timed))))
 
 
-def regret(ranker: Ranker, table: Table) -> float:
-    """How far the best of the ranker's first picks is from the best trial, in log time."""
-    in_its_order = table.times[ranker(table.rows).argsort()][:FIRST_PICKS]
+def regret(predictions: np.ndarray, table: Table) -> float:
+    """How far the best of the first picks by these predictions is from the best trial, in log time."""
+    in_its_order = table.times[predictions.argsort()][:FIRST_PICKS]
     return float(np.minimum.accumulate(in_its_order).mean() - table.times.min())
-
-
-def held_out_regrets(tables: Sequence[Table], start: Ranker) -> list[float]:
-    """For each kernel, the regret of a ranker that was fitted without it."""
-    folds = range(min(FOLDS, len(tables)))
-    rankers = [fit([each for at, each in enumerate(tables) if at % FOLDS != fold], start) for fold in folds]
-    return [regret(rankers[at % FOLDS], table) for at, table in enumerate(tables)]
 
 
 def blend_of_shipped(tables: Sequence[Table]) -> Ranker:

@@ -26,6 +26,7 @@ class History:
     default_s: float
     same_target: bool = True
     recipe_trials: Sequence[Trial] = ()
+    taught_the_ranker: bool = False  # the target's own ranker was fitted on this kernel's trials
 
     def with_trials(self, trials: Sequence[Trial]) -> History:
         """These in place of its own. They may be of both sorts."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from autotune.cost import trust
 from autotune.cost.history import History
 from autotune.space.moves import Variant
 
@@ -15,8 +17,14 @@ _MACHINE, _KERNEL, _SHARED, _LOCAL, _OWN, _NOISE = 2.0, 0.15, 0.17, 0.10, 0.07, 
 _USUAL_TRIALS = 20
 # Devices with workgroups differ more from each other than CPUs do, so the prior is further off there.
 _CARD_SLACK, _CARD_KERNEL = 1.6, 1.0
-_FIRST_OPINION, _LOYALTY = np.array([1.0, 0.0]), 0.5  # the weights before any trial, and how firmly they are held
 _MOST_OWN_TRIALS, _MOST_RELATIVE_TRIALS = 300, 40
+
+
+class _Fit(NamedTuple):
+    covariance: np.ndarray  # of the measured points, and then the pending ones
+    offset: float
+    weights: np.ndarray
+    doubt: float  # what every standard deviation is multiplied by
 
 
 class CostModel:
@@ -25,7 +33,7 @@ class CostModel:
         self._scored = own.scored
         has_local = own.scored.space.structure.has_local
         self._slack, self._kernel = (_CARD_SLACK, _CARD_KERNEL) if has_local else (1.0, _KERNEL)
-        points, guesses, times, owners = [], [], [], []
+        points, guesses, times, owners, taught = [], [], [], [], []
         for owner, history in enumerate((own, *(each for each in relatives if each.same_target))):
             timed = history.timed[: _MOST_RELATIVE_TRIALS if owner else _MOST_OWN_TRIALS]
             guess, position = history.scored.describe([variant for _, variant in timed])
@@ -33,24 +41,17 @@ class CostModel:
             guesses.append(guess)
             times.append(np.array([history.log_time(ratio) for ratio, _ in timed]))
             owners.append(np.full(len(timed), owner))
-        self.trust = _trust(guesses, times) if own.scored.has_second_opinion else _FIRST_OPINION
-        errors = [time - guess @ self.trust for time, guess in zip(times, guesses)]
-        error = np.concatenate(errors)
+            taught.append(history.taught_the_ranker)
         self._points = np.concatenate([*points, own.scored.describe(pending)[1]])
         self._owners = np.concatenate([*owners, np.zeros(len(pending))])
-        covariance = self._covariance(self._points, self._owners)
-        covariance += np.eye(len(covariance)) * ((_OWN * self._slack) ** 2 + _NOISE**2)
-        # A candidate that is far slower than expected says little about its neighbours.
-        excess = [each - np.median(each if has_local else error) for each in errors if len(each)]
-        surprise = np.maximum(0, np.concatenate([[], *excess]) - 0.5 * self._slack)
-        measured = slice(len(error))
-        covariance[measured, measured] += np.diag(surprise**2)
-        self._offset = float(np.mean(error)) if has_local and len(error) else 0.0
-        error = error - self._offset
-        self._weights = np.linalg.solve(covariance[measured, measured], error)
-        # Where the prior has been further off than usual, or closer, so will the next predictions be.
-        self._doubt = math.sqrt((_USUAL_TRIALS + error @ self._weights) / (_USUAL_TRIALS + len(error)))
-        self._inverse = np.linalg.inv(covariance)
+        self.trust = shipped = trust.of_shipped(own.scored, guesses, times)
+        if own.scored.own_ranker:
+            self.trust = trust.with_own(shipped, guesses, times, taught)
+        fit = self._fit([time - guess @ self.trust for time, guess in zip(times, guesses)])
+        self._offset, self._weights, self._doubt = fit.offset, fit.weights, fit.doubt
+        self._inverse = np.linalg.inv(fit.covariance)
+        if any(taught):  # a ranker is always close on the trials that it was fitted on, which is no reason to be sure
+            self._doubt = self._fit([time - guess @ shipped for time, guess in zip(times, guesses)]).doubt
 
     def predict(self, variants: Sequence[Variant]) -> tuple[np.ndarray, np.ndarray]:
         """The mean and standard deviation of each variant's log time per operation."""
@@ -60,6 +61,22 @@ class CostModel:
         variance = total - np.einsum("ij,ij->i", cross @ self._inverse, cross)
         mean = guess @ self.trust + self._offset + cross[:, : len(self._weights)] @ self._weights
         return mean, self._doubt * np.sqrt(np.maximum(variance, 1e-6))
+
+    def _fit(self, errors: Sequence[np.ndarray]) -> _Fit:
+        """`errors` has the prior's errors on each kernel's trials."""
+        error, has_local = np.concatenate(errors), self._scored.space.structure.has_local
+        covariance = self._covariance(self._points, self._owners)
+        covariance += np.eye(len(covariance)) * ((_OWN * self._slack) ** 2 + _NOISE**2)
+        # A candidate that is far slower than expected says little about its neighbours.
+        excess = [each - np.median(each if has_local else error) for each in errors if len(each)]
+        surprise = np.maximum(0, np.concatenate([[], *excess]) - 0.5 * self._slack)
+        measured = slice(len(error))
+        covariance[measured, measured] += np.diag(surprise**2)
+        offset = float(np.mean(error)) if has_local and len(error) else 0.0
+        weights = np.linalg.solve(covariance[measured, measured], error - offset)
+        # Where the prior has been further off than usual, or closer, so will the next predictions be.
+        doubt = math.sqrt((_USUAL_TRIALS + (error - offset) @ weights) / (_USUAL_TRIALS + len(error)))
+        return _Fit(covariance, offset, weights, doubt)
 
     def _covariance(self, points: np.ndarray, owners: np.ndarray) -> np.ndarray:
         near, same = nearness(points, self._points), owners[:, None] == self._owners
@@ -83,16 +100,3 @@ def nearness(points: np.ndarray, others: np.ndarray) -> np.ndarray:
     squares = (points**2).sum(1)[:, None] + (others**2).sum(1) - 2 * points @ others.T
     distance = np.sqrt(3 * np.maximum(squares, 0))
     return (1 + distance) * np.exp(-distance)
-
-
-def _trust(guesses: Sequence[np.ndarray], times: Sequence[np.ndarray]) -> np.ndarray:
-    """How much to trust each of the two rankers, by how well it explains the differences among each kernel's trials."""
-    pairs = [(guess - guess.mean(0), time - time.mean()) for guess, time in zip(guesses, times) if len(time)]
-    if not pairs:
-        return _FIRST_OPINION
-    x, y = (np.concatenate(parts) for parts in zip(*pairs))
-    moments, products = x.T @ x + _LOYALTY * np.eye(2), x.T @ y + _LOYALTY * _FIRST_OPINION
-    weights = np.linalg.solve(moments, products)
-    if weights.min() < 0:  # an opinion that the trials contradict is given up, and not turned around
-        weights = np.where(weights == weights.max(), products / moments.diagonal(), 0)
-    return weights.clip(0, 1.25)

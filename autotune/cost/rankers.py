@@ -33,7 +33,7 @@ class Ranker:
     children: np.ndarray  # two for each node; a leaf points at itself
     value: np.ndarray
     depth: int
-    kernels: frozenset[int] = frozenset()  # the start of the key of each kernel of the fleet that it was fitted on
+    kernels: frozenset[int] = frozenset()  # the `short_key` of each kernel of the fleet that it was fitted on
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         flat, starts = rows.ravel(), np.arange(len(rows))[:, None] * rows.shape[1]
@@ -65,6 +65,11 @@ class Ranker:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load, (self.data,)  # so that another process builds it once, and finds it in the cache after that
+
+
+def short_key(kernel: str) -> int:
+    """The start of a kernel's key, as a number."""
+    return int(kernel[:15], 16)
 
 
 @functools.cache

@@ -28,6 +28,8 @@ _WEIGHTS = {
 }  # fmt: skip
 _COLUMNS = [rankers.INDEX[name] for name in _WEIGHTS]
 _SCALES = np.array(list(_WEIGHTS.values()))
+# Whose predictions `describe` gives: the target's own ranker or else the shipped one; the CPU's; and the shipped one.
+OPINIONS = OWN, FOR_CPUS, SHIPPED = 0, 1, 2
 
 
 class ScoredSpace:
@@ -37,7 +39,7 @@ class ScoredSpace:
         """With no ranker of the target's own, it takes the shipped one for its kind of device."""
         self.space, self.features, self.own_ranker = Space(structure), Features(structure), ranker
         # Having workgroups says little: OpenCL gives them to CPUs too. So there, the CPU's ranker is a second opinion.
-        self.has_second_opinion = structure.has_local and ranker is None
+        self.has_second_opinion = structure.has_local
         self._known: dict[Variant, np.ndarray] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,16 +52,16 @@ class ScoredSpace:
         return np.array(rows, np.float64).reshape(len(variants), len(self.features.parts), len(rankers.NAMES))
 
     def describe(self, variants: Sequence[Variant]) -> tuple[np.ndarray, np.ndarray]:
-        """For each variant, the ranker's prediction and the second opinion; and the features by which variants are
-        compared.
-        """
+        """For each variant, a prediction for each of the OPINIONS; and the features by which variants are compared."""
         if new := [variant for variant in variants if variant not in self._known]:
             rows = self.rows(new)
-            first = self._guess(self.own_ranker or rankers.shipped(self.space.structure.has_local), rows)
-            second = self._guess(rankers.shipped(False), rows) if self.has_second_opinion else first
-            self._known.update(zip(new, np.column_stack([first, second, rows.mean(1)[:, _COLUMNS] * _SCALES])))
-        known = np.array([self._known[variant] for variant in variants]).reshape(len(variants), 2 + len(_COLUMNS))
-        return known[:, :2], known[:, 2:]
+            shipped = self._guess(rankers.shipped(self.space.structure.has_local), rows)
+            for_cpus = self._guess(rankers.shipped(False), rows) if self.has_second_opinion else shipped
+            own = self._guess(self.own_ranker, rows) if self.own_ranker else shipped
+            self._known.update(zip(new, np.column_stack([own, for_cpus, shipped, rows.mean(1)[:, _COLUMNS] * _SCALES])))
+        count = len(OPINIONS)
+        known = np.array([self._known[variant] for variant in variants]).reshape(len(variants), count + len(_COLUMNS))
+        return known[:, :count], known[:, count:]
 
     def _guess(self, ranker: rankers.Ranker, rows: np.ndarray) -> np.ndarray:
         each = ranker(rows.reshape(-1, rows.shape[-1])).reshape(len(rows), -1)

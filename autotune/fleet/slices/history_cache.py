@@ -92,7 +92,9 @@ class HistoryCache:
         structure, trials = self._store.structure(pair), self._store.trials(pair)
         if structure is None or not trials:
             return None
-        return History(self.scored(structure), (), progress.default.default_s).with_trials(trials)
+        scored = self.scored(structure)
+        taught = scored.own_ranker is not None and rankers.short_key(pair.kernel) in scored.own_ranker.kernels
+        return History(scored, (), progress.default.default_s, taught_the_ranker=taught).with_trials(trials)
 
     def _searched(self) -> dict[Pair, Features]:
         """The kernels that the fleet searched last. Their list is read once in a slice."""
