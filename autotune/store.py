@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -78,6 +79,10 @@ def readable(kind: type[T], data: bytes | None) -> T | None:
     return None
 
 
+# Every slice and every plan reads the same kernels again, and few of the stored bytes have changed.
+_remembered: Any = functools.lru_cache(maxsize=8192)(readable)
+
+
 class Store:
     def __init__(self, redis: Redis) -> None:
         self.redis: Any = redis
@@ -120,18 +125,18 @@ class Store:
         return kernel
 
     def trials(self, pair: Pair) -> list[Trial]:
-        return [trial for data in self.redis.lrange(keys.trials(pair), 0, -1) if (trial := readable(Trial, data))]
+        return [trial for data in self.redis.lrange(keys.trials(pair), 0, -1) if (trial := _remembered(Trial, data))]
 
     def structure(self, pair: Pair) -> KernelStructure | None:
-        return readable(KernelStructure, self.redis.get(keys.structure(pair)))
+        return _remembered(KernelStructure, self.redis.get(keys.structure(pair)))
 
     def structures(self, pairs: Sequence[Pair]) -> list[KernelStructure | None]:
         return (
-            [readable(KernelStructure, data) for data in self.redis.mget(map(keys.structure, pairs))] if pairs else []
+            [_remembered(KernelStructure, data) for data in self.redis.mget(map(keys.structure, pairs))] if pairs else []
         )
 
     def progress(self, pairs: Sequence[Pair]) -> list[Progress | None]:
-        return [readable(Progress, data) for data in self.redis.mget(map(keys.progress, pairs))] if pairs else []
+        return [_remembered(Progress, data) for data in self.redis.mget(map(keys.progress, pairs))] if pairs else []
 
     def start_history(
         self, record: Record, trials: Sequence[Trial], structure: KernelStructure, progress: Progress
@@ -202,10 +207,8 @@ class Store:
         found: list[tuple[Record | None, bytes]] = []
         for pair, data in zip(pairs, pipeline.execute(raise_on_error=False)):
             data = data if isinstance(data, bytes) else b""
-            try:
-                found.append((read_record(data, pair) if data else None, data))
-            except FormatError:
-                found.append((None, data))
+            record = _remembered(Record, data)
+            found.append((record if record and record.pair == pair else None, data))
         return found
 
     def records_of(self, kernels: Sequence[str]) -> list[KernelRecords]:

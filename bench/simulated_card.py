@@ -76,18 +76,18 @@ class Runner(runner.Runner):
         return features.work(scored.space.structure) * math.exp(guess + random.Random(program.binary).gauss(0, 0.15))
 
 
-def _time_search_slices() -> list[float]:
-    """From now on, the list gets the CPU time that the worker's thread spends on each search slice."""
-    work_on, times = Worker._work_on, list[float]()
+def _mark_search_slices() -> list[tuple[float, float]]:
+    """From now on, the list gets the CPU time of the thread and of its process, before and after each search slice."""
+    work_on, marks = Worker._work_on, list[tuple[float, float]]()
 
-    def timed(worker: Worker, slice_: Slice, waited_s: float) -> None:
-        start = time.thread_time()
+    def marked(worker: Worker, slice_: Slice, waited_s: float) -> None:
+        before = time.thread_time(), time.process_time()
         work_on(worker, slice_, waited_s)
         if slice_.phase is Phase.SEARCH:
-            times.append(time.thread_time() - start)
+            marks.extend([before, (time.thread_time(), time.process_time())])
 
-    patch.object(Worker, "_work_on", timed).start()
-    return times
+    patch.object(Worker, "_work_on", marked).start()
+    return marks
 
 
 def main(name: str, budget_s: str, cores: str = "0") -> None:
@@ -98,14 +98,16 @@ def main(name: str, budget_s: str, cores: str = "0") -> None:
     one_math_thread()
     if int(cores):
         patch.object(measurer, "Pool", lambda _, environment: SleepingPool(int(cores), environment)).start()
-    slice_times = _time_search_slices()
+    marks = _mark_search_slices()
     Sandbox.SERVICE, stopwatches = "bench.simulated_card:Runner", Stopwatches()
     proposers._LEAST_POOL = 1  # strategies get processes of their own, as on a box with cores to spare
     source = WORKLOADS[name].model or asyncio.run(capture(Command(WORKLOADS[name].program), DeviceName.parse("CUDA")))
     terms = Terms(Search(opts_only=True), float(budget_s))  # the clock knows only opts
     trials = sum(each.trials for each in tune(source, DEVICE, terms, None, lambda _: None).targets)
-    figures = stopwatches.figures()
-    print(json.dumps(figures and figures | {"trials": trials, "slice_cpu_s": sum(slice_times) / max(trials, 1)}))
+    if figures := stopwatches.figures():
+        thread_s, process_s = ((last - first) / trials for first, last in zip(marks[0], marks[-1]))
+        figures |= {"trials": trials, "thread_cpu_s": thread_s, "process_cpu_s": process_s}
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,8 @@ def main(names: tuple[str, ...], budget: float, cores: int | None) -> None:
             f"the pool is busy for {figures['pool_busy']:.0%} of the search. For each, the worker's thread takes\n"
             f"  {figures['serial_s'] * 1e3:5.1f} ms while searching, with its waits for the device and Redis\n"
             f"  {figures['serial_cpu_s'] * 1e3:5.1f} ms of CPU time while searching\n"
-            f"  {figures['slice_cpu_s'] * 1e3:5.1f} ms of CPU time in whole slices, with their set-up and promotions"
+            f"  {figures['thread_cpu_s'] * 1e3:5.1f} ms of CPU time in all, with planning, set-up and promotions\n"
+            f"  {figures['process_cpu_s'] * 1e3:5.1f} ms of CPU time with the other threads of its process"
         )
 
 
