@@ -132,7 +132,9 @@ class Store:
 
     def structures(self, pairs: Sequence[Pair]) -> list[KernelStructure | None]:
         return (
-            [_remembered(KernelStructure, data) for data in self.redis.mget(map(keys.structure, pairs))] if pairs else []
+            [_remembered(KernelStructure, data) for data in self.redis.mget(map(keys.structure, pairs))]
+            if pairs
+            else []
         )
 
     def progress(self, pairs: Sequence[Pair]) -> list[Progress | None]:

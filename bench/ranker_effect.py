@@ -1,12 +1,12 @@
 """Does `ranker fit` help programs that it has not seen?
 
 It tunes some workloads and fits a ranker. Then it tunes each of the other programs twice, from a copy of that store
-with the ranker and from one without, and times the two tuned models in turn. Run it again to go on where it stopped.
+with the ranker and from one without, and times the two tuned models in turn. A ranker that `ranker fit` refuses is
+tried all the same, to see whether the refusal was right. Run it again to add more runs, which narrows the intervals.
 """
 
 from __future__ import annotations
 
-import itertools
 import json
 import math
 import os
@@ -31,9 +31,10 @@ from bench.runs import Comparison, Run
 from bench.workloads import AUTOTUNE, OUT, WORKLOADS, environment, wall_time
 
 _GATHERED, _FITTED = "gathered", "fitted"  # the two stores, and the runs that start from them
-_TEACHERS, _PROGRAMS = ("bert", "resnet50"), ("llama", "mobile")
+_TEACHERS, _PROGRAMS = ("bert", "resnet50"), ("mobile", "mixer", "llama")
 # Student's t for a 95% interval, by the degrees of freedom. Between two rows, the earlier one errs on the wide side.
 _T = {1: 12.71, 2: 4.3, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 8: 2.31, 9: 2.26, 12: 2.18, 15: 2.13, 30: 2.04}
+_FIRST_OVERHEAD_S = 60.0  # allowed for starting and timing a program, until one run has shown what it takes
 _SECONDS = click.FloatRange(0, min_open=True)
 
 
@@ -73,8 +74,8 @@ class Experiment:
             self._save()
         click.echo(f"gathered {self.results['gathered'][name]} trials of {name}")
 
-    def fit(self, force: bool) -> bool:
-        """Whether the second store now has a ranker."""
+    def fit(self) -> None:
+        """Give the second store a ranker."""
         if not self.results["fit"]:
             copy_store(self._out / _GATHERED, self._out / _FITTED)
             [self.results["fit"]] = json.loads(wall_time([*AUTOTUNE, "ranker", "fit", "--json"], self._env(_FITTED))[1])
@@ -84,24 +85,28 @@ class Experiment:
         if fit["fitted"]:
             picks = f"{fit['fitted']:.2f}x the best trial's time with it, and {fit['current']:.2f}x without"
             click.echo(f"  on held-out {fit['held_out']}, the first picks take {picks}")
-        if force and not (fit["stored"] or self.results["forced"]):
+        if not (fit["stored"] or self.results["forced"]):
             self._force_a_ranker()
         if self.results["forced"]:
             click.echo("  it was stored by force, to see whether the refusal was right")
-        return fit["stored"] or self.results["forced"]
 
-    def has(self, name: str, repeat: int) -> bool:
-        return any((pair["program"], pair["repeat"]) == (name, repeat) for pair in self.results["pairs"])
+    def pairs_of(self, name: str) -> list[dict[str, Any]]:
+        return [pair for pair in self.results["pairs"] if pair["program"] == name]
 
-    def compare(self, name: str, repeat: int, budget_s: float, timing_s: float) -> None:
+    def expected_seconds(self, name: str, budget_s: float) -> float:
+        """How long `compare` may take."""
+        return max((pair["took_s"] for pair in self.pairs_of(name)), default=2 * budget_s + _FIRST_OVERHEAD_S)
+
+    def compare(self, name: str, budget_s: float, timing_s: float) -> None:
+        start, repeat = time.monotonic(), len(self.pairs_of(name))
         comparison, stores = _FromStores(name, self._device, self._out), (_GATHERED, _FITTED)
-        in_turn = reversed(stores) if len(self.results["pairs"]) % 2 else stores
+        in_turn = reversed(stores) if repeat % 2 else stores
         runs = {store: comparison.tune_from(self._out / store, budget_s) for store in in_turn}
         without, fitted = runs[_GATHERED], runs[_FITTED]
         comparison.time_models([without, fitted], without, 1, timing_s)
-        figures = {"speed": 1 / fitted.ratio, "model_s": [without.model_s, fitted.model_s]}
+        figures = {"model_s": [without.model_s, fitted.model_s], "trials": [without.trials, fitted.trials]}
         self.results["pairs"].append(
-            {"program": name, "repeat": repeat, "trials": [without.trials, fitted.trials], **figures}
+            {"program": name, "speed": 1 / fitted.ratio, "took_s": time.monotonic() - start, **figures}
         )
         self._save()
         both = (f"{run.model_s * 1e3:.2f} ms after {run.trials} trials" for run in (fitted, without))
@@ -154,12 +159,11 @@ def summary(pairs: Sequence[dict[str, Any]]) -> str:
 @click.argument("programs", nargs=-1, type=click.Choice(list(WORKLOADS)))
 @click.option("--teacher", "teachers", multiple=True, default=_TEACHERS, type=click.Choice(list(WORKLOADS)))
 @click.option("--device", default="CL", show_default=True)
-@click.option("--gather", type=_SECONDS, default=300.0, show_default=True, help="Seconds of tuning for each teacher.")
+@click.option("--gather", type=_SECONDS, default=150.0, show_default=True, help="Seconds of tuning for each teacher.")
 @click.option("--budget", type=_SECONDS, default=15.0, show_default=True, help="Seconds of tuning for each program.")
 @click.option("--timing", type=click.FloatRange(0), default=2.0, show_default=True, help="Seconds to time two models.")
-@click.option("--repeats", type=click.IntRange(1), default=4, show_default=True, help="Runs of each program.")
-@click.option("--minutes", type=_SECONDS, default=math.inf, help="Begin no run of a program after this long.")
-@click.option("--force", is_flag=True, help="Try the ranker even if `ranker fit` refuses it.")
+@click.option("--repeats", type=click.IntRange(1), default=12, show_default=True, help="Most runs of a program.")
+@click.option("--minutes", type=_SECONDS, default=15.0, show_default=True, help="Begin no run that would end later.")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default=OUT / "ranker_effect")
 def main(
     programs: tuple[str, ...],
@@ -170,7 +174,6 @@ def main(
     timing: float,
     repeats: int,
     minutes: float,
-    force: bool,
     out: Path,
 ) -> None:
     one_math_thread()
@@ -181,15 +184,22 @@ def main(
     experiment = Experiment(out.resolve(), device, settings)
     for name in teachers:
         experiment.gather(name, gather)
-    if not experiment.fit(force):
-        return click.echo("So no program is tuned any differently. Add --force to see what the ranker would have done.")
-    for repeat, name in itertools.product(range(repeats), programs):
-        if not experiment.has(name, repeat) and time.monotonic() < end:
-            experiment.compare(name, repeat, budget, timing)
-            if name == programs[-1] and 0 < repeat < repeats - 1:
-                click.echo(summary(experiment.results["pairs"]))
+    experiment.fit()
+    waiting = sorted(set(programs), key=lambda name: (len(experiment.pairs_of(name)), programs.index(name)))
+    while waiting:
+        name = waiting.pop(0)
+        if (
+            len(experiment.pairs_of(name)) >= repeats
+            or time.monotonic() + experiment.expected_seconds(name, budget) > end
+        ):
+            continue
+        try:
+            experiment.compare(name, budget, timing)
+            waiting.append(name)
+        except SystemExit as failure:  # one of its commands failed
+            click.echo(f"{name} gets no more runs: {failure}", err=True)
     pairs = experiment.results["pairs"]
-    click.echo(summary(pairs) if pairs else "No time was left for the programs. Run it again to go on.")
+    click.echo(summary(pairs) if pairs else "No program has had a run. Run it again to go on.")
 
 
 if __name__ == "__main__":

@@ -50,6 +50,7 @@ _ALL = (
     Workload("llama", "Llama step", script="bench.llama_step"),
     Workload("training", "Training step", script="bench.training_step"),
     Workload("mobile", "Pointwise and depthwise net", script="bench.mobile_net", in_pytorch=False),
+    Workload("mixer", "MLP-Mixer", script="bench.mixer", in_pytorch=False),
     Workload("tiny", "One small kernel", script="bench.tiny_step", in_pytorch=False),
 )
 WORKLOADS = {each.name: each for each in _ALL}

@@ -9,7 +9,7 @@ from bench.ranker_effect import main, mean_and_margin, summary
 
 
 def pairs(**speeds):
-    return [{"program": name, "repeat": at, "speed": x} for name, each in speeds.items() for at, x in enumerate(each)]
+    return [{"program": name, "speed": x, "took_s": 50} for name, each in speeds.items() for x in each]
 
 
 def test_the_interval_is_students():
@@ -25,7 +25,7 @@ def test_it_decides_only_what_the_runs_show():
 
 def test_it_resumes_and_says_that_the_ranker_was_refused(tmp_path):
     results = {
-        "settings": {"device": "CL", "teachers": ["bert"], "gather": 300, "budget": 15},
+        "settings": {"device": "CL", "teachers": ["bert"], "gather": 150, "budget": 15},
         "gathered": {"bert": 9},
         "fit": {"stored": False, "detail": "too few", "fitted": None},
         "forced": True,
@@ -36,3 +36,4 @@ def test_it_resumes_and_says_that_the_ranker_was_refused(tmp_path):
     printed = CliRunner().invoke(main, command).output
     assert all(words in printed for words in ("REFUSED the ranker: too few", "by force", "1.50x from 1 runs"))
     assert "was begun with" in CliRunner().invoke(main, [*command, "--gather", "5"]).output
+    assert "1.50x from 1 runs" in CliRunner().invoke(main, [*command, "--repeats", "2", "--minutes", "0.5"]).output

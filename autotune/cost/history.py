@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
+import pickle
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from autotune.cost.scored_space import ScoredSpace
 from autotune.space import features, transfer
@@ -15,6 +17,8 @@ from autotune.types import Outcome, Trial
 
 RELATIVES = 6  # how many similar kernels a search learns from
 _REAL_GAIN = 0.95
+# A strategy's process is sent the same trials with every question, and pickling them holds up the worker's thread.
+_pickled, _unpickled = functools.lru_cache(maxsize=8192)(pickle.dumps), functools.lru_cache(maxsize=8192)(pickle.loads)
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,10 @@ class History:
     same_target: bool = True
     recipe_trials: Sequence[Trial] = ()
     taught_the_ranker: bool = False  # the target's own ranker was fitted on this kernel's trials
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        trials = [_pickled(trial) for trial in (*self.trials, *self.recipe_trials)]
+        return _rebuilt, (self.scored, trials, self.default_s, self.same_target, self.taught_the_ranker)
 
     def with_trials(self, trials: Sequence[Trial]) -> History:
         """These in place of its own. They may be of both sorts."""
@@ -78,3 +86,10 @@ class History:
     def log_time(self, ratio: float) -> float:
         """The log of the seconds per operation at this ratio to the default. This is the unit of all predictions."""
         return math.log(ratio * self.default_s / features.work(self.scored.space.structure))
+
+
+def _rebuilt(
+    scored: ScoredSpace, trials: Sequence[bytes], default_s: float, same_target: bool, taught: bool
+) -> History:
+    empty = History(scored, (), default_s, same_target, taught_the_ranker=taught)
+    return empty.with_trials([_unpickled(trial) for trial in trials])

@@ -20,6 +20,7 @@ from autotune.cost.scored_space import ScoredSpace
 from autotune.space import transfer
 
 _LEAST_GAIN, _MOST_LOSS = math.log(1.01), math.log(1.02)
+_MOST_JUDGED = 64  # in a fold. Each is compared with every other kernel, so a large store would take minutes
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +111,7 @@ def _dealt_out(names: Iterable[str]) -> list[set[str]]:
 
 
 def _fold(held_out: Sequence[SearchedKernel], others: Iterable[SearchedKernel]) -> Fold:
+    held_out = held_out[:_MOST_JUDGED]
     return Fold(held_out, [other for other in others if not any(map(other.is_sibling_of, held_out))])
 
 

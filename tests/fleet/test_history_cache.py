@@ -1,10 +1,11 @@
 """A slice reads each kernel's trials once, and never uses stale ones."""
 
-from dataclasses import replace
+import pickle
+from dataclasses import fields, replace
 
 from autotune.db import keys, wire
 from autotune.fleet.slices.history_cache import HistoryCache
-from autotune.types import Opt, Outcome, Progress, Trial, Verdict, digest
+from autotune.types import Opt, Outcome, Progress, Recipe, Trial, Verdict, digest
 from tests.made_up_kernels import matmul_structure
 from tests.support import HARDWARE, record_of
 
@@ -34,3 +35,19 @@ def test_the_next_slice_sees_what_other_workers_have_found(store):
     histories.refresh()
     counts = {other: len(history.trials) for other, history in histories.relatives(pair, scored, {}).items()}
     assert counts == {old: 2, new: 1}
+
+
+def test_trials_that_were_corrected_are_not_taken_from_memory(store):
+    pair, _ = searched(store, 64)
+    store.redis.rpush(keys.trials(pair), wire.pack(TRIAL))
+    assert store.trials(pair)[1] is store.trials(pair)[1]  # it is decoded once
+    store.redis.lset(keys.trials(pair), 1, wire.pack(corrected := replace(TRIAL, ratio=0.9)))
+    assert store.trials(pair)[1] == corrected
+
+
+def test_a_history_reaches_another_process_whole(store):
+    history = HistoryCache(store, HARDWARE).history(*searched(store, 64))
+    sent = replace(history, same_target=False, taught_the_ranker=True)
+    sent = sent.with_trials([*history.trials, TRIAL, replace(TRIAL, opts=(), recipe=Recipe("rows", 1, ()))])
+    assert all(getattr(sent, each.name) != each.default for each in fields(sent))  # so a new field cannot be left out
+    assert pickle.loads(pickle.dumps(sent)) == sent

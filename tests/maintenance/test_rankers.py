@@ -23,18 +23,18 @@ from tests.made_up_kernels import matmul_structure
 from tests.support import HARDWARE, record_of
 
 
-def wide_tiles_cost(nest):
-    return nest.tile
+def likes_tiles_of_six(nest):
+    return 1 + abs(np.log2(nest.tile) - 2.6)
 
 
-def search(store, numbers, workload="", label="matmul", cost=wide_tiles_cost, inner=None, layer=""):
+def search(store, numbers, workload="", label="matmul", cost=likes_tiles_of_six, inner=None, layer="", count=20):
     """Kernels with the same `inner` are one layer at several sizes."""
     for number in numbers:
         structure, rng = matmul_structure(48 * (1 + number), 96, inner or 64 * (1 + number)), random.Random(number)
         space = Space(structure)
         trials = [Trial((), Outcome.TIMED, 1.0)] + [
             Trial(space.opts(variant), Outcome.TIMED, cost(space.nest(variant)) * rng.uniform(1, 1.05))
-            for variant in rng.sample(variants.seeds(space), 20)
+            for variant in rng.sample(variants.seeds(space), count)
         ]
         record = record_of(digest(number) * 4, HARDWARE, Verdict.UNSEARCHED, (), 1e-3, 1e-3)
         record = replace(record, label=label, layer=layer)
@@ -67,7 +67,7 @@ def test_a_better_ranker_is_stored_and_a_running_worker_takes_it_up(store):
     search(store, range(4, 8), "second")
     result = fit()
     assert result["stored"] and result["fitted"] < result["current"] and result["held_out"] == "workloads"
-    assert favourite() <= 4
+    assert 4 <= favourite() <= 8
     assert "there are 0" in fit()["detail"]  # it is never judged on the kernels that it was fitted on
     pair = store.recently_searched("CPU", 1)[0]
     assert histories.history(pair, store.progress([pair])[0]).taught_the_ranker
@@ -93,6 +93,13 @@ def test_a_model_at_another_size_does_not_count_as_another_workload(store, alike
     search(store, range(3), "batch 1", **alike)
     search(store, range(3, 6), "batch 2", **alike)
     assert "too much alike" in fit()["detail"]
+
+
+def test_a_workload_with_too_few_trials_for_a_tree_can_be_held_against_another(store):
+    search(store, range(5), "large")
+    search(store, [5], "small", count=3)
+    result = fit()
+    assert (result["held_out"], result["stored"]) == ("workloads", False)
 
 
 def test_no_kernel_of_a_held_out_workload_is_fitted_on(store):
