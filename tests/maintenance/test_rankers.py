@@ -33,7 +33,11 @@ def search(store, numbers, workload="", label="matmul", cost=likes_tiles_of_six,
         structure, rng = matmul_structure(48 * (1 + number), 96, inner or 64 * (1 + number)), random.Random(number)
         space = Space(structure)
         trials = [Trial((), Outcome.TIMED, 1.0)] + [
-            Trial(space.opts(variant), Outcome.TIMED, cost(space.nest(variant)) * rng.uniform(1, 1.05))
+            Trial(
+                space.opts(variant),
+                Outcome.TIMED,
+                cost(space.nest(variant)) / cost(space.nest(())) * rng.uniform(1, 1.05),
+            )
             for variant in rng.sample(variants.seeds(space), count)
         ]
         record = record_of(digest(number) * 4, HARDWARE, Verdict.UNSEARCHED, (), 1e-3, 1e-3)
