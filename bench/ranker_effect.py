@@ -54,7 +54,7 @@ def copy_store(source: Path, folder: Path) -> None:
 class _FromStores(Comparison):
     def tune_from(self, store: Path, budget_s: float) -> Run:
         copy_store(store, self._root / store.name)
-        return Run("budget", store.name, budget_s, trials=tune(self._name, budget_s, self._env(store.name)))
+        return Run("budget", store.name, budget_s, trials=tune(self._name, budget_s, self.env(store.name)))
 
 
 class Experiment:
