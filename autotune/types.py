@@ -159,6 +159,7 @@ class Target:
     flags: Flags = ()
     # Other pairs of model and compiler under which this device's records may be stored. Only an open device has any.
     aliases: tuple[tuple[str, str], ...] = field(default=(), compare=False, repr=False)
+    instructions: str = field(default="", compare=False, repr=False)  # a CPU's extensions, with spaces between them
 
     @property
     def names(self) -> tuple[Target, ...]:
@@ -344,6 +345,7 @@ class Verified(NamedTuple):
     candidate: Candidate
     seconds: float
     code: str = ""  # a hash of the source and launch sizes that were checked
+    binary: str = ""  # a hash of what the compiler made of that source
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,7 @@ class StoredRecord:
     recipe: Recipe | None = None  # with one, `tuned_s` is its time, and `code` stays that of the opts
     recipe_code: str = ""
     opts_s: float = 0.0  # with a recipe, the time of the opts
+    binaries: tuple[str, str] = ("", "")  # the hashes of the verified binaries of the opts and of the recipe
     weights: WeightBuffers = NO_WEIGHTS
     line: str = ""
     backward: bool = False
@@ -95,15 +96,16 @@ class StoredRecord:
     @classmethod
     def of(cls, record: Record) -> StoredRecord:
         best, plain = record.candidates[0], record.plain
-        twin = (
+        twin: dict[str, Any] = (
             {"recipe": record.best.recipe, "recipe_code": best.code, "opts_s": plain.seconds} if best != plain else {}
         )
-        return cls(opts=record.opts, tuned_s=best.seconds, code=plain.code, **twin, **_shared(record, cls))  # type: ignore[arg-type]
+        twin["binaries"] = plain.binary, best.binary if best != plain else ""
+        return cls(opts=record.opts, tuned_s=best.seconds, code=plain.code, **twin, **_shared(record, cls))
 
     def loaded(self) -> Record:
-        candidates = [Verified(Candidate(self.opts), self.opts_s or self.tuned_s, self.code)]
+        candidates = [Verified(Candidate(self.opts), self.opts_s or self.tuned_s, self.code, self.binaries[0])]
         if self.recipe and self.verdict is Verdict.TUNED:
-            candidates.insert(0, Verified(Candidate.of(self.recipe), self.tuned_s, self.recipe_code))
+            candidates.insert(0, Verified(Candidate.of(self.recipe), self.tuned_s, self.recipe_code, self.binaries[1]))
         return Record(candidates=tuple(candidates), **_shared(self, Record))
 
 

@@ -9,6 +9,7 @@ import logging
 import socket
 from dataclasses import replace
 
+from autotune.binaries import binary_hash
 from autotune.compiler.kernel.layers import with_layer
 from autotune.db import wire
 from autotune.fleet.lease import LeaseLost
@@ -144,7 +145,8 @@ def _new_record(
 ) -> Record:
     measurer, default_s = kernel.measurer, result.seconds[0]
     code = measurer.program(kernel.instance, finalist.candidate).binary
-    candidates = [Verified(finalist.candidate, default_s * result.ratios[0], code)]
+    binary = binary_hash(measurer.served(kernel.instance, finalist.candidate).payload)
+    candidates = [Verified(finalist.candidate, default_s * result.ratios[0], code, binary)]
     if finalist.recipe:
         before = holder or kernel.default
         candidates.append(before.plain._replace(seconds=default_s * before.plain.seconds / before.default_s))
