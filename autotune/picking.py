@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
+from autotune import similarity
 from autotune.compiler import version
 from autotune.compiler.serving.offers import Answer, Offer
 from autotune.store import EVERY_TARGET, KernelRecords, read_record, readable
 from autotune.types import DEFAULT, Pair, Record, Target, Verdict
 
 _MOST_BUILDS = 3  # each costs a compile if its code turns out to differ
+_MOST_SIMILAR = 2  # each may cost a compile and a check
+SIMILAR_MARGIN = 1.5  # the least speed-up that counts on a similar target too. `python -m bench.travel` measures it
 
 
-def pick(kernel: str, target: Target, stored: KernelRecords) -> tuple[list[Record], Answer]:
-    """The records to try, best first, and what they offer. Raises FormatError if the target's own is damaged."""
+def pick(kernel: str, target: Target, stored: KernelRecords, similar: bool = False) -> tuple[list[Record], Answer]:
+    """The records to try, best first, and what they offer. Raises FormatError if the target's own is damaged.
+
+    Ask for those of `similar` targets only if their kernels will be checked on this machine.
+    """
     for name in target.names:
         if (data := stored.records.get(name.key, stored.records.get(EVERY_TARGET))) is not None:
             record = read_record(data, Pair(kernel, name.key))
@@ -24,8 +31,13 @@ def pick(kernel: str, target: Target, stored: KernelRecords) -> tuple[list[Recor
     # Another tinygrad build's record serves if it names its code, and that comes out the same here.
     by_offers = {offers_of(each, target): each for each in others if each.plain.code}
     chosen = list(by_offers.items())[:_MOST_BUILDS]
+    cause = _why_missing(target, stored)
+    if similar and (winners := _similar_winners(kernel, target, stored.records)):
+        wide = [(offers, each) for each in winners if (offers := _similar_offers(each, target))]
+        chosen += wide[:_MOST_SIMILAR]
+        cause += "" if chosen else f" where it gained under {SIMILAR_MARGIN:g}x"
     offers = tuple(dict.fromkeys(offer for each, _ in chosen for offer in each))
-    return [record for _, record in chosen], Answer(offers, _why_missing(target, stored))
+    return [record for _, record in chosen], Answer(offers, cause)
 
 
 def of_family(kernel: str, target: Target, held: Mapping[str, bytes]) -> list[Record]:
@@ -49,6 +61,35 @@ def offers_of(record: Record, target: Target) -> tuple[Offer, ...]:
             "" if is_trusted and not each.candidate.recipe else each.code,
         )
         for each in record.candidates
+    )
+
+
+def _similar_winners(kernel: str, target: Target, held: Mapping[str, bytes]) -> list[Record]:
+    """The tuned records of similar targets that name their code, the likeliest to serve well first."""
+    records = [record for data in held.values() if (record := readable(Record, data))]
+    return sorted(
+        (
+            each
+            for each in records
+            if each.kernel == kernel and each.winners and each.candidates[0].code and each.default_s > 0
+            if each.target.family != target.family and similarity.is_similar(each.target, target)
+        ),
+        key=lambda each: (
+            not _same_generator(each.target, target),
+            each.target.model != target.model,
+            each.tuned_s / each.default_s,
+            each.target.key,
+        ),
+    )
+
+
+def _similar_offers(record: Record, target: Target) -> tuple[Offer, ...]:
+    """One for each of its candidates that won by the margin."""
+    trusts_binaries = similarity.runs_binaries_of(record.target, target) and not record.is_outdated
+    return tuple(
+        replace(offer, code=each.code, is_similar=True, binary=each.binary if trusts_binaries else "")
+        for offer, each in zip(offers_of(record, target), record.candidates)
+        if each.code and 0 < each.seconds * SIMILAR_MARGIN <= record.default_s
     )
 
 

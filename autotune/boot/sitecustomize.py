@@ -90,18 +90,24 @@ class _PrivateFinder:
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 
-class _TinygradFinder:
+class TinygradFinder:
+    """Calls `action` once tinygrad has been imported."""
+
+    def __init__(self, action: Any) -> None:
+        self._action = action
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != "tinygrad":
             return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # an earlier one may be asking us
+        others = (finder for finder in later if hasattr(finder, "find_spec"))
         spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
             load = spec.loader.exec_module
 
             def load_and_hook(module: Any) -> None:
                 load(module)
-                _start_hooks()
+                self._action()
 
             spec.loader.exec_module = load_and_hook  # type: ignore[method-assign]
         return spec
@@ -119,5 +125,5 @@ def _run_the_one_we_shadow() -> None:
 
 if __name__ == "sitecustomize":
     _restore_path()
-    sys.meta_path[:0] = [_TinygradFinder(), _PrivateFinder()]
+    sys.meta_path[:0] = [TinygradFinder(_start_hooks), _PrivateFinder()]
     _run_the_one_we_shadow()

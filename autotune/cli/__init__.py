@@ -10,6 +10,7 @@ import click
 from autotune.cli import terminal
 from autotune.errors import AutotuneError, UsageError, one_line
 from autotune.system import tools
+from autotune.system.packages import is_left_out, missing_package
 
 _COMMANDS = {
     "tune": "tuning",
@@ -40,7 +41,22 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        return getattr(importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name]}"), cmd_name)
+        try:
+            return getattr(importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name]}"), cmd_name)
+        except ModuleNotFoundError as error:
+            if not is_left_out(error):
+                raise
+            return _unavailable(cmd_name, error)
+
+
+def _unavailable(name: str, error: ModuleNotFoundError) -> click.Command:
+    """Stands in for a command whose packages are not installed, so that `--help` still lists the others."""
+
+    def refuse() -> None:
+        raise error
+
+    takes_anything = {"ignore_unknown_options": True, "allow_extra_args": True}
+    return click.Command(name, takes_anything, refuse, help="Needs the full install.", add_help_option=False)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -61,6 +77,10 @@ def main() -> None:
         code = _fail(error.format_message(), error.exit_code)
     except AutotuneError as error:
         code = _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+    except ModuleNotFoundError as error:
+        if not is_left_out(error):
+            raise
+        code = _fail(missing_package(str(error.name)), 1)
     except (click.Abort, KeyboardInterrupt):
         code = _fail("interrupted", INTERRUPTED)
     except OSError as error:

@@ -12,8 +12,8 @@ import click
 
 from autotune import settings
 from autotune.cli import options, terminal
-from autotune.lookup import Options
 from autotune.lookup import run as job
+from autotune.lookup.options import Options
 from autotune.system.user_program import end_like
 
 NOT_COVERED = 3
@@ -21,17 +21,18 @@ NOT_COVERED = 3
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--stats", type=click.File("w", lazy=False), metavar="FILE", help="Write what hit and missed, as JSON.")
-@click.option("--store", metavar="FILE", help="Read records from an exported file, with no Redis.")
+@click.option("--store", metavar="FILE", multiple=True, help="Read an exported file, with no Redis. May be repeated.")
 @click.option("--submit-misses", is_flag=True, help="Send the kernels that have no record to the fleet.")
 @click.option("--live", is_flag=True, help="Take up new records while it runs.")
 @click.option("--nearby", is_flag=True, help="On a miss, refit the record of the same layer at another size.")
 @click.option("--threads", metavar="N", help="For CPU kernels. By default, every core that the program may use.")
+@click.option("--exact", is_flag=True, help="Use no record of a similar CPU or of another compiler version.")
 @click.option("--require", metavar="90%", help="Exit with 3 if less of its time ran on searched records.")
 @options.redis
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND ...")
 def run(
     stats: TextIO | None,
-    store: str | None,
+    store: tuple[str, ...],
     threads: str | None,
     require: str | None,
     url: str | None,

@@ -10,19 +10,21 @@ from typing import Any
 from autotune.compiler import version
 from autotune.compiler.serving.offers import Answer, Question, Reply, Runs
 from autotune.db import wire
-from autotune.errors import AutotuneError
-from autotune.lookup import Options, attach
+from autotune.errors import AutotuneError, FormatError
+from autotune.lookup import attachment
+from autotune.lookup.options import Options
 from autotune.system import relay
 from autotune.types import Target, Workload
 
 # The parent keeps its own limits, the longest for an embedded Redis that is loading. This is for a frozen parent.
 _FIRST_REPLY_S, _REPLY_S = 70.0, 5.0
 _LONGEST_PAUSE_S = 600.0
+_NO_TARGET = None  # release 0.2.0 reads a target here in any request that it does not know, and then ignores it
 
 
 class Client:
     def __init__(self, address: str) -> None:
-        self._address, self._limit_s = address, _FIRST_REPLY_S
+        self.address, self._limit_s = address, _FIRST_REPLY_S
         self._silent_until, self._pause_s = 0.0, _REPLY_S
 
     def offers(self, question: Question) -> Sequence[Answer]:
@@ -37,6 +39,20 @@ class Client:
     def failed(self, problem: str, kernel: str = "") -> None:
         self._ask("problem", problem, kernel, wait=False)
 
+    def say(self, news: str) -> None:
+        self._ask("say", _NO_TARGET, news, wait=False)
+
+    def add_file(self, path: str) -> bool:
+        """Have the parent read it. Returns False if it cannot, and raises FormatError for a bad file."""
+        if os.path.exists(path) and not os.path.isfile(path):
+            return False  # a pipe may be open in this process alone
+        if problem := self._ask("add_file", _NO_TARGET, os.path.realpath(path).encode(errors="surrogateescape")):
+            raise FormatError(problem.decode())
+        return problem is not None
+
+    def close(self) -> None:
+        """No connection stays open."""
+
     def submit(self, target: Target, workload: Workload) -> bool:
         return bool(self._ask("submit", wire.pack(target), wire.pack(workload)))
 
@@ -47,17 +63,17 @@ class Client:
         if time.monotonic() < self._silent_until:
             return None
         try:
-            return relay.ask(self._address, request, self._limit_s, wait)
+            return relay.ask(self.address, request, self._limit_s, wait)
         except (OSError, ValueError):  # `autotune run` is frozen, or has ended and this process outlives it
             self._pause_s = min(4 * self._pause_s, _LONGEST_PAUSE_S)
             self._silent_until = time.monotonic() + self._pause_s
             return None
 
 
-def start(address: str) -> None:
+def start(address: str, options: Options | None = None) -> None:
     try:
         version.require_supported()
     except AutotuneError as error:
         Client(address).failed(str(error))
         return
-    attach(Client(address), Options().with_those_of(os.environ))
+    attachment.current.use(Client(address), options or Options.of(os.environ))

@@ -55,6 +55,9 @@ class Misses:
     def failed(self, problem: str, kernel: str = "") -> None:
         self._source.failed(problem, kernel)
 
+    def say(self, news: str) -> None:
+        self._source.say(news)
+
     def close(self) -> None:
         if not self._stopped.is_set():
             self._stopped.set()

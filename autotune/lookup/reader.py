@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import queue
 import threading
@@ -15,6 +16,7 @@ from autotune import settings
 from autotune.db import embedded
 from autotune.errors import AutotuneError, one_line
 from autotune.store import KernelRecords, Store
+from autotune.system.packages import missing_package
 from autotune.types import Kernel, Target
 
 T = TypeVar("T")
@@ -37,6 +39,8 @@ class Reader:
         self._retry_at, self._pause_s = 0.0, FIRST_PAUSE_S
         self._embedded: embedded.Embedded | None = None
         if self._needs_server():
+            if not importlib.util.find_spec("redis"):
+                raise AutotuneError(f"cannot read {self._name}: {missing_package('redis')}")
             import autotune.db.clients  # noqa: F401 - a fork while the thread imports it would leave it locked
         self._start()
 

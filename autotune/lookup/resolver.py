@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +15,11 @@ from autotune.compiler.kernel import layers
 from autotune.compiler.serving.offers import UNUSABLE, Answer, Offer, Question, Runs
 from autotune.errors import AutotuneError, FormatError, UsageError
 from autotune.lookup import copy, usage
-from autotune.lookup.file_reader import FileReader
+from autotune.lookup.file_reader import FileReader, merit
+from autotune.lookup.options import ONLY_A_FILE
 from autotune.lookup.reader import Reader
-from autotune.store import KernelRecords, Store
-from autotune.types import Pair, Target, Verdict, Workload
+from autotune.store import KernelRecords, Store, readable
+from autotune.types import Kernel, Pair, Record, Target, Verdict, Workload
 
 _MOST_SIZES = 3
 _MOST_PROBLEMS = 1000
@@ -29,32 +29,42 @@ class Resolver:
     def __init__(
         self,
         url: str | None,
-        file: str | os.PathLike[str] | None = None,
+        files: Sequence[str] = (),
         submit_misses: bool = False,
         warn: Callable[[str], None] = lambda problem: None,
+        say: Callable[[str], None] = lambda news: None,
     ) -> None:
-        """`warn` is called for the first problem only."""
-        if file is not None and (url or submit_misses):
-            raise UsageError(
-                "a store file takes the place of Redis, so it goes with neither a URL nor submitting misses"
-            )
-        self._reader = Reader(url, submit_misses) if file is None else FileReader(Path(file))
-        self._warn, self._submitted = warn, 0
+        """`warn` is called for the first problem only. Given `files` here, it asks no Redis."""
+        if files and (url or submit_misses):
+            raise UsageError(ONLY_A_FILE)
+        self._files = FileReader()
+        for path in files:
+            self.add_file(path)
+        self._redis = None if files else Reader(url, submit_misses)
+        self._warn, self.say = warn, say
+        self._submitted, self._is_live = 0, False
         self._usage = usage.Usage()
         self._offered: dict[Pair, Answer] = {}  # these stand while Redis is away
         self._problems: dict[object, str] = {}
 
+    def add_file(self, path: str) -> bool:
+        """Raises FormatError for a bad file. It always returns True, where a `Client` may not."""
+        self._files.add(Path(path))
+        return True
+
     def close(self) -> None:
-        self._reader.close()
+        if self._redis:
+            self._redis.close()
 
     def offers(self, question: Question) -> list[Answer]:
         target, pairs = question.target, [Pair(kernel, question.target.key) for kernel in question.kernels]
+        self._is_live |= question.is_live
         try:
-            stored = self._reader.read(question.kernels)
+            stored = self._in_redis(question.kernels)
         except AutotuneError as error:
             self.failed(f"{error}; used the local copy and tinygrad's defaults")
-            return [self._offered.get(pair) or self._answer(pair.kernel, target, None) for pair in pairs]
-        answers = [self._answer(kernel, target, held) for kernel, held in zip(question.kernels, stored)]
+            return [self._standing(pair, question) or self._answer(pair.kernel, question, None) for pair in pairs]
+        answers = [self._answer(kernel, question, held) for kernel, held in zip(question.kernels, stored)]
         if lacking := [at for at in range(len(question.layers)) if answers[at].cause]:
             with contextlib.suppress(AutotuneError):  # the next read says what is wrong
                 for at, more in zip(lacking, self._other_sizes(target, [question.layers[at] for at in lacking])):
@@ -67,7 +77,8 @@ class Resolver:
 
     def report(self, runs: Sequence[Runs], wait: bool = False) -> None:
         for each in self._usage.add(runs):
-            self._reader.count(each.device, not usage.is_miss(each))
+            if self._redis:
+                self._redis.count(each.device, not usage.is_miss(each))
 
     def failed(self, problem: str, kernel: str = "") -> None:
         """Each problem counts once, or once for each kernel that is named with it."""
@@ -78,50 +89,80 @@ class Resolver:
 
     def submit(self, target: Target, workload: Workload) -> bool:
         """Returns False if it should be tried again later."""
+        if not self._redis:
+            return True
         from autotune.fleet.submissions import Submissions
 
         try:
-            if isinstance(self._reader, Reader):
-                self._submitted += self._reader.call(
-                    lambda client: Submissions(Store(client)).add_misses(workload, target), len(workload.entries)
-                )
+            count = self._redis.call(
+                lambda client: Submissions(Store(client)).add_misses(workload, target), len(workload.entries)
+            )
         except AutotuneError as error:
             self.failed(f"{error}; the missed kernels were not submitted")
             return False
+        self._submitted += count
+        if count and self._is_live:
+            self.say(f"submitted {count} kernel{'s' * (count > 1)} for tuning")
         return True
 
     def stats(self) -> dict[str, Any]:
         return self._usage.stats(len(self._problems))
 
     def summary(self) -> str:
-        return usage.summary(self.stats(), self._submitted, list(self._problems.values()))
+        at_the_end = self._usage.covered_at_the_end() if self._is_live else None
+        return usage.summary(self.stats(), self._submitted, list(self._problems.values()), at_the_end)
 
-    def _answer(self, kernel: str, target: Target, stored: KernelRecords | None) -> Answer:
-        """`stored` is None while Redis is away."""
-        held = stored or KernelRecords(copy.read(kernel), True)
+    def _in_redis(self, kernels: Sequence[str]) -> list[KernelRecords]:
+        return self._redis.read(kernels) if self._redis else [KernelRecords({}, False) for _ in kernels]
+
+    def _with_files(self, kernel: str, held: KernelRecords) -> KernelRecords:
+        """Where Redis and a file both have a record for a target, the better one counts."""
         try:
-            records, answer = picking.pick(kernel, target, held)
+            [in_files] = self._files.read([kernel])
+        except FormatError as error:
+            self.failed(f"{error}; used tinygrad's default", kernel)
+            return held
+        records = dict(held.records)
+        for target, data in in_files.records.items():
+            other = readable(Record, records.get(target))
+            if not other or ((record := readable(Record, data)) and merit(record) > merit(other)):
+                records[target] = data
+        return replace(held, records=records)
+
+    def _standing(self, pair: Pair, question: Question) -> Answer | None:
+        """The last answer for this kernel, unless that was for another process that takes more than this one."""
+        answer = self._offered.get(pair)
+        if answer and not question.takes_similar and any(each.is_similar for each in answer.offers):
+            return None
+        return answer
+
+    def _answer(self, kernel: str, question: Question, stored: KernelRecords | None) -> Answer:
+        """`stored` is None while Redis is away."""
+        held = self._with_files(kernel, stored or KernelRecords(copy.read(kernel), True))
+        try:
+            records, answer = picking.pick(kernel, question.target, held, question.takes_similar)
         except FormatError as error:
             self.failed(f"{error}; used tinygrad's default", kernel)
             return Answer(cause=UNUSABLE)
-        if stored is not None and isinstance(self._reader, Reader):
-            copy.update(kernel, held.records, {record.target.key for record in records})
+        if stored is not None and self._redis:
+            copy.update(kernel, stored.records, {record.target.key for record in records})
         if stored is None and not records:
             return Answer(cause="not in the local copy")
-        if isinstance(self._reader, FileReader) and not held.records:
+        if not self._redis and not held.records:
             return Answer(cause="not in the store file")
         return answer
 
     def _other_sizes(self, target: Target, wanted: Sequence[tuple[str, tuple[int, ...]]]) -> list[list[Offer]]:
         """For each layer and size, the winners of the closest sizes. One that kept its default ends the list."""
         closest = []
-        for (_, ours), known in zip(wanted, self._reader.sizes(target, [layer for layer, _ in wanted])):
+        for (_, ours), known in zip(wanted, self._sizes(target, [layer for layer, _ in wanted])):
             gaps = sorted((layers.distance(ours, theirs), kernel) for kernel, theirs in known.items())
             closest.append([kernel for gap, kernel in gaps[:_MOST_SIZES] if gap < math.inf])
         keys = list({kernel for kernels in closest for kernel in kernels})
         offers: dict[str, list[Offer]] = {}
-        for key, held, kernel in zip(keys, self._reader.read(keys), self._reader.kernels(keys)):
-            records = [each for each in picking.of_family(key, target, held.records) if not each.is_doubtful]
+        for key, held, kernel in zip(keys, self._in_redis(keys), self._kernels(keys)):
+            family = picking.of_family(key, target, self._with_files(key, held).records)
+            records = [each for each in family if not each.is_doubtful]
             if records and kernel.data:
                 gains = (
                     o
@@ -131,3 +172,15 @@ class Resolver:
                 offers[key] = [replace(each, code="", other_size=kernel.data) for each in gains]
         listed = (itertools.takewhile(bool, (offers[key] for key in kernels if key in offers)) for kernels in closest)
         return [list(itertools.chain.from_iterable(each)) for each in listed]
+
+    def _sizes(self, target: Target, names: Sequence[str]) -> list[dict[str, tuple[int, ...]]]:
+        found = self._files.sizes(target, names)
+        for known, more in zip(found, self._redis.sizes(target, names) if self._redis else ()):
+            known |= more
+        return found
+
+    def _kernels(self, keys: Sequence[str]) -> list[Kernel]:
+        found = self._files.kernels(keys)
+        for at, kernel in enumerate(self._redis.kernels(keys) if self._redis else ()):
+            found[at] = kernel if kernel.data else found[at]
+        return found

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from autotune import settings
 from autotune.errors import UsageError, one_line
-from autotune.lookup import RELAY_VARIABLE, Options
+from autotune.lookup.options import RELAY_VARIABLE, Options
 from autotune.system import tools
 from autotune.system.relay import Relay
 from autotune.system.user_program import UserProgram
@@ -28,13 +28,13 @@ class Ending:
 
 
 def run(
-    command: Sequence[str], url: str | None, file: str | None, options: Options, warn: Callable[[str], None]
+    command: Sequence[str], url: str | None, files: Sequence[str], options: Options, say: Callable[[str], None]
 ) -> Ending:
     """Raises OSError if the command cannot be started.
 
-    A bad `url` or `file` was asked for by name, so it stops the command from starting. No other problem does.
+    A bad `url` or file was asked for by name, so it stops the command from starting. No other problem does.
     """
-    resolver = _resolver(url, file, options.submit_misses) if file is not None else None
+    resolver = _resolver(url, files, options.submit_misses, say) if files else None
     url = url and settings.redis_url(url)
     ready = threading.Event()
 
@@ -43,7 +43,7 @@ def run(
         return resolver and _answer(resolver, *request)
 
     def give_up(error: Exception) -> None:
-        warn(f"running on tinygrad's defaults: {one_line(error)}")
+        say(f"running on tinygrad's defaults: {one_line(error)}")
 
     with contextlib.ExitStack() as stack:
         environment, relay = tools.program_environment(), None
@@ -56,7 +56,7 @@ def run(
         program = UserProgram(tools.locate(command, environment), environment)
         try:
             # The rest loads while the command starts, so that it costs the command no time.
-            resolver = (resolver or _resolver(url, None, options.submit_misses)) if relay else None
+            resolver = (resolver or _resolver(url, (), options.submit_misses, say)) if relay else None
         except Exception as error:  # the command is running now, and would die with this process
             give_up(error)
         ready.set()
@@ -76,33 +76,21 @@ def serving(url: str | None) -> Iterator[dict[str, str]]:
 
         @functools.cache
         def resolver() -> Resolver:
-            return stack.enter_context(contextlib.closing(_resolver(url, None, submit_misses=False)))
+            return stack.enter_context(contextlib.closing(_resolver(url, (), submit_misses=False)))
 
         with Relay(RELAY_VARIABLE, lambda request: _answer(resolver(), *request)) as relay:
             yield relay.environment()
 
 
-def _resolver(url: str | None, file: str | None, submit_misses: bool) -> Resolver:
+def _resolver(
+    url: str | None, files: Sequence[str], submit_misses: bool, say: Callable[[str], None] = lambda news: None
+) -> Resolver:
     from autotune.lookup.resolver import Resolver
 
-    return Resolver(url, file, submit_misses)
+    return Resolver(url, files, submit_misses, say=say)
 
 
-def _answer(resolver: Resolver, method: str, *args: Any) -> Any:
-    from autotune.compiler.serving.offers import Reply, Runs
-    from autotune.db import wire
-    from autotune.lookup import older_hooks
-    from autotune.types import Target, Workload
+def _answer(resolver: Resolver, *request: Any) -> Any:
+    from autotune.lookup import requests
 
-    match method:
-        case "offers":
-            return wire.pack(Reply(tuple(resolver.offers(older_hooks.read_question(*args)))))
-        case "report":
-            return resolver.report([Runs(*each) for each in args[0]])
-        case "problem":
-            return resolver.failed(*args)
-        case "stats":
-            return resolver.stats()
-        case "submit":
-            return resolver.submit(wire.unpack(Target, args[0]), wire.unpack(Workload, args[1]))
-    return older_hooks.answer(resolver, method, *args)
+    return requests.answer(resolver, *request)

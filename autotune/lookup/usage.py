@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from autotune.compiler.serving.offers import MISSED, NEARBY, Runs
+from autotune.compiler.serving.offers import MISSED, NEARBY, SIMILAR, Runs
 from autotune.types import Verdict
 
-_SEARCHED = (Verdict.TUNED, Verdict.DEFAULT)
+_COVERED = (Verdict.TUNED, Verdict.DEFAULT, SIMILAR)
 # An untuned kernel's launch in seconds, and its operations and bytes a second. Records correct their common scale.
 _CPU_RATES, _CARD_RATES = (2e-6, 5e9, 1e10), (3e-6, 3e12, 8e11)
 _NAMED_MISSES, _WORTH_NAMING = 3, 0.02
@@ -40,7 +40,7 @@ class Usage:
                 spent_s = count * (runs.tuned_s or scale * _rough_seconds(runs))
                 seconds[pair] += spent_s
                 executions[pair] += count
-                covered_s += spent_s if runs.state in _SEARCHED else 0.0
+                covered_s += spent_s if runs.state in _COVERED else 0.0
         total_s = sum(seconds.values()) or 1.0
         states = Counter(runs.state for runs in latest.values())
         causes = Counter(runs.cause for runs in latest.values() if is_miss(runs))
@@ -56,24 +56,35 @@ class Usage:
             "causes": dict(causes.most_common()),
             "tuned": states[Verdict.TUNED.value],
             "unsearched": states[Verdict.UNSEARCHED.value],
+            "similar": states[SIMILAR],
             "nearby": states[NEARBY],
             "covered": round(covered_s / total_s, 9),  # so that a sum's rounding cannot fail `--require 100%`
             "kernels": kernels,
         }
 
+    def covered_at_the_end(self) -> float:
+        """What the coverage would have been if every kernel had always been in its last state."""
+        again, latest = Usage(), self._latest.copy()
+        again.add(latest[runs.kernel, runs.target]._replace(calls=count) for runs, count in dict(self._calls).items())
+        return again.stats(errors=0)["covered"]
+
 
 def is_miss(runs: Runs) -> bool:
-    return runs.state in (MISSED, NEARBY)
+    return runs.state in (MISSED, SIMILAR, NEARBY)
 
 
-def summary(stats: dict[str, Any], submitted: int, problems: Sequence[str]) -> str:
+def summary(stats: dict[str, Any], submitted: int, problems: Sequence[str], at_the_end: float | None) -> str:
     hits, total = stats["hits"], stats["hits"] + stats["misses"]
     parts = [f"{hits} of {total} kernels hit" + (f", {percent(stats['covered'])} of the time covered" if total else "")]
+    if total and at_the_end is not None:
+        parts[0] += f", {percent(at_the_end)} at the end"
+    if stats["similar"]:
+        parts.append(f"used a similar target's records for {stats['similar']}")
     if stats["causes"]:
         parts.append(f"missed {', '.join(f'{count} {cause}' for cause, count in stats['causes'].items())}")
     if stats["nearby"]:
         parts.append(f"refitted {stats['nearby']} from other sizes")
-    uncovered = [each for each in stats["kernels"] if each["state"] not in _SEARCHED and each["share"] >= _WORTH_NAMING]
+    uncovered = [each for each in stats["kernels"] if each["state"] not in _COVERED and each["share"] >= _WORTH_NAMING]
     if uncovered:
         parts.append(f"heaviest: {', '.join(map(_describe, uncovered[:_NAMED_MISSES]))}")
     if submitted:

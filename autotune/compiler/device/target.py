@@ -23,6 +23,8 @@ from autotune.types import Target, digest
 _PCI_DEVICE_ID_OFFSET = 2  # in a card's configuration space
 _MOST_CARDS = 1024
 _NOTES_TABLE = "autotune_notes_1"
+# The extensions that a compiler may use in a kernel, as /proc/cpuinfo names them on x86 and on Arm.
+_INSTRUCTIONS = re.compile(r"avx.*|sse4.*|ssse3|fma4?|f16c|xop|gfni|bmi\d|abm|movbe|apx|asimd.*|sve.*|fphp|i8mm|bf16")
 
 
 def of_device(name: str) -> Target:
@@ -94,6 +96,7 @@ def _describe(device: Any, renderer: Any) -> Target:
         arch=arch if len(arch) <= 40 else digest(arch),  # CL's is its whole list of extensions
         compiler=compiler + process_settings.changed(defaults),
         tinygrad=version.build(),
+        instructions=_cpu_instructions() if kind == "CPU" else "",
     )
     return former_name.with_alias(today, device)
 
@@ -157,12 +160,21 @@ def _amd_device_id(device: Any) -> int:
 def _cpu_model() -> str:
     if platform.system() == "Darwin":
         return _output("sysctl", "-n", "machdep.cpu.brand_string").strip()
-    with open("/proc/cpuinfo") as file:
-        first_core = file.read(8192).partition("\n\n")[0]
-    info = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_core.splitlines())}
+    info = _cpu_info()
     # Virtual machines give one name to several generations, so the family and model numbers go in too.
     numbers = (info[key] for key in ("cpu family", "model", "CPU implementer", "CPU part") if key in info)
     return f"{info.get('model name', platform.machine())} {'/'.join(numbers)}"
+
+
+def _cpu_instructions() -> str:
+    info = {} if platform.system() == "Darwin" else _cpu_info()
+    return " ".join(sorted(filter(_INSTRUCTIONS.fullmatch, info.get("flags", info.get("Features", "")).split())))
+
+
+def _cpu_info() -> dict[str, str]:
+    with open("/proc/cpuinfo") as file:
+        first_core = file.read(8192).partition("\n\n")[0]
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_core.splitlines())}
 
 
 def _compiler(device: Any, compiler: Any) -> str:

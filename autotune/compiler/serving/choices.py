@@ -32,6 +32,12 @@ class Reason(StrEnum):
     NOT_COMPILED = "a record's {what} {does} not compile ({detail})"
     OTHER_CODE = "a record's {what} now gives other code"
     NOT_LOADED = "a record's {what} {does} not load ({detail})"
+    WRONG_HERE = "{whose} {what} {is_} wrong on this machine ({detail})"
+    UNCHECKED = "{whose} {what} cannot be checked on this machine ({detail})"
+
+
+class FailedCheck(Exception):
+    """A borrowed kernel may not be used here. Its arguments are the reason and the detail."""
 
 
 class Rejection(NamedTuple):
@@ -40,8 +46,9 @@ class Rejection(NamedTuple):
     detail: str = ""
 
     def __str__(self) -> str:
-        what, does = ("recipe", "does") if self.offer.candidate.recipe else ("opts", "do")
-        return self.reason.format(what=what, does=does, detail=self.detail)
+        what, does, is_ = ("recipe", "does", "is") if self.offer.candidate.recipe else ("opts", "do", "are")
+        whose = "another size's" if self.offer.other_size else "a similar target's"
+        return self.reason.format(what=what, does=does, is_=is_, whose=whose, detail=self.detail)
 
 
 @dataclass(eq=False)
@@ -52,17 +59,19 @@ class Choice:
     offer: Offer | None = None  # None if no record serves it
     candidate: Candidate = DEFAULT
     cause: str = ""  # why no record of its own serves it
-    rejections: tuple[Rejection, ...] = ()  # kept only for its own record's offers, since only those should work
+    rejections: tuple[Rejection, ...] = ()  # those worth telling: of its own record's offers, and failed checks
     calls: int = 0
 
     @property
     def is_hit(self) -> bool:
-        return self.offer is not None and not self.offer.other_size
+        return self.offer is not None and not self.offer.is_borrowed
 
     @property
     def problems(self) -> list[str]:
         """What to tell the user."""
-        outcome = "used its opts" if self.offer else "used tinygrad's default"
+        outcome = "used tinygrad's default"
+        if self.offer:
+            outcome = "used the next best" if self.offer.is_borrowed else "used its opts"
         return [f"{each}; {outcome}" for each in self.rejections[-1:]]
 
 
@@ -74,10 +83,14 @@ class Chooser:
         self.first = next(self._built, None)  # so that a caller can compile many kernels' first choices together
 
     def choose(
-        self, compile_: Callable[[Choice], UOp] | None = None, load: Callable[[UOp], None] = lambda program: None
+        self,
+        compile_: Callable[[Choice], UOp] | None = None,
+        load: Callable[[UOp], None] = lambda program: None,
+        check: Callable[[Choice], None] = lambda choice: None,
     ) -> Choice:
         """The first offer that compiles to the code that its record names, and loads.
 
+        A borrowed one is also given to `check`, which may raise FailedCheck.
         If there is none, the choice holds the original AST, not yet compiled.
         """
         choice = self.first
@@ -88,8 +101,13 @@ class Chooser:
                 if not offer.code or is_named_by(offer.code, program, self.ast, choice.candidate, self.renderer):
                     step = Reason.NOT_LOADED
                     load(program)
+                    if offer.is_borrowed:
+                        step = Reason.UNCHECKED
+                        check(Choice(program, offer, choice.candidate))
                     return self._explained(program, offer, choice.candidate)
                 self._rejections.append(Rejection(offer, Reason.OTHER_CODE))
+            except FailedCheck as failure:
+                self._rejections.append(Rejection(offer, *failure.args))
             except Exception as error:
                 self._rejections.append(Rejection(offer, step, one_line(error)))
             choice = next(self._built, None)
@@ -98,8 +116,12 @@ class Chooser:
     def _explained(self, ast: UOp, offer: Offer | None, candidate: Candidate) -> Choice:
         if not (cause := self._answer.cause):
             return Choice(ast, offer, candidate, "" if offer else UNUSABLE, tuple(self._rejections))
-        differs = any(each.offer.code for each in self._rejections)
-        return Choice(ast, offer, candidate, f"{cause} whose code differs" if differs else cause)
+        failed = tuple(each for each in self._rejections if each.reason in (Reason.WRONG_HERE, Reason.UNCHECKED))
+        if failed and not offer:
+            cause += " and not right here" if failed[-1].reason is Reason.WRONG_HERE else " and not checked here"
+        elif any(each.offer.code for each in self._rejections) and not (offer and offer.is_similar):
+            cause += " whose code differs"
+        return Choice(ast, offer, candidate, cause, failed)
 
     def _build_each(self) -> Iterator[Choice]:
         for offer in self._answer.offers:

@@ -22,6 +22,7 @@ from autotune.compiler.device import target
 from autotune.compiler.kernel import codec, flags, layers
 from autotune.compiler.serving import origins
 from autotune.compiler.serving.choices import Choice, Chooser
+from autotune.compiler.serving.first_use import FirstUse, Place
 from autotune.compiler.serving.known_kernel import KnownKernel
 from autotune.compiler.serving.offers import Answer, Question, RecordSource
 from autotune.errors import FormatError, one_line
@@ -39,8 +40,9 @@ class _Use(NamedTuple):
 
 
 class Hook:
-    def __init__(self, source: RecordSource, nearby: bool) -> None:
-        self.source, self._nearby = source, nearby
+    def __init__(self, source: RecordSource, nearby: bool, live: bool, exact: bool) -> None:
+        self.source, self._nearby, self._live, self._exact = source, nearby, live, exact
+        self.first_use = FirstUse(source.say)
         self.known: dict[_Use, KnownKernel | None] = {}  # None for one that cannot be tuned
         self.misses_expire = True  # off where a background thread looks them up again
 
@@ -75,12 +77,17 @@ class Hook:
                 yield known, _MISALIGNED
         for where, group in groups.items():
             sizes = tuple(layers.layer_of(known.kernel) for known in group) if self._nearby else ()
-            question = Question(where, tuple(known.kernel.key for known in group), sizes)
+            question = Question(where, tuple(known.kernel.key for known in group), sizes, not self._exact, self._live)
             for known, answer in zip(group, self.source.offers(question)):
                 known.was_looked_up()
                 if answer != known.answer:
                     known.answer = answer
                     yield known, answer
+
+    def ask_again(self) -> None:
+        """Have each miss looked up when it is next compiled, or sooner by a background thread."""
+        for known in filter(None, self.known.copy().values()):
+            known.make_due()
 
     def _is_wanted(self, known: KnownKernel) -> bool:
         return known.answer is None or (self.misses_expire and not known.choice.is_hit and known.is_due())
@@ -107,7 +114,9 @@ class Hook:
                     )
             for known, chooser in choosers.items():
                 known.choice = chooser.choose(
-                    functools.partial(_compiled, chooser), functools.partial(load, known.device)
+                    functools.partial(_compiled, chooser),
+                    functools.partial(load, known.device),
+                    functools.partial(self._check, known, chooser),
                 )
             compiled = _stock(_with(linear, {call: known.choice.ast for call, known in kernels.items()}))
         except BaseException:  # the compile was interrupted, or the program's own kernel does not compile
@@ -119,6 +128,9 @@ class Hook:
             known.note_work(choice.ast if choice.offer else to_program_cache[to_program_key(choice.ast, renderer)])
             origins.note_parts(known.ast, choice.candidate.recipe, renderer, choice.ast)
         return compiled
+
+    def _check(self, known: KnownKernel, chooser: Chooser, choice: Choice) -> None:
+        self.first_use.check(Place.of(known.device), known.kernel, known.target, chooser, choice)
 
 
 def load(device: str, program: UOp) -> None:

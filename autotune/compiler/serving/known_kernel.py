@@ -32,6 +32,9 @@ class KnownKernel:
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
 
+    def make_due(self) -> None:
+        self._due, self._pause_s = 0.0, FIRST_PAUSE_S
+
     def was_looked_up(self) -> None:
         self._due, self._pause_s = time.monotonic() + self._pause_s, min(2 * self._pause_s, LONGEST_PAUSE_S)
 
@@ -43,7 +46,7 @@ class KnownKernel:
         """How often this choice has run since it was last asked. The count is then reset."""
         calls, choice.calls = choice.calls, 0
         offer = choice.offer
-        times = (offer.default_s, offer.tuned_s) if offer and choice.is_hit else (0.0, 0.0)
+        times = (offer.default_s, offer.tuned_s) if offer and not offer.other_size else (0.0, 0.0)
         state, cause = offer.state if offer else MISSED, "" if choice.is_hit else choice.cause
         where = self.kernel.key, self.target.key, self.target.device
         return Runs(*where, state, cause, *self._names, calls, *times, *self._work)

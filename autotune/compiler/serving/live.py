@@ -7,6 +7,7 @@ child process, and the program's own thread loads the result between two steps.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import threading
@@ -26,6 +27,7 @@ from autotune.compiler.codegen.build import build_and_compile, launchable
 from autotune.compiler.kernel import codec, flags
 from autotune.compiler.serving import hook
 from autotune.compiler.serving.choices import Choice, Chooser
+from autotune.compiler.serving.first_use import FirstUse, Place
 from autotune.compiler.serving.known_kernel import KnownKernel
 from autotune.compiler.serving.offers import Answer
 from autotune.errors import AutotuneError, one_line
@@ -42,8 +44,8 @@ class Updates:
         self._hook, self._pid = attached, 0
         attached.misses_expire = False
         self._environment = version.installation().environment
-        self._renderers: dict[str, bytes] = {}
-        self._seen = 0  # how many of the hook's kernels have had their renderers noted
+        self._devices: dict[str, tuple[Place, bytes]] = {}  # each with its pickled renderer
+        self._seen = 0  # how many of the hook's kernels have had their devices noted
         self._ready: deque[list[tuple[KnownKernel, bytes | Answer]]] = deque()
         self._stopped = threading.Event()
 
@@ -59,13 +61,17 @@ class Updates:
             threading.Thread(target=self._poll, daemon=True).start()
         if self._seen != len(self._hook.known):
             self._seen = len(self._hook.known)
-            for device in {use.device for use in list(self._hook.known)} - self._renderers.keys():
+            for device in {use.device for use in list(self._hook.known)} - self._devices.keys():
                 with contextlib.suppress(Exception):  # its kernels then keep their programs
-                    self._renderers[device] = pickle.dumps(Device[device].renderer)
-        changed = []
+                    self._devices[device] = Place.of(device), pickle.dumps(Device[device].renderer)
+        changed, swapped = [], 0
         with contextlib.suppress(IndexError):  # another thread took the last batch
             while self._ready:
-                changed += [update[0] for update in self._ready.popleft() if self._load(*update)]
+                loaded = [update for update in self._ready.popleft() if self._load(*update)]
+                changed += [known for known, _ in loaded]
+                swapped += sum(isinstance(update, bytes) for _, update in loaded)
+        if swapped:
+            self._hook.source.say(f"swapped in new code for {swapped} kernel{'s' * (swapped > 1)}")
         return changed
 
     def _load(self, known: KnownKernel, update: bytes | Answer) -> bool:
@@ -87,7 +93,7 @@ class Updates:
     def _poll(self) -> None:
         while not self._stopped.wait(_POLL_S):
             kernels = filter(None, self._hook.known.copy().values())
-            due = [each for each in kernels if each.answer and each.is_due() and each.device in self._renderers]
+            due = [each for each in kernels if each.answer and each.is_due() and each.device in self._devices]
             try:
                 self._compile_all(list(self._hook.news(due[:_MOST_PER_ROUND])))
             except Exception as error:
@@ -103,14 +109,16 @@ class Updates:
                 update: bytes | Answer = answer
                 if not _keeps_its_program(known.choice, answer):
                     child = child or Child(f"{__name__}:Compiler", self._environment)
-                    job = known.kernel, known.device, known.target, self._renderers[known.device], answer
+                    job = known.kernel, known.target, *self._devices[known.device], answer
                     try:
-                        update = child.call("compile", *job, timeout=_COMPILE_LIMIT_S)
+                        update, has_checked = child.call("compile", *job, timeout=_COMPILE_LIMIT_S)
                     except ChildError as error:
-                        self._hook.source.failed(f"a new record does not compile, so the old program stays ({error})")
+                        self._hook.source.failed(f"a new record cannot be used, so the old program stays ({error})")
                         child.kill()
                         child = None
                         continue
+                    if has_checked:
+                        self._hook.first_use.announce()
                 batch.append((known, update))
                 if time.monotonic() - began > _HAND_OVER_EVERY_S:
                     self._ready.append(batch)
@@ -126,21 +134,29 @@ def _keeps_its_program(choice: Choice, answer: Answer) -> bool:
     if not answer.offers:
         return choice.candidate == DEFAULT
     first = answer.offers[0]
-    return first.candidate == choice.candidate and not (first.code or first.other_size)
+    return first.candidate == choice.candidate and not (first.code or first.is_borrowed)
 
 
 class Compiler:
     """Lives in the child process, and opens no device."""
 
-    def compile(self, kernel: Kernel, device: str, target: Target, renderer: bytes, answer: Answer) -> bytes:
+    def __init__(self) -> None:
+        self._said: list[str] = []
+        self._first_use = FirstUse(self._said.append)
+
+    def compile(
+        self, kernel: Kernel, target: Target, place: Place, renderer: bytes, answer: Answer
+    ) -> tuple[bytes, bool]:
+        """The pickled choice, and whether this process has had to check a borrowed kernel."""
         with flags.applied(target.flags):
-            chooser = Chooser(codec.decode(kernel, device), kernel, target, pickle.loads(renderer), answer)
-            if (choice := chooser.choose()).offer is None:
+            chooser = Chooser(codec.decode(kernel, place.device), kernel, target, pickle.loads(renderer), answer)
+            check = functools.partial(self._first_use.check, place, kernel, target, chooser)
+            if (choice := chooser.choose(check=check)).offer is None:
                 if choice.rejections:
                     raise AutotuneError(str(choice.rejections[-1]))
                 choice.ast = build_and_compile(choice.ast, DEFAULT, chooser.renderer)
         choice.ast = launchable(choice.ast)
-        return pickle.dumps(choice)
+        return pickle.dumps(choice), bool(self._said)
 
 
 def lower_again(uncompiled: UOp, active: Flags, inputs: Sequence[UOp]) -> UOp:

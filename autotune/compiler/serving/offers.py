@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple, Protocol
 
 from autotune.types import Candidate, Target, Verdict
 
-NEARBY, MISSED = "nearby", "missed"  # a kernel's state is one of these, or its record's verdict
+SIMILAR, NEARBY, MISSED = "similar", "nearby", "missed"  # a kernel's state is one of these, or its record's verdict
 UNUSABLE = "with an unusable record"
 
 
@@ -19,6 +19,8 @@ class Question:
     target: Target
     kernels: tuple[str, ...]
     layers: tuple[tuple[str, tuple[int, ...]], ...] = ()  # each kernel's layer and sizes, under `--nearby`
+    takes_similar: bool = False  # the hooks of earlier releases never say so, since they would not check such a kernel
+    is_live: bool = False
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,17 @@ class Offer:
     tuned_s: float
     code: str = ""  # for a recipe, or a record of another tinygrad build: the hash that the generated code must have
     other_size: bytes = b""  # for a record of the same layer at another size: its kernel
+    is_similar: bool = False  # the record is a similar target's
+    binary: str = ""  # with such a record: the hash of the binary that needs no check here
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether it was verified for another size or target, and so must be checked on this machine."""
+        return bool(self.other_size) or self.is_similar
 
     @property
     def state(self) -> str:
-        return NEARBY if self.other_size else self.verdict.value
+        return NEARBY if self.other_size else SIMILAR if self.is_similar else self.verdict.value
 
 
 @dataclass(frozen=True)
@@ -61,7 +70,7 @@ class Runs(NamedTuple):
     label: str = ""
     shape: str = ""
     calls: int = 0
-    default_s: float = 0.0  # this and `tuned_s` come from the kernel's own record, and are 0 without one
+    default_s: float = 0.0  # this and `tuned_s` come from the kernel's own or a similar record, or are 0
     tuned_s: float = 0.0
     operations: float = 0.0  # this and `bytes` are tinygrad's estimates for one execution
     bytes: float = 0.0
@@ -76,3 +85,6 @@ class RecordSource(Protocol):
 
     def failed(self, problem: str, kernel: str = "") -> None:
         """A record could not be used, or the lookup itself went wrong."""
+
+    def say(self, news: str) -> None:
+        """Tell the user now. It must return at once."""

@@ -48,8 +48,8 @@ class _ThisThread(threading.local):
 
 
 class Steps:
-    def __init__(self, source: RecordSource, nearby: bool, live: bool) -> None:
-        self._hook, self._source = Hook(source, nearby), source
+    def __init__(self, source: RecordSource, nearby: bool, live: bool, exact: bool) -> None:
+        self._hook, self._source = Hook(source, nearby, live, exact), source
         self._unreported: dict[Choice, KnownKernel] = {}
         self._counting = threading.Lock()  # guards `_unreported`, and each choice's count
         self._next_report, self._pid = time.monotonic() + _REPORT_EVERY_S, os.getpid()
@@ -57,6 +57,7 @@ class Steps:
         self._here, self._first_thread = _ThisThread(), 0
         self._generation = 0  # goes up whenever kernels get new programs
         self._undo, self._updates = contextlib.ExitStack(), None
+        self._undo.callback(self._hook.first_use.close)
         if live:
             from autotune.compiler.serving.live import Updates
 
@@ -74,6 +75,10 @@ class Steps:
     def close(self) -> None:
         self._undo.close()
         self.report(wait=True)
+
+    def ask_again(self) -> None:
+        """There are new records, which may serve the kernels that have missed."""
+        self._hook.ask_again()
 
     def report(self, wait: bool) -> None:
         self._notice_a_fork()

@@ -1,0 +1,154 @@
+"""Check a borrowed kernel on this machine before its first use.
+
+The same source can be compiled wrongly by another compiler, or for another CPU. The very binary that the program would
+run is checked in a child process, so that a crash or a hang costs the program nothing, and numpy stays out of it.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import pickle
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from tinygrad.helpers import CCACHE, DEV
+from tinygrad.uop.ops import UOp
+
+from autotune.binaries import binary_hash
+from autotune.compiler import version
+from autotune.compiler.codegen.build import build_and_compile, launchable
+from autotune.compiler.device import target as targets
+from autotune.compiler.serving import check_results
+from autotune.compiler.serving.choices import Choice, Chooser, FailedCheck, Reason
+from autotune.errors import AutotuneError
+from autotune.types import DEFAULT, Kernel, Target
+
+if TYPE_CHECKING:
+    from autotune.system.child import Child
+
+_PACKAGE = __name__.partition(".")[0]  # inside a user's program it may have a private name
+_OPEN_LIMIT_S, _CHECK_LIMIT_S = 60.0, 60.0
+_FAULTS = signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP
+_NOTICE = "checking kernels that were tuned for another target or size, once each, before their first use here"
+
+
+class Place(NamedTuple):
+    """How another process opens the device that the program uses."""
+
+    device: str
+    dev: str  # the value for tinygrad's DEV
+    driver: str  # a card's driver may compile the binary again. Empty for a CPU
+
+    @classmethod
+    def of(cls, device: str) -> Place:
+        kind = device.partition(":")[0]
+        return cls(device, repr(DEV.target(kind)), "" if kind == "CPU" else targets.driver(device))
+
+
+class FirstUse:
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say, self._has_said = say, False
+        self._pid, self._lock = os.getpid(), threading.Lock()
+        self._children: dict[Place, Child] = {}  # each ends by itself once it is idle
+        self._closed: dict[Place, str] = {}  # why no child can open this device
+
+    def check(self, place: Place, kernel: Kernel, target: Target, chooser: Chooser, choice: Choice) -> None:
+        """Returns if the choice's program may be used. Otherwise it raises FailedCheck, or why it was not checked."""
+        binary = binary_hash(payload := _pickled(choice.ast))
+        if choice.offer and binary and binary == choice.offer.binary:
+            return
+        name = check_results.name(kernel, target, place.driver, binary, choice.candidate)
+        if (wrong := check_results.read(name)) is None:
+            self._notice_a_fork()
+            with self._lock:
+                wrong = self._why_wrong(place, kernel, target, chooser, payload)
+            check_results.write(name, wrong)
+        if wrong:
+            raise FailedCheck(Reason.WRONG_HERE, wrong)
+
+    def announce(self) -> None:
+        if not self._has_said:
+            self._has_said = True
+            self._say(_NOTICE)
+
+    def close(self) -> None:
+        self._notice_a_fork()
+        while self._children:
+            place, child = self._children.popitem()
+            child.finish(5.0 if place.driver else 0)  # a card's driver may have to shut it down
+
+    def _why_wrong(self, place: Place, kernel: Kernel, target: Target, chooser: Chooser, payload: bytes) -> str:
+        from autotune.system.child import ChildError, Died
+
+        if place in self._closed:
+            raise AutotuneError(self._closed[place])
+        self.announce()
+        is_new = place not in self._children
+        child = self._child(place)
+        # This process lowers far sooner than a new one, and does so while the child starts.
+        default = _pickled(build_and_compile(chooser.ast, DEFAULT, chooser.renderer))
+        try:
+            child.call("open", place.device, timeout=_OPEN_LIMIT_S)
+        except ChildError as error:
+            self._children.pop(place).kill()
+            if is_new:
+                self._closed[place] = f"a second process cannot use {place.device}: {error}"
+            return self._why_wrong(place, kernel, target, chooser, payload)
+        is_to_blame = False
+        try:
+            child.call("run_default", kernel, target.flags, default, timeout=_CHECK_LIMIT_S)
+            is_to_blame = True
+            return child.call("why_wrong", payload, timeout=_CHECK_LIMIT_S)
+        except ChildError as error:
+            self._children.pop(place).kill()  # after a failed launch, a driver's state cannot be trusted
+            if is_to_blame and isinstance(error, Died) and (fault := _fault(str(error))):
+                return fault
+            raise
+        except BaseException:  # Ctrl-C. Its reply would be taken for that of the next kernel
+            self._children.pop(place).kill()
+            raise
+
+    def _child(self, place: Place) -> Child:
+        from autotune.system.child import Child
+
+        if place not in self._children:
+            if getattr(sys, "frozen", False) or not sys.executable:
+                raise AutotuneError("this program has no Python to start")
+            environment = {"DEV": place.dev, "CCACHE": str(CCACHE.value), "OPENBLAS_NUM_THREADS": "1"}
+            environment |= {"PYTHONPATH": _python_path(), **version.installation().environment}
+            self._children[place] = Child(f"{_PACKAGE}.measure.spot_check:SpotCheck", environment)
+        return self._children[place]
+
+    def _notice_a_fork(self) -> None:
+        if self._pid != os.getpid():
+            self._pid, self._lock, self._children = os.getpid(), threading.Lock(), {}
+
+
+def _pickled(program: UOp) -> bytes:
+    return pickle.dumps(launchable(program))
+
+
+def _fault(cause_of_death: str) -> str:
+    """How the kernel ended the child. It is "" if something else may have, such as a lack of memory."""
+    if cause_of_death.startswith(str(signal.strsignal(signal.SIGVTALRM))):
+        return "it does not end"
+    names = (str(signal.strsignal(number)) for number in _FAULTS)
+    return next((f"it crashes: {name}" for name in names if cause_of_death.startswith(name)), "")
+
+
+def _python_path() -> str:
+    """Where the child finds its packages. The program may have put them on `sys.path` itself, or lack numpy."""
+    folders = [os.environ.get("PYTHONPATH", "")]
+    for name in ("numpy", "msgpack"):
+        spec = importlib.util.find_spec(name)
+        if spec and spec.origin:
+            folders.append(str(Path(spec.origin).parents[1]))
+        elif name == "numpy" and "AUTOTUNE_PACKAGES" not in os.environ:
+            raise AutotuneError("the check needs numpy; run: pip install numpy")
+    folders += [os.environ.get("AUTOTUNE_PACKAGES", ""), str(Path(__file__).parents[3])]
+    return os.pathsep.join(dict.fromkeys(filter(None, folders)))
