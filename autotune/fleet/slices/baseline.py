@@ -11,7 +11,7 @@ from autotune.compiler.kernel.layers import with_layer
 from autotune.errors import FormatError
 from autotune.fleet import kernel_states
 from autotune.fleet.schedule import Phase, Slice
-from autotune.fleet.slices.carrying import carry_over
+from autotune.fleet.slices.carrying import carry_over, try_a_similar_winner
 from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
 from autotune.fleet.slices.recheck import check_holder, drop_miscompiled_leaders
@@ -60,6 +60,8 @@ def make_ready(context: WorkerContext, kernel: LeasedKernel, submission: Submiss
             _time_default(kernel, submission, [submission.entries[index] for index in slice_.ahead])
             if submission.retune:
                 carry_over(context, kernel, submission)
+            else:
+                try_a_similar_winner(context, kernel, submission)
         if untimed or slice_.phase is Phase.BASELINE:
             check_holder(kernel, submission)
             return False
