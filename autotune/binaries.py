@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-import pickletools
+from collections.abc import Iterable
 
 from autotune.types import digest
+
+
+def hash_of(binaries: Iterable[bytes]) -> str:
+    """Of a program's parts' binaries, as the compiler made them. The thread pool's address is put in only later."""
+    found = {hashlib.sha256(each).hexdigest() for each in binaries}
+    return digest(*sorted(found)) if found else ""
 
 
 def binary_hash(payload: bytes) -> str:
@@ -13,5 +19,6 @@ def binary_hash(payload: bytes) -> str:
 
     They are read without unpickling, because a worker never loads tinygrad.
     """
-    found = {hashlib.sha256(arg).hexdigest() for _, arg, _ in pickletools.genops(payload) if isinstance(arg, bytes)}
-    return digest(*sorted(found)) if found else ""
+    import pickletools
+
+    return hash_of(arg for _, arg, _ in pickletools.genops(payload) if isinstance(arg, bytes))

@@ -50,7 +50,10 @@ def of_family(kernel: str, target: Target, held: Mapping[str, bytes]) -> list[Re
 
 
 def offers_of(record: Record, target: Target) -> tuple[Offer, ...]:
-    """One for each of its candidates. Our own generators make a recipe's code, so its hash is always compared."""
+    """One for each of its candidates. Our own generators make a recipe's code, so its hash is always compared.
+
+    On a CPU the binary's is too: tinygrad's compile cache may hold what another compiler made of the same source.
+    """
     is_trusted = _same_generator(record.target, target)
     return tuple(
         Offer(
@@ -59,6 +62,7 @@ def offers_of(record: Record, target: Target) -> tuple[Offer, ...]:
             record.default_s,
             each.seconds,
             "" if is_trusted and not each.candidate.recipe else each.code,
+            binary=each.binary if target.device == "CPU" else "",
         )
         for each in record.candidates
     )

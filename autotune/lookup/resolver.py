@@ -169,7 +169,7 @@ class Resolver:
                     for o in picking.offers_of(records[0], target)
                     if o.verdict is Verdict.TUNED and o.tuned_s < o.default_s
                 )
-                offers[key] = [replace(each, code="", other_size=kernel.data) for each in gains]
+                offers[key] = [replace(each, code="", binary="", other_size=kernel.data) for each in gains]
         listed = (itertools.takewhile(bool, (offers[key] for key in kernels if key in offers)) for kernels in closest)
         return [list(itertools.chain.from_iterable(each)) for each in listed]
 

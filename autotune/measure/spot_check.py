@@ -1,4 +1,4 @@
-"""The short output check of a borrowed kernel. It lives in a child of the user's program, which waits for it.
+"""The short output check of a binary that no worker has verified. It lives in a child of the user's program.
 
 It has a worker's cases and tolerances. Every fill is tried, and then needles for as long as time allows.
 """
@@ -19,7 +19,7 @@ from autotune.measure.check import Check, Uncheckable
 from autotune.measure.runner import Runner
 from autotune.measure.sandbox import Sandbox, run_limit
 from autotune.program import DeviceInfo, KernelInstance, Program
-from autotune.types import Candidate, Flags, Kernel
+from autotune.types import Candidate, Flags, Kernel, Recipe
 
 _FIRST_CALL_S, _IDLE_S = 120, 10  # after so long without a call it ends, and frees its memory
 _NEEDLES_UNTIL_S = 0.2  # of processor time, from the start of a kernel's check
@@ -64,10 +64,10 @@ class SpotCheck:
         self._default = _program(payload)
         self._default_s = self._sandbox.runner.remember(self._instance, self._default, _FIRST) or 0.0
 
-    def why_wrong(self, payload: bytes) -> str:
+    def why_wrong(self, payload: bytes, candidate: Candidate) -> str:
         """It is "" if the program is right. One that faults or does not end takes this process with it."""
         try:
-            return next(filter(None, self._faults(_program(payload))), "")
+            return next(filter(None, self._faults(_program(payload, candidate.recipe))), "")
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             signal.alarm(_IDLE_S)
@@ -97,6 +97,9 @@ class SpotCheck:
             yield "it loses NaNs that the default keeps"
         if not runner.keeps_its_inputs(instance, program):
             yield "it writes to an input"
+        if program.has_tasks:
+            self._allow(runs=_MOST_SLOWDOWN)
+            yield runner.fault_in_tasks(instance, program)
 
     def _allow(self, runs: int) -> None:
         """Limit the next step's processor time, which unlike the clock's does not depend on the machine's load."""
@@ -115,5 +118,5 @@ class SpotCheck:
         return lowerer
 
 
-def _program(payload: bytes) -> Program:
-    return Program((), str(hash(payload)), "", 0.0, "", payload)
+def _program(payload: bytes, recipe: Recipe | None = None) -> Program:
+    return Program((), str(hash(payload)), "", 0.0, "", payload, recipe=recipe)

@@ -1,4 +1,4 @@
-"""What this machine's checks of borrowed kernels have found, so that each binary is checked once."""
+"""What this machine's checks of new binaries have found, so that each binary is checked once."""
 
 from __future__ import annotations
 

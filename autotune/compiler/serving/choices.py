@@ -37,7 +37,7 @@ class Reason(StrEnum):
 
 
 class FailedCheck(Exception):
-    """A borrowed kernel may not be used here. Its arguments are the reason and the detail."""
+    """A kernel may not be used here. Its arguments are the reason and the detail."""
 
 
 class Rejection(NamedTuple):
@@ -47,7 +47,13 @@ class Rejection(NamedTuple):
 
     def __str__(self) -> str:
         what, does, is_ = ("recipe", "does", "is") if self.offer.candidate.recipe else ("opts", "do", "are")
-        whose = "another size's" if self.offer.other_size else "a similar target's"
+        whose = (
+            "another size's"
+            if self.offer.other_size
+            else "a similar target's"
+            if self.offer.is_similar
+            else "a record's"
+        )
         return self.reason.format(what=what, does=does, is_=is_, whose=whose, detail=self.detail)
 
 
@@ -90,7 +96,7 @@ class Chooser:
     ) -> Choice:
         """The first offer that compiles to the code that its record names, and loads.
 
-        A borrowed one is also given to `check`, which may raise FailedCheck.
+        One that is borrowed or names its binary is also given to `check`, which may raise FailedCheck.
         If there is none, the choice holds the original AST, not yet compiled.
         """
         choice = self.first
@@ -101,7 +107,7 @@ class Chooser:
                 if not offer.code or is_named_by(offer.code, program, self.ast, choice.candidate, self.renderer):
                     step = Reason.NOT_LOADED
                     load(program)
-                    if offer.is_borrowed:
+                    if offer.is_borrowed or offer.binary:
                         step = Reason.UNCHECKED
                         check(Choice(program, offer, choice.candidate))
                     return self._explained(program, offer, choice.candidate)

@@ -1,4 +1,4 @@
-"""Check a borrowed kernel on this machine before its first use.
+"""Check a kernel on this machine before its first use, unless its binary is the one that a worker verified.
 
 The same source can be compiled wrongly by another compiler, or for another CPU. The very binary that the program would
 run is checked in a child process, so that a crash or a hang costs the program nothing, and numpy stays out of it.
@@ -19,13 +19,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from tinygrad.helpers import CCACHE, DEV
 from tinygrad.uop.ops import UOp
 
-from autotune.binaries import binary_hash
+from autotune.binaries import hash_of
 from autotune.compiler import version
+from autotune.compiler.codegen import parts
 from autotune.compiler.codegen.build import build_and_compile, launchable
 from autotune.compiler.device import target as targets
 from autotune.compiler.serving import check_results
 from autotune.compiler.serving.choices import Choice, Chooser, FailedCheck, Reason
 from autotune.errors import AutotuneError
+from autotune.settings import THREADS_VARIABLE
 from autotune.types import DEFAULT, Kernel, Target
 
 if TYPE_CHECKING:
@@ -34,7 +36,8 @@ if TYPE_CHECKING:
 _PACKAGE = __name__.partition(".")[0]  # inside a user's program it may have a private name
 _OPEN_LIMIT_S, _CHECK_LIMIT_S = 60.0, 60.0
 _FAULTS = signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP
-_NOTICE = "checking kernels that were tuned for another target or size, once each, before their first use here"
+_NOTICE = "checking tuned kernels whose binaries are new to this machine, once each, before their first use"
+_THREADS = "2"  # in the child, whatever the program uses. A kernel with tasks is also tried on other numbers
 
 
 class Place(NamedTuple):
@@ -59,14 +62,19 @@ class FirstUse:
 
     def check(self, place: Place, kernel: Kernel, target: Target, chooser: Chooser, choice: Choice) -> None:
         """Returns if the choice's program may be used. Otherwise it raises FailedCheck, or why it was not checked."""
-        binary = binary_hash(payload := _pickled(choice.ast))
-        if choice.offer and binary and binary == choice.offer.binary:
+        assert choice.offer is not None
+        if (binary := hash_of(part.src[3].arg for part in parts.each(choice.ast))) == choice.offer.binary:
             return
         name = check_results.name(kernel, target, place.driver, binary, choice.candidate)
         if (wrong := check_results.read(name)) is None:
             self._notice_a_fork()
-            with self._lock:
-                wrong = self._why_wrong(place, kernel, target, chooser, payload)
+            try:
+                with self._lock:
+                    wrong = self._why_wrong(place, kernel, target, chooser, choice)
+            except Exception:
+                if choice.offer.is_borrowed:
+                    raise
+                return  # a record of this very target is trusted unless it is found wrong
             check_results.write(name, wrong)
         if wrong:
             raise FailedCheck(Reason.WRONG_HERE, wrong)
@@ -82,14 +90,14 @@ class FirstUse:
             place, child = self._children.popitem()
             child.finish(5.0 if place.driver else 0)  # a card's driver may have to shut it down
 
-    def _why_wrong(self, place: Place, kernel: Kernel, target: Target, chooser: Chooser, payload: bytes) -> str:
+    def _why_wrong(self, place: Place, kernel: Kernel, target: Target, chooser: Chooser, choice: Choice) -> str:
         from autotune.system.child import ChildError, Died
 
         if place in self._closed:
             raise AutotuneError(self._closed[place])
-        self.announce()
         is_new = place not in self._children
         child = self._child(place)
+        self.announce()
         # This process lowers far sooner than a new one, and does so while the child starts.
         default = _pickled(build_and_compile(chooser.ast, DEFAULT, chooser.renderer))
         try:
@@ -98,12 +106,12 @@ class FirstUse:
             self._children.pop(place).kill()
             if is_new:
                 self._closed[place] = f"a second process cannot use {place.device}: {error}"
-            return self._why_wrong(place, kernel, target, chooser, payload)
+            return self._why_wrong(place, kernel, target, chooser, choice)
         is_to_blame = False
         try:
             child.call("run_default", kernel, target.flags, default, timeout=_CHECK_LIMIT_S)
             is_to_blame = True
-            return child.call("why_wrong", payload, timeout=_CHECK_LIMIT_S)
+            return child.call("why_wrong", _pickled(choice.ast), choice.candidate, timeout=_CHECK_LIMIT_S)
         except ChildError as error:
             self._children.pop(place).kill()  # after a failed launch, a driver's state cannot be trusted
             if is_to_blame and isinstance(error, Died) and (fault := _fault(str(error))):
@@ -120,7 +128,11 @@ class FirstUse:
             if getattr(sys, "frozen", False) or not sys.executable:
                 raise AutotuneError("this program has no Python to start")
             environment = {"DEV": place.dev, "CCACHE": str(CCACHE.value), "OPENBLAS_NUM_THREADS": "1"}
-            environment |= {"PYTHONPATH": _python_path(), **version.installation().environment}
+            environment |= {
+                THREADS_VARIABLE: _THREADS,
+                "PYTHONPATH": _python_path(),
+                **version.installation().environment,
+            }
             self._children[place] = Child(f"{_PACKAGE}.measure.spot_check:SpotCheck", environment)
         return self._children[place]
 

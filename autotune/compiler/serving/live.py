@@ -147,7 +147,7 @@ class Compiler:
     def compile(
         self, kernel: Kernel, target: Target, place: Place, renderer: bytes, answer: Answer
     ) -> tuple[bytes, bool]:
-        """The pickled choice, and whether this process has had to check a borrowed kernel."""
+        """The pickled choice, and whether this process has had to check a kernel."""
         with flags.applied(target.flags):
             chooser = Chooser(codec.decode(kernel, place.device), kernel, target, pickle.loads(renderer), answer)
             check = functools.partial(self._first_use.check, place, kernel, target, chooser)

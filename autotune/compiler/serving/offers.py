@@ -34,7 +34,7 @@ class Offer:
     code: str = ""  # for a recipe, or a record of another tinygrad build: the hash that the generated code must have
     other_size: bytes = b""  # for a record of the same layer at another size: its kernel
     is_similar: bool = False  # the record is a similar target's
-    binary: str = ""  # with such a record: the hash of the binary that needs no check here
+    binary: str = ""  # the hash of the binary that needs no check here
 
     @property
     def is_borrowed(self) -> bool:
