@@ -40,6 +40,8 @@ def _set_up(target: Target) -> str:
 def _same_hardware(theirs: Target, ours: Target) -> bool:
     if ours.device != "CPU":
         return theirs.model == ours.model
+    if "native" not in ours.arch.split(","):  # DEV names the instructions to use, whatever else either CPU has
+        return True
     if theirs.instructions and ours.instructions:
         return _main_instructions(theirs) == _main_instructions(ours)
     # Earlier releases stored no instructions. The numbers name a CPU's design, whatever a cloud calls it.

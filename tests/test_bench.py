@@ -50,6 +50,7 @@ def test_a_ranker_is_rebuilt(tmp_path):
         ("startup --workload tiny --rounds 1 --budget 0.1 --out {out}", r"run adds .* and the lookup"),
         ("scale --workers 2 --kernels 4 --seconds 1.2 --records 4000", r"linear throughput(?s:.*)a record takes"),
         ("nearby dummy 8 16 --budget 0.1", r"of the gain is kept; \d+ of \d+ refitted"),
+        ("travel clang clang --seconds 0 --kernels 1", r"of \d+ lose\nthe first check takes \d"),
         ("live tiny --budget 0.1 --limit 0 --out {out}", r"a restarted loop's time at first"),
         ("threads tiny --seconds 0 --no-crowd --out {out}", r"a hand-over .* us(?s:.*)one thread: \d"),
         ("large_store --records 50 --rounds 1", r"show, with it running: \d"),

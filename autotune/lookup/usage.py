@@ -80,8 +80,8 @@ def summary(stats: dict[str, Any], submitted: int, problems: Sequence[str], at_t
         parts[0] += f", {percent(at_the_end)} at the end"
     if stats["similar"]:
         parts.append(f"used a similar target's records for {stats['similar']}")
-    if stats["causes"]:
-        parts.append(f"missed {', '.join(f'{count} {cause}' for cause, count in stats['causes'].items())}")
+    if causes := Counter(stats["causes"]) - Counter(e["cause"] for e in stats["kernels"] if e["state"] == SIMILAR):
+        parts.append(f"missed {', '.join(f'{count} {cause}' for cause, count in causes.most_common())}")
     if stats["nearby"]:
         parts.append(f"refitted {stats['nearby']} from other sizes")
     uncovered = [each for each in stats["kernels"] if each["state"] not in _COVERED and each["share"] >= _WORTH_NAMING]

@@ -43,10 +43,12 @@ class Untunable(AutotuneError):
 class Measurer:
     """Compiles, checks and times kernels on one device."""
 
-    def __init__(self, device: DeviceName | None, pool_size: int = 0) -> None:
+    def __init__(
+        self, device: DeviceName | None, pool_size: int = 0, environment: Mapping[str, str] | None = None
+    ) -> None:
         """Returns at once, with the processes starting in the background. `open` waits for them."""
         self._name = device
-        self._start(pool_size or min(usable_cores(), MOST_PROCESSES), {})
+        self._start(pool_size or min(usable_cores(), MOST_PROCESSES), environment or {})
 
     def use_tinygrad(self, installation: Installation) -> None:
         """Start afresh with another copy of tinygrad. It must be opened again."""
