@@ -35,7 +35,7 @@ from autotune.space.moves import Variant
 from autotune.system.child import ChildError
 from autotune.types import DEFAULT, Candidate, Kernel, Verdict
 
-_EDGES = 1.02, 1.1, 1.25, 1.5, 2.0, 3.0, float("inf")
+_EDGES = 1.02, 1.25, 1.5, 2.0, float("inf")
 _LOSS = 1.05
 _ROUNDS, _RUN_LIMIT_S = 7, 10.0
 _DRAWN, _BEST_OPTS = 150, 12
@@ -127,7 +127,7 @@ def report(trips: Sequence[Trip]) -> None:
         if away := [each.away for each in trips if low <= each.at_home < high]:
             losses = sum(each * _LOSS < 1 for each in away)
             click.echo(f"{f'{low:g}x to {high:g}x':20}  {len(away):10}  {losses:41}  {min(away):23.2f}x")
-    for each in sorted(each for each in trips if each.at_home >= _EDGES[1] and each.away * _LOSS < 1):
+    for each in sorted(each for each in trips if each.at_home >= _EDGES[0] and each.away * _LOSS < 1):
         click.echo(f"{each.at_home:.2f}x became {each.away:.2f}x: {each.what}")
     wide = [each.away for each in trips if each.at_home >= SIMILAR_MARGIN]
     click.echo(f"with a margin of {SIMILAR_MARGIN:g}x, {sum(each * _LOSS < 1 for each in wide)} of {len(wide)} lose")

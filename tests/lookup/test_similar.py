@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from tinygrad import Tensor
 
 from autotune import picking
 from autotune.binaries import binary_hash
@@ -10,11 +11,11 @@ from autotune.compiler.serving import check_results
 from autotune.db import exports, wire
 from autotune.producer import enqueue
 from autotune.store import KernelRecords
-from autotune.types import CHECK_VERSION, Search, Target, Terms, Verdict
+from autotune.types import CHECK_VERSION, Candidate, Recipe, Search, Target, Terms, Verdict
 from autotune.worker import Worker
 from tests.records import OPTS
-from tests.support import HARDWARE, SAMPLES, convolution, instance_of, record_of, workload_of
-from tests.travelling import PLAIN, WITH_TASKS, tuned
+from tests.support import HARDWARE, SAMPLES, instance_of, record_of, workload_of
+from tests.travelling import PLAIN, tuned
 
 AVX2 = "avx avx2 bmi2 f16c fma sse4_2"
 AVX512 = f"{AVX2} avx512bw avx512dq avx512f avx512vl"
@@ -76,12 +77,14 @@ def test_a_stored_record_s_binaries_and_instructions_and_a_stored_check_are_read
 
 
 def test_a_worker_tries_a_similar_target_s_winner_first_and_stores_the_binary_that_it_verified(store, measurer):
-    _, theirs = tuned(measurer, convolution(), WITH_TASKS, PLAIN, compiler="clang 99")
+    layer = Tensor.empty(2, 16, 24, 24).conv2d(Tensor.empty(32, 16, 3, 3), padding=1)
+    tiles = Candidate.of(Recipe.of("tiles", lanes=8, vectors=2, rows=6, width=256, height=512, depth=256))
+    _, theirs = tuned(measurer, layer, tiles, PLAIN, compiler="clang 99")
     assert store.replace_record(theirs, b"")
-    submission = enqueue(store, workload_of(convolution()), None, Terms(Search(), 0.001))
+    submission = enqueue(store, workload_of(layer), None, Terms(Search(), 0.001))
     Worker(store, measurer).serve(burst=True, only=submission)
     pair = replace(theirs, target=measurer.device.target).pair
-    assert [trial.candidate for trial in store.trials(pair)[1:3]] == [PLAIN, WITH_TASKS]
+    assert [trial.candidate for trial in store.trials(pair)[1:3]] == [PLAIN, tiles]
     [(ours, _)] = store.records([pair])
     assert ours.target.instructions == measurer.device.target.instructions != ""
-    assert ours.candidates[0].binary == binary_hash(measurer.served(instance_of(convolution()), ours.best).payload)
+    assert ours.candidates[0].binary == binary_hash(measurer.served(instance_of(layer), ours.best).payload)
