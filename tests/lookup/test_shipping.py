@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.programs.quick import quick_start
 from tests.support import ROOT, matmul
 from tests.travelling import PLAIN, WITH_TASKS, export, tuned
 
@@ -24,6 +25,7 @@ for _ in range(3):
     assert np.array_equal(step(Tensor(x)).numpy(), x @ weight.T)
 """
 SERVED = "autotune: 0 of 1 kernels hit, 100% of the time covered; used a similar target's records for 1\n"
+QUICK, QUICK_START = {"PARALLEL": "0", "CC": "clang"}, ("PYTHONPATH", quick_start.FOLDER_VARIABLE)
 
 
 def blocks(heading):
@@ -48,9 +50,10 @@ class Machine:
         self._env |= {"PATH": f"{folder}/env/bin:{self.tools}", "PIP_NO_COMPILE": "0"}
         self._env |= {"XDG_DATA_HOME": f"{folder}/data", "CACHEDB": f"{folder}/cache.db"}
 
-    def __call__(self, script, code=0):
+    def __call__(self, script, code=0, is_quick=False):
         command = shutil.which("sh"), "-ec", script
-        done = subprocess.run(command, cwd=self.folder, env=self._env, capture_output=True, text=True, timeout=300)
+        env = self._env | (QUICK | {name: os.environ[name] for name in QUICK_START} if is_quick else {})
+        done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True, timeout=300)
         assert (done.returncode, "Traceback" in done.stderr) == (code, False), done.stderr
         return done
 
@@ -87,7 +90,7 @@ def test_the_container_runs_the_commands_of_the_smallest_install():
 
 
 def test_in_ci(machine):
-    assert machine(*blocks("In CI")).stderr.endswith(SERVED)
+    assert machine(*blocks("In CI"), is_quick=True).stderr.endswith(SERVED)
     assert len(list((machine.folder / ".autotune" / "checks").iterdir())) == 1
 
 
@@ -97,18 +100,18 @@ def test_inside_a_wheel(machine):
     (package.parent / "pyproject.toml").write_text(f'[project]\nname = "mylib"\nversion = "1"\n{table}')
     (package / "__init__.py").write_text(code)
     shutil.copy(machine.folder / "records.autotune", package)
-    used = machine(
-        """pip install ./project; python -c 'import mylib, app, autotune; print(autotune.stats()["similar"])'"""
-    )
-    assert used.stdout == "1\n"
+    machine("pip install ./project")
+    code = "import mylib, app, autotune; print(autotune.stats()['similar'])"
+    assert machine(f'python -c "{code}"', is_quick=True).stdout == "1\n"
 
 
 def test_with_no_compiler(machine):
     fill, run = blocks("With no compiler")
-    machine(fill)
+    machine(fill, is_quick=True)
     (machine.folder / "shipped").mkdir()
-    for name in ("app.py", "records.autotune", "kernels.db"):
+    for name in ("app.py", "records.autotune"):
         shutil.copy(machine.folder / name, machine.folder / "shipped")
+    shutil.move(machine.folder / "kernels", machine.folder / "shipped")
     # With a new home, the kernel and its tasks are checked again, from the cache alone.
     done = machine(
         f"cd shipped; export PATH={machine.folder}/env/bin AUTOTUNE_HOME=$PWD/home AUTOTUNE_THREADS=3\n{run}"
