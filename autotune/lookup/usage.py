@@ -73,7 +73,7 @@ def is_miss(runs: Runs) -> bool:
     return runs.state in (MISSED, SIMILAR, NEARBY)
 
 
-def summary(stats: dict[str, Any], submitted: int, problems: Sequence[str], at_the_end: float | None) -> str:
+def summary(stats: dict[str, Any], submitted: int, problems: Sequence[str], at_the_end: float | None = None) -> str:
     hits, total = stats["hits"], stats["hits"] + stats["misses"]
     parts = [f"{hits} of {total} kernels hit" + (f", {percent(stats['covered'])} of the time covered" if total else "")]
     if total and at_the_end is not None:
