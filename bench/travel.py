@@ -16,7 +16,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 from tinygrad import Device, Tensor, dtypes
@@ -51,7 +51,7 @@ class Trip(NamedTuple):
 
 def kernels() -> list[KernelInstance]:
     new = Tensor.empty
-    tensors = (
+    tensors: tuple[Any, ...] = (
         (new(64, 256) @ new(384, 256).T).relu(),
         new(128, 768).square().sum(1),
         new(1, 16, 28, 28).conv2d(new(32, 16, 3, 3), padding=1).relu(),
