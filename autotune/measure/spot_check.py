@@ -6,6 +6,7 @@ It has a worker's cases and tolerances. Every fill is tried, and then needles fo
 from __future__ import annotations
 
 import functools
+import os
 import signal
 import sys
 import time
@@ -19,11 +20,13 @@ from autotune.measure.check import Check, Uncheckable
 from autotune.measure.runner import Runner
 from autotune.measure.sandbox import Sandbox, run_limit
 from autotune.program import DeviceInfo, KernelInstance, Program
+from autotune.settings import THREADS_VARIABLE
 from autotune.types import Candidate, Flags, Kernel, Recipe
 
 _FIRST_CALL_S, _IDLE_S = 120, 10  # after so long without a call it ends, and frees its memory
 _NEEDLES_UNTIL_S = 0.2  # of processor time, from the start of a kernel's check
 _MOST_SLOWDOWN = 8  # one step of the check may take as long as this many runs at their limit
+_THREADS = 2  # whatever the program uses. A kernel with tasks is also tried on other numbers
 _FIRST = Case(Fill.SIGNED)
 
 
@@ -49,6 +52,7 @@ class SpotCheck:
         signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
         signal.signal(signal.SIGALRM, lambda *_: sys.exit())
         signal.alarm(_FIRST_CALL_S)
+        os.environ[THREADS_VARIABLE] = str(_THREADS)
         self._sandbox: _InThisProcess | None = None
 
     def open(self, device: str) -> None:

@@ -27,7 +27,6 @@ from autotune.compiler.device import target as targets
 from autotune.compiler.serving import check_results
 from autotune.compiler.serving.choices import Choice, Chooser, FailedCheck, Reason
 from autotune.errors import AutotuneError
-from autotune.settings import THREADS_VARIABLE
 from autotune.types import DEFAULT, Kernel, Target
 
 if TYPE_CHECKING:
@@ -37,7 +36,6 @@ _PACKAGE = __name__.partition(".")[0]  # inside a user's program it may have a p
 _OPEN_LIMIT_S, _CHECK_LIMIT_S = 60.0, 60.0
 _FAULTS = signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP
 _NOTICE = "checking tuned kernels whose binaries are new to this machine, once each, before their first use"
-_THREADS = "2"  # in the child, whatever the program uses. A kernel with tasks is also tried on other numbers
 
 
 class Place(NamedTuple):
@@ -128,11 +126,7 @@ class FirstUse:
             if getattr(sys, "frozen", False) or not sys.executable:
                 raise AutotuneError("this program has no Python to start")
             environment = {"DEV": place.dev, "CCACHE": str(CCACHE.value), "OPENBLAS_NUM_THREADS": "1"}
-            environment |= {
-                THREADS_VARIABLE: _THREADS,
-                "PYTHONPATH": _python_path(),
-                **version.installation().environment,
-            }
+            environment |= {"PYTHONPATH": _python_path(), **version.installation().environment}
             self._children[place] = Child(f"{_PACKAGE}.measure.spot_check:SpotCheck", environment)
         return self._children[place]
 
