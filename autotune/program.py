@@ -60,6 +60,7 @@ class Seed:
     allowed: tuple[tuple[str, tuple[int, ...]], ...]  # each number's name and values. The first is its default
     parts: tuple[tuple[KernelStructure, tuple[Seed, ...]], ...] = ()  # what the search of each part starts from
     packs: bool = False  # whether it lays its operands out by itself, which leaves a rewrite little to gain
+    is_a_guess: bool = False  # whether other numbers may well be much faster
 
 
 @dataclass(frozen=True)

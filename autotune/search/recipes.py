@@ -15,6 +15,7 @@ from autotune.types import Candidate, Outcome, Recipe, digest
 _FIRST, _LATER = 2.0, 0.3  # what a first try that is sure to win promises: before any other, and after one
 _LIKELY = 0.5  # the chance from which opts wait for a first try
 _NEIGHBOUR, _AFTER_ONE_IN_VAIN = 0.02, 0.6  # first tries are seldom more than a few percent from the best
+_NEAR_A_GUESS, _AFTER_ONE_NEAR_A_GUESS = 0.15, 0.8  # the same, where no first try was ever timed
 _BEYOND_NOISE, _REAL_GAIN = 0.9, 0.97
 _CLEAR_LEAD = 0.8  # over a vector kernel. The best of many timings of each part is too hopeful
 _FALLBACK = 0.02  # one try of plain opts is worth this even if a recipe wins, since the record holds those too
@@ -86,8 +87,11 @@ class RecipeSearch:
         )
 
     def _neighbours(self, seed: Seed) -> Iterator[tuple[Recipe, float]]:
-        """The best recipe of this kind, with one number at its next value."""
+        """The best recipe of this kind, with one number at its next value. A guess is first tried as it is."""
         own = [trial for trial in self._trials if seed.recipe.is_of_a_kind_with(trial.recipe)]
+        if seed.is_a_guess:
+            yield seed.recipe, seed.chance * _LATER
+            own = [trial for trial in own if trial.outcome is not Outcome.ILLEGAL]  # those cost next to nothing
         if not (timed := [trial for trial in own if trial.outcome is Outcome.TIMED]):
             return
         best = min(timed, key=lambda trial: trial.ratio)
@@ -96,7 +100,8 @@ class RecipeSearch:
         for trial in own:
             in_vain, least = 0 if trial.ratio < _BEYOND_NOISE * least else in_vain + 1, min(least, trial.ratio)
         in_vain += len(self._problem.pending_recipes)
-        promise = _NEIGHBOUR * (self._best / best.ratio) ** _FALLING * _AFTER_ONE_IN_VAIN**in_vain
+        first, later = (_NEAR_A_GUESS, _AFTER_ONE_NEAR_A_GUESS) if seed.is_a_guess else (_NEIGHBOUR, _AFTER_ONE_IN_VAIN)
+        promise = first * (self._best / best.ratio) ** _FALLING * later**in_vain
         numbers = dict(best.recipe.numbers)
         steps = [
             {name: allowed[step]}

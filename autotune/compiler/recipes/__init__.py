@@ -15,9 +15,10 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler.codegen import miscompiles, nans, parts
 from autotune.compiler.kernel import inspection
 from autotune.compiler.opts import from_native, with_opts
+from autotune.compiler.recipes.cards import workgroups
 from autotune.compiler.recipes.kind import CLOSELY, FirstTries, Kind
 from autotune.compiler.recipes.loops import Unfit, loops_of
-from autotune.compiler.recipes.rewrites import hoist, split, transpose, windows
+from autotune.compiler.recipes.rewrites import hoist, split, transpose, unpack, windows
 from autotune.compiler.recipes.vector import columns, packed, rows, tiles
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.program import Seed
@@ -29,26 +30,31 @@ KINDS: dict[str, Kind] = {
     "rows": rows.KIND,
     "columns": columns.KIND,
     "packed": packed.KIND,
+    "workgroups": workgroups.KIND,
     "split": split.KIND,
     "hoist": hoist.KIND,
     "transpose": transpose.KIND,
+    "unpack": unpack.KIND,
 }
 
 
 def build(kernel: UOp, recipe: Recipe, renderer: Renderer, keeps_nans: bool = False) -> UOp:
     """What tinygrad has to compile for this recipe. It may be anyone's data. Raises Unfit, or KeyError for an opt."""
     built = written(kernel, recipe, renderer, keeps_nans)
-    asts = [] if isinstance(built, VectorSource) else parts.each(built)
+    kind = kind_of(recipe)
+    asts = parts.each(built) if isinstance(built, UOp) and kind.makes == "parts" else []
     if len(recipe.parts) != len(asts):
         raise Unfit(f"it names {len(recipe.parts)} parts, and makes {len(asts)}")
     if isinstance(built, VectorSource):
         return built.program(kernel, renderer)
-    in_turn = iter(recipe.parts)
-    return parts.changed(built, lambda ast: _build_part(ast, next(in_turn), renderer, keeps_nans))
+    if kind.makes == "kernel":
+        return built
+    in_turn = (_build_part(kind.for_candidate(a, p), p, renderer, keeps_nans) for a, p in zip(asts, recipe.parts))
+    return parts.changed(built, lambda _: next(in_turn))
 
 
 def written(kernel: UOp, recipe: Recipe, renderer: Renderer, keeps_nans: bool = False) -> VectorSource | UOp:
-    """What the generator gives: a vector kernel's source, or parts with no opts yet."""
+    """What the generator gives: a vector kernel's source, a card's kernel, or parts with no opts yet."""
     if not (kind := kind_of(recipe)).suits(renderer):
         raise Unfit(f"{recipe.kind} is not for this device or renderer")
     numbers = {name: allowed[0] for name, allowed in kind.numbers.items()} | dict(recipe.numbers)
@@ -90,7 +96,7 @@ def seeds(kernel: UOp, renderer: Renderer, bindings: Bindings, is_part: bool = F
                 recipe = replace(recipe, parts=tuple(Candidate(_default_opts(ast, renderer)) for ast in asts))
                 starts = ((inspection.read(a, renderer, bindings), seeds(a, renderer, bindings, True)) for a in asts)
                 allowed = tuple(each for each in kind.numbers.items() if each[0] not in kind.settled)
-                found.append(Seed(recipe, chance, allowed, tuple(starts), kind.makes == "source"))
+                found.append(Seed(recipe, chance, allowed, tuple(starts), kind.makes == "source", kind.is_a_guess))
     return tuple(sorted(found, key=lambda seed: -seed.chance))
 
 

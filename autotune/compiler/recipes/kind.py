@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tinygrad.renderer import Renderer
+from tinygrad.uop.ops import UOp
 
+from autotune.compiler import opts
 from autotune.compiler.recipes.loops import KernelLoops
+from autotune.types import Candidate
 
 CLOSELY = "closely"
 FirstTries = Iterator[tuple[dict[str, int], float]]  # numbers to start from, each with its chance of winning
@@ -17,7 +20,8 @@ FirstTries = Iterator[tuple[dict[str, int], float]]  # numbers to start from, ea
 @dataclass(frozen=True)
 class Kind:
     # `source` is a VectorSource, and `parts` are kernels with no opts yet, which are then searched one by one.
-    makes: Literal["source", "parts"]
+    # A `kernel` is one AST that needs no opts.
+    makes: Literal["source", "parts", "kernel"]
     suits: Callable[[Renderer], bool]  # whether it can make code for this device
     numbers: Mapping[str, tuple[int, ...]]  # the only values that each may have. The first is its default
     first_tries: Callable[[KernelLoops], FirstTries]
@@ -28,7 +32,15 @@ class Kind:
     # Whether it always builds on closely read loops. Any other kind does so if a recipe's CLOSELY is 1.
     reads_closely: bool = False
     version: int = 1  # a record of another version falls back to its opts. CONTRIBUTING.md says how to avoid that
+    # Whether its first tries were reasoned out, and not timed. A search then makes them all, and looks further.
+    is_a_guess: bool = False
+    # A part as it has to be for the candidate that builds it. Its axes stay the same.
+    for_candidate: Callable[[UOp, Candidate], UOp] = lambda part, candidate: part
 
 
 def every_device(renderer: Renderer) -> bool:
     return True
+
+
+def has_workgroups(renderer: Renderer) -> bool:
+    return renderer.has_local and renderer.has_shared and not opts.are_locals_barred()

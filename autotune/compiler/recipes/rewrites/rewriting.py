@@ -16,24 +16,33 @@ MOST_SCRATCH_BYTES, MOST_PARTS = 256 << 20, 4  # of one kernel
 _FIRST_SCRATCH_SLOT = 1000  # beyond any kernel's own
 
 
+def offset_along(axes: Sequence[UOp]) -> UOp:
+    """In a buffer that is laid out along these axes, each at its largest size."""
+    offset = UOp.const(0)
+    for axis in axes:
+        offset = offset * size(axis) + axis
+    return offset
+
+
 class Rewrite:
-    def __init__(self, loops: KernelLoops) -> None:
-        self._loops, self._bytes = loops, 0
+    def __init__(self, loops: KernelLoops, most_parts: int = MOST_PARTS) -> None:
+        self._loops, self._most_parts, self._bytes = loops, most_parts, 0
         self._calls: list[UOp] = []
         self._instead: dict[UOp, UOp] = {}
 
-    def set_aside(self, value: UOp, axes: Sequence[UOp]) -> UOp:
-        """Add a part that stores `value` in scratch, laid out along `axes` in this order. Returns the load of it."""
-        self._bytes += volume(axes) * value.dtype.itemsize
-        if self._bytes > MOST_SCRATCH_BYTES or len(self._calls) + 2 > MOST_PARTS:
-            raise Unfit(f"it takes more than {MOST_PARTS} parts, or {MOST_SCRATCH_BYTES >> 20} MB of scratch")
+    def set_aside(self, value: UOp, axes: Sequence[UOp], room: int = 0) -> UOp:
+        """Add a part that stores `value` in scratch, laid out along `axes` in this order. Returns the load of it.
+
+        The buffer has `room` elements, if that is more than the value needs.
+        """
+        room = max(room, volume(axes))
+        self._bytes += room * value.dtype.itemsize
+        if self._bytes > MOST_SCRATCH_BYTES or len(self._calls) + 2 > self._most_parts:
+            raise Unfit(f"it takes more than {self._most_parts} parts, or {MOST_SCRATCH_BYTES >> 20} MB of scratch")
         if value.dtype not in dtypes.all or set(axes) != set(value.ranges):
             raise Unfit("the value cannot be stored")
         slot, device = _FIRST_SCRATCH_SLOT + len(self._calls), self._loops.buffers[0].arg.device
-        offset = UOp.const(0)
-        for axis in axes:
-            offset = offset * size(axis) + axis
-        place = UOp.param(slot, value.dtype, (volume(axes),), device, name=scratch.NAME).index(offset)
+        place = UOp.param(slot, value.dtype, (room,), device, name=scratch.NAME).index(offset_along(axes))
         self._add_part(place.store(value), axes)
         return place
 

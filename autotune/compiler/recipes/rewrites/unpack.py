@@ -1,0 +1,111 @@
+"""Unpack a layer's weights once into float16, so that tensor cores can multiply them by a whole prompt.
+
+Where the kernel multiplies in float32, rounding to float16 would change its result. So each number is stored as two
+pieces of float16, a high and a low one. The pieces are further rows of one plain matrix product, and the last part adds
+their products up.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from tinygrad.dtype import dtypes
+from tinygrad.renderer import Renderer
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import AxisType, UOp
+
+from autotune.compiler.kernel import packed_bytes
+from autotune.compiler.recipes.kind import FirstTries, Kind, has_workgroups
+from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
+from autotune.compiler.recipes.products import Operand, operands
+from autotune.compiler.recipes.rewrites.rewriting import Rewrite, offset_along
+from autotune.compiler.recipes.weights import weights_of
+from autotune.types import Candidate
+
+NUMBERS: dict[str, tuple[int, ...]] = {}
+_MOST_PARTS = 6  # two for each side, the product, and the rest of the kernel
+_TILE = 16  # every tensor core's sides divide this
+_LEAST_TOKENS = 8
+_HIGH_BITS, _LOW_PIECE = 0xFFFFE000, 2.0**-10  # the bits of a float32 that float16 has; what 1 in a low piece is worth
+_LEAST_NORMAL, _LARGEST_SCALED, _LEAST_SCALE = 2.0**-14, 2.0**14, 1e-30
+
+
+def first_tries(loops: KernelLoops) -> FirstTries:
+    if volume(_product(loops)[1].axes) >= _LEAST_TOKENS:
+        yield {}, 0.9 if _has_cores(loops.renderer) else 0.2
+
+
+def build(loops: KernelLoops) -> UOp:
+    total, *sides = _product(loops)
+    rewrite, terms = Rewrite(loops, _MOST_PARTS), sorted(total.src[1:], key=lambda axis: axis.arg[:-1])
+    numbers = itertools.count(1 + max(axis.arg[0] for axis in loops.axes))
+    is_in_halves = (total.src[0].src[0] if total.src[0].op is Ops.CAST else total.src[0]).dtype == dtypes.float16
+    tokens, weights = (_Matrix(rewrite, side, terms, next(numbers), is_in_halves) for side in sides)
+
+    token, row = (UOp.range(each.height, next(numbers)) for each in (tokens, weights))
+    term = UOp.range(volume(terms), next(numbers), AxisType.REDUCE)
+    product = tokens.memory.index(token * size(term) + term) * weights.memory.index(row * size(term) + term)
+    summed = product.cast(dtypes.float32).reduce(term, arg=Ops.ADD)
+    products = rewrite.set_aside(summed if _has_cores(loops.renderer) else _widened(summed), [token, row]).src[0]
+
+    first, *others = (
+        products.index(ours * weights.height + theirs) * (our_worth * their_worth)
+        for (ours, our_worth), (theirs, their_worth) in itertools.product(tokens.pieces, weights.pieces)
+    )
+    rewrite.replace(total, (sum(others, first) * tokens.scale * weights.scale).cast(total.dtype))
+    return rewrite.finish()
+
+
+def for_candidate(part: UOp, candidate: Candidate) -> UOp:
+    """A tensor core keeps the product of two float16 numbers whole. Any other code must multiply them as float32."""
+    return part if any(opt.op == "TC" for opt in candidate.opts or ()) else _widened(part)
+
+
+class _Matrix:
+    """One side of the product in scratch. Its rows are padded with whatever was there, which no output depends on."""
+
+    def __init__(self, rewrite: Rewrite, side: Operand, terms: Sequence[UOp], number: int, is_in_halves: bool) -> None:
+        value, axes, self.scale = side.value, [*side.axes, *terms], UOp.const(1.0, dtypes.float32)
+        fits = value.op is Ops.CAST and value.src[0].dtype == dtypes.float16  # so the program says
+        if fits and (is_in_halves or not packed_bytes.is_round_trip(value)):
+            stored, worths = value.src[0], [1.0]
+        else:
+            if not fits:  # each row is scaled into the range of float16
+                largest = value.maximum(-value).reduce(*terms, arg=Ops.MAX).maximum(_LEAST_SCALE)
+                self.scale = rewrite.set_aside(largest * (1 / _LARGEST_SCALED), side.axes)
+                value = value * self.scale.reciprocal()
+            axes.insert(0, piece := UOp.range(2, number))
+            masked = (value.bitcast(dtypes.uint32) & _HIGH_BITS).bitcast(dtypes.float32)
+            high = (value.maximum(-value) < _LEAST_NORMAL).where(0.0, masked)
+            stored, worths = (piece < 1).where(high, (value - high) / _LOW_PIECE), [1.0, _LOW_PIECE]
+        count = volume(side.axes)
+        self.height = -(-len(worths) * count // _TILE) * _TILE
+        self.memory = rewrite.set_aside(stored.cast(dtypes.float16), axes, self.height * volume(terms)).src[0]
+        self.pieces = [(offset_along(side.axes) + at * count, worth) for at, worth in enumerate(worths)]  # their rows
+
+
+def _product(loops: KernelLoops) -> tuple[UOp, Operand, Operand]:
+    """The heaviest sum, its activations and its weights. Raises Unfit."""
+    total = max(loops.sums, key=lambda each: volume(each.src[0].ranges), default=None)
+    if total is not None and dtypes.is_float(total.dtype) and (sides := operands(loops, total)):
+        is_plain = len(loops.outputs_of(total)) == sum(len(side.axes) for side in sides)
+        for tokens, weights in (sides, sides[::-1]) if is_plain else ():
+            found = weights_of(loops, total, weights.value)
+            if found and found.is_packed and found.terms % _TILE == 0:
+                return total, tokens, weights
+    raise Unfit(f"it is not one matrix of packed weights times another, with a multiple of {_TILE} terms")
+
+
+def _has_cores(renderer: Renderer) -> bool:
+    return any((core.dtype_in, core.dtype_out) == (dtypes.float16, dtypes.float32) for core in renderer.tensor_cores)
+
+
+def _widened(ast: UOp) -> UOp:
+    terms = (node.src[0] for node in ast.toposort() if node.op is Ops.REDUCE)
+    narrow = [each for each in terms if each.op is Ops.CAST and each.src[0].op is Ops.MUL]
+    products = {each: each.src[0].src for each in narrow if each.src[0].dtype == dtypes.float16}
+    return ast.substitute({each: a.cast(each.dtype) * b.cast(each.dtype) for each, (a, b) in products.items()})
+
+
+KIND = Kind("parts", has_workgroups, NUMBERS, first_tries, build, reads_closely=True, for_candidate=for_candidate)
