@@ -1,6 +1,7 @@
 """Look for recipes that are wrong: random kernels, with any numbers that a record may hold, against a reference.
 
 A vector kernel is also built with a check on every access, which stops the process if one leaves its buffer or array.
+tinygrad's emulators check every access by themselves.
 """
 
 from __future__ import annotations
@@ -19,17 +20,21 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler import recipes
 from autotune.compiler.codegen import parts
+from autotune.compiler.codegen.lowering import Lowerer
+from autotune.compiler.device import launch
 from autotune.compiler.kernel import codec, inspection
 from autotune.compiler.recipes.loops import Unfit
 from autotune.measure import task_check
 from autotune.measure.cases import Case
-from autotune.measure.loaded import Outputs
+from autotune.measure.loaded import LoadedKernel, Outputs
+from autotune.program import Program
 from autotune.space.moves import Space
 from autotune.system import tools
 from autotune.system.cores import usable_cores
 from autotune.types import BARE, Candidate, Recipe
 from bench import fuzz, odd_kernels, packed_kernels
 
+OF_RECIPES, OF_CARDS = "bench.fuzz_recipes:RecipeFuzzer", "bench.fuzz_recipes:CardFuzzer"
 _CHECKED = "-O1", "-fsanitize=local-bounds", "-fsanitize-trap=local-bounds"
 _AS_TINYGRAD_DOES = "-c", "-x", "c", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib"
 _TASKS_IN_LINE = {  # as finely as they would be cut for 64 threads
@@ -40,6 +45,10 @@ _TASKS_IN_LINE = {  # as finely as they would be cut for 64 threads
 
 
 class RecipeFuzzer(fuzz.Fuzzer):
+    def open(self, name: str, tensor_cores: bool) -> None:
+        super().open(name, tensor_cores)
+        self._renderer = pickle.loads(self._device.renderer)
+
     def choose_kernel(self, seed: int) -> None:
         try:
             super().choose_kernel(seed)
@@ -87,22 +96,54 @@ class RecipeFuzzer(fuzz.Fuzzer):
         return super()._exact(case)
 
     def _random_recipe(self, ast: UOp, rng: random.Random, is_part: bool = False) -> Recipe | None:
-        renderer = Device[self._device.name].renderer
-        kinds = [(name, kind) for name, kind in recipes.KINDS.items() if not (is_part and kind.makes == "parts")] * 4
-        rng.shuffle(kinds)
-        for name, kind in sorted(kinds, key=lambda each: each[0] in ("rows", "columns") and rng.random() < 0.8):
+        renderer = self._renderer
+        for name in self._kinds_to_try(rng, is_part):
+            kind = recipes.KINDS[name]
             with contextlib.suppress(Unfit):
-                numbers = {each: rng.choice(allowed) for each, allowed in kind.numbers.items()}
+                numbers = {each: self._random_number(each, allowed, rng) for each, allowed in kind.numbers.items()}
                 recipes.written(ast, recipe := Recipe(name, kind.version).with_numbers(**numbers), renderer)
                 asts = recipes.parts_of(ast, recipe, renderer)
                 return replace(recipe, parts=tuple(self._random_part(each, rng) for each in asts))
         return None
 
+    def _random_number(self, name: str, allowed: tuple[int, ...], rng: random.Random) -> int:
+        """An emulator takes as long over an idle thread as over a busy one, so it gets small workgroups."""
+        return rng.choice(allowed[:3] if self._device.name == "PYTHON" and name != "width" else allowed)
+
+    def _kinds_to_try(self, rng: random.Random, is_part: bool) -> list[str]:
+        """Each comes several times, since its random numbers may not go together."""
+        names = [name for name, kind in recipes.KINDS.items() if not (is_part and kind.makes == "parts")] * 4
+        rng.shuffle(names)
+        return sorted(names, key=lambda name: name in ("rows", "columns") and rng.random() < 0.8)
+
     def _random_part(self, ast: UOp, rng: random.Random) -> Candidate:
         if rng.random() < 0.5 and (recipe := self._random_recipe(ast, rng, is_part=True)):
             return Candidate.of(recipe)
-        space = Space(inspection.read(ast, Device[self._device.name].renderer, self._instance.bindings))
+        space = Space(inspection.read(ast, self._renderer, self._instance.bindings))
         return Candidate(space.opts(self._random_variant(space, rng)))
+
+
+class CardFuzzer(RecipeFuzzer):
+    """Only layers of stored weights, with the kinds that are for cards. The reference runs on the CPU."""
+
+    def open(self, name: str, tensor_cores: bool) -> None:
+        super().open(name, tensor_cores)
+        self._cpu = Lowerer()
+        self._cpu.use("CPU", pickle.dumps(Device["CPU"].renderer))
+        self._reference: tuple[LoadedKernel, Program] | None = None
+
+    def _random_kernel(self, rng: random.Random) -> tuple[str, Tensor]:
+        return packed_kernels.random_kernel(rng, only_weights=True, is_tiny=self._device.name == "PYTHON")
+
+    def _exact(self, case: Case) -> Outputs:
+        if self._reference is None or self._reference[0].buffers.instance != self._instance:
+            kernel = LoadedKernel(launch.KernelBuffers("CPU", self._instance))
+            self._reference = kernel, self._cpu.lower(self._instance, BARE)
+        kernel, bare = self._reference
+        return kernel.run(bare, case)[0]
+
+    def _kinds_to_try(self, rng: random.Random, is_part: bool) -> list[str]:
+        return [] if is_part else ["unpack"] * (rng.random() < 0.6) + ["workgroups"] * 100
 
 
 def run_with_bounds_checked(program: UOp, values: list[dict[str, int]]) -> None:
@@ -131,13 +172,15 @@ def run_with_bounds_checked(program: UOp, values: list[dict[str, int]]) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--device", "devices", multiple=True, default=("CPU", "CL"), show_default=True)
+@click.option("--device", "devices", multiple=True, help="Default: CPU and CL; with --cards, CL and the emulators.")
+@click.option("--cards", is_flag=True, help="Only layers of stored weights, with the kinds that are for cards.")
 @click.option("--pairs", default=1200, show_default=True, help="In all, shared equally among the devices.")
 @click.option("--seed", default=0, show_default=True)
 @click.option("--processes", default=usable_cores())
 @click.option("--verbose", is_flag=True, help="Print every pair, and not only those that need a look.")
-def main(devices: tuple[str, ...], pairs: int, seed: int, processes: int, verbose: bool) -> None:
-    fuzz.report(devices, pairs, seed, False, processes, verbose, "bench.fuzz_recipes:RecipeFuzzer")
+def main(devices: tuple[str, ...], cards: bool, pairs: int, seed: int, processes: int, verbose: bool) -> None:
+    devices = devices or (fuzz.DEVICES[1:] if cards else ("CPU", "CL"))
+    fuzz.report(devices, pairs, seed, cards, processes, verbose, OF_CARDS if cards else OF_RECIPES)
 
 
 if __name__ == "__main__":

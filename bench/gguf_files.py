@@ -53,7 +53,7 @@ def write(path: Path, shape: Shape, format_: str) -> None:
         elif (stored := _stored_as(name, format_)) == "F16":
             file.add_tensor(name, _floats(rng, sizes, "float16"))
         else:
-            file.add_tensor(name, _blocks(rng, sizes, stored), raw_dtype=gguf.GGMLQuantizationType[stored])
+            file.add_tensor(name, random_blocks(rng, sizes, stored), raw_dtype=gguf.GGMLQuantizationType[stored])
     for step in (file.write_header_to_file, file.write_kv_data_to_file, file.write_tensors_to_file, file.close):
         step()
 
@@ -122,7 +122,7 @@ def _floats(rng: np.random.Generator, sizes: tuple[int, ...], dtype: str) -> np.
     return (rng.standard_normal(sizes, "float32") * sizes[-1] ** -0.5).astype(dtype)
 
 
-def _blocks(rng: np.random.Generator, sizes: tuple[int, ...], stored: str) -> np.ndarray:
+def random_blocks(rng: np.random.Generator, sizes: tuple[int, ...], stored: str) -> np.ndarray:
     weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[stored]]
     blocks = rng.integers(0, 256, (int(np.prod(sizes)) // weights, size), np.uint8)
     at, scale, second = _SCALES[stored]

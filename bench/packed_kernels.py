@@ -18,11 +18,16 @@ Weights = Callable[[int, int], Tensor]  # from the rows and the blocks in a row
 
 
 def ggml_weights(name: str, rows: int, blocks: int) -> Tensor:
-    """As tinygrad's app holds them. A block of plain floats has 9 here, so that rows end in mid-vector."""
+    """A block of plain floats has 9 here, so that rows end in mid-vector."""
+    return sized_weights(name, rows, blocks * gguf._GGML_QUANT.get(GGML_TYPES[name], (9,))[0])
+
+
+def sized_weights(name: str, rows: int, terms: int) -> Tensor:
+    """As tinygrad's app holds them."""
     kind = GGML_TYPES[name]
-    weights, size = gguf._GGML_QUANT.get(kind) or (9, 9 * gguf._GGML_NATIVE[kind].itemsize)
-    stored = Tensor.empty(rows * blocks * size, dtype=dtypes.uint8)
-    return gguf.ggml_data_to_tensor(stored, rows * blocks * weights, kind).reshape(rows, -1).half()
+    weights, size = gguf._GGML_QUANT.get(kind) or (1, gguf._GGML_NATIVE[kind].itemsize)
+    stored = Tensor.empty(rows * terms // weights * size, dtype=dtypes.uint8)
+    return gguf.ggml_data_to_tensor(stored, rows * terms, kind).reshape(rows, -1).half()
 
 
 def _nibbles_in_words(rows: int, blocks: int) -> Tensor:
@@ -95,10 +100,13 @@ def layer(format_: str, use: str = "decoding", rows: int = 66, blocks: int = 3, 
     return USES[use](FORMATS[format_](rows, blocks), tokens)
 
 
-def random_kernel(rng: random.Random, only_weights: bool = False) -> tuple[str, Tensor]:
+def random_kernel(rng: random.Random, only_weights: bool = False, is_tiny: bool = False) -> tuple[str, Tensor]:
+    """A tiny one suits an emulator."""
     if not only_weights and rng.random() < 0.25:
         name, sizes = rng.choice(list(OTHERS)), [rng.choice((3, 7, 16, 21, 45, 64, 67, 150)) for _ in range(3)]
         return f"{name} {sizes}", OTHERS[name](*sizes)
     names = rng.choice([*FORMATS, *MAIN_FORMATS]), rng.choice(list(USES))
     sizes = [6 * rng.choice((1, 2, 3, 7, 12)), rng.choice((1, 2, 3, 5, 8, 11)), rng.choice((2, 5, 17, 32))]
+    if is_tiny:
+        sizes = [6 * rng.choice((1, 3)), 1 if "K" in names[0] or "IQ" in names[0] else 3, rng.choice((2, 3))]
     return f"{names} {sizes}", layer(*names, *sizes)

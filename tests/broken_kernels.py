@@ -46,6 +46,15 @@ UNPACKING_DAMAGES = {
     "has an offset that is one off": (r"\(signed char\)\(-(\d+)\)", lambda offset: int(offset) - 1),
     "adds its offset": (r"\)\)(-)\(\(", lambda sign: "+"),
 }
+WORKGROUP_DAMAGES = {  # of OpenCL source
+    "misses its first barrier": (r"barrier\(\w+\);", ""),
+    "misses its last barrier": (r"(?s)(.*)barrier\(\w+\);", r"\1"),
+    "drops its last turn": (LOOP.format("R"), r"for (int \1 = 0; \1 < \2 - 1; \1++) {"),
+    "leaves out a thread's partial sum": ("(?s)(.*)" + LOOP.format("R"), r"\1for (int \2 = 1; \2 < \3; \2++) {"),
+    "has every thread take the first one's share": (r"get_local_id\(0\)", "(get_local_id(0) & ~1)"),
+    "skips its last workgroup": (r"get_group_id\(0\)", "(get_group_id(0) % (get_num_groups(0) - 1))"),
+    "takes the wrong byte of a word": (r">>24u", ">>16u"),
+}
 DAMAGES = [*REDUCED_LOOP, *OUTPUT_LOOP]
 KERNELS = ["sum", "max", "min", "argmax", "count", "all", "hinge", "product", "matmul with bias", "comparison"]
 UNHARMED_BY_REPEATS = {"max", "min", "argmax", "all"}
@@ -72,6 +81,11 @@ def of_recipe(program):
     return found
 
 
+def of_workgroups(program):
+    """By name, each way to damage a kernel on CL whose threads share their sums."""
+    return {name: edited(program, *damage, device="CL") for name, damage in WORKGROUP_DAMAGES.items()}
+
+
 def of_unpacking(program):
     """Each way to get one number wrong in a kernel with no opts that unpacks weights."""
     found = {}
@@ -83,11 +97,11 @@ def of_unpacking(program):
     return found
 
 
-def edited(program, pattern, replacement, part=0, everywhere=False):
+def edited(program, pattern, replacement, part=0, everywhere=False, device="CPU"):
     built = pickle.loads(program.payload)
     lowered = parts.each(built)[part]
     source, count = re.subn(pattern, replacement, lowered.src[2].arg, count=0 if everywhere else 1)
     assert count, program.source
-    changed = lowered.src[2].replace(arg=source), lowered.src[3].replace(arg=Device["CPU"].compiler.compile(source))
+    changed = lowered.src[2].replace(arg=source), lowered.src[3].replace(arg=Device[device].compiler.compile(source))
     built = parts.changed(built, lambda each: each.replace(src=(*each.src[:2], *changed)) if each is lowered else each)
     return replace(program, binary=str(hash(source)), source=source, payload=pickle.dumps(built))

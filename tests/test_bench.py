@@ -4,11 +4,15 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
+from click.testing import CliRunner
 
 from autotune.cost import rankers
-from tests.support import ROOT
+from autotune.db import exports
+from bench import card
+from tests.support import DUMMY, ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -31,9 +35,28 @@ def test_speed(tmp_path):
     assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_with_no_card_its_figures_are_labelled_as_simulated(tmp_path):
-    assert bench("card", "tiny", "--budget", 0.1, "--out", tmp_path).startswith("SIMULATED tiny: ")
-    assert json.loads((tmp_path / "card.json").read_text())["simulated"] is True
+def test_with_no_card_its_figures_are_labelled_as_simulated_and_a_failed_step_loses_nothing(tmp_path, monkeypatch):
+    def cut_short(runs):
+        yield "early", 1
+        runs.start("stock", "search", [sys.executable, "-c", "import time; time.sleep(600)"])
+
+    def tuned(runs):
+        yield "tuned", replace(runs, deadline=runs.deadline + 300).tune("tuned", 0.1, DUMMY)
+        yield "over_stock", 2.0
+
+    monkeypatch.setitem(card.STEPS, "layers", card.STEPS["layers"]._replace(run=cut_short))
+    monkeypatch.setitem(card.STEPS, "bert-half", card.STEPS["bert-half"]._replace(run=tuned))
+    done = CliRunner().invoke(card.main, ["layers", "bert-half", "--minutes", "0.001", "--out", str(tmp_path)])
+    saved = json.loads((tmp_path / "card.json").read_text())
+    assert (done.exit_code, saved["simulated"], saved["steps"]["layers"]["early"]) == (1, True, 1)
+    assert "layers FAILED: stock's search was stopped" in done.output
+    assert re.search(r"SIMULATED: BERT-base float16.*: 2 .*: not judged", done.output)
+    assert exports.read(tmp_path / "bert-half" / "tuned.trials").items
+
+
+def test_a_card_that_does_not_open_is_named(tmp_path):
+    done = CliRunner().invoke(card.main, ["--device", "NOSUCH", "--out", str(tmp_path)])
+    assert done.exit_code == 1 and "NOSUCH does not open" in done.output
 
 
 def test_a_ranker_is_rebuilt(tmp_path):

@@ -17,6 +17,7 @@ from autotune.compiler import recipes
 from autotune.compiler.codegen.build import build_and_compile
 from autotune.compiler.device import launch
 from autotune.compiler.kernel import codec
+from autotune.compiler.recipes.kind import has_workgroups
 from autotune.compiler.recipes.loops import Unfit
 from autotune.measure.cases import Case, Fill
 from autotune.measure.loaded import LoadedKernel
@@ -26,7 +27,7 @@ from tests import broken_kernels
 from tests.support import ROOT, instance_of, matmul
 
 TILES = Recipe.of("tiles", side=0, lanes=8, vectors=2, rows=6, width=32, height=64, depth=64, pack=0)
-EXAMPLES = {  # a kernel for each kind of recipe, and numbers
+EXAMPLES = {  # a kernel for each kind of recipe, and numbers. Those for cards are in test_cards.py
     "tiles": ("convolution", dict(side=1, lanes=8, vectors=2, rows=5, width=32, height=64, depth=64, pack=1)),
     "rows": ("softmax sum", dict(lanes=8, rows=4)),
     "columns": ("column sum", dict(axis=0, lanes=8, vectors=2, block=256, depth=8)),
@@ -70,7 +71,7 @@ def test_a_kernel_that_the_generators_cannot_handle_gets_none():
         build(matmul(dtype=dtypes.int), TILES)
 
 
-@pytest.mark.parametrize("kind", recipes.KINDS)
+@pytest.mark.parametrize("kind", [name for name, kind in recipes.KINDS.items() if kind.suits is not has_workgroups])
 def test_the_check_passes_each_kind_and_catches_it_when_it_is_broken(measurer, kind):
     name, numbers = EXAMPLES[kind]
     instance = instance_of(odd_kernels.make(name, dtypes.float, 67, 21, 75))

@@ -39,6 +39,7 @@ _MOST_WEIGHTS = 512  # in one turn of a loop, for each of which there is code
 _FLOAT_BYTES = 4
 # What first tries aim for: the threads in a workgroup and in all, and the most terms and loads of codes in a share.
 _GROUP_THREADS, _BUSY_THREADS, _SHARE_TERMS, _SHARE_LOADS = 128, 1 << 16, 32, 4
+_UNROLLED = 64  # the weights up to which first tries unroll. Twice as many have spilled registers on gfx1100
 _LEAST_ROWS, _LEAST_TERMS = 8, 16
 _SLOW_TO_CONVERT = "CUDA", "NV"  # their integer conversions run at a fraction of the rate of other arithmetic
 
@@ -80,7 +81,7 @@ def _likely_numbers(loops: KernelLoops, product: MatrixTimesVector, width: int, 
     ] or [NUMBERS["threads"][0]]
     threads = next((each for each in usable if each >= 32 and each * in_all >= _BUSY_THREADS), usable[-1])
     turns, rows = -(-shares.in_a_row // threads), min(rows, threads)
-    unroll = max(n for n in (1, 2, 4) if n == 1 or (turns % n == 0 and n * rows * len(shares.terms) <= 128))
+    unroll = max(n for n in (1, 2, 4) if n == 1 or (turns % n == 0 and n * rows * len(shares.terms) <= _UNROLLED))
     teams = max(n for n in NUMBERS["teams"] if n == 1 or (n * threads <= _GROUP_THREADS and n <= in_all))
     bits = int(loops.renderer.target.device in _SLOW_TO_CONVERT or loops.renderer.target.arch.startswith("sm_"))
     return {"rows": rows, "teams": teams, "threads": threads, "width": width, "unroll": unroll, "bits": bits}

@@ -1,0 +1,35 @@
+"""bench/watched.py on the simulated card, with recipes. Its records serve programs on tinygrad's NULL device."""
+
+from __future__ import annotations
+
+import math
+import random
+from dataclasses import replace
+
+from autotune.compiler.device import devices, target
+from autotune.measure.sandbox import Sandbox
+from autotune.program import DeviceInfo, KernelInstance, Program
+from autotune.types import BARE
+from bench import simulated_card, watched
+
+_RECIPE_SHARE = 1e-3  # of the time with no opts
+
+
+class Runner(simulated_card.Runner):
+    """The clock knows only opts. A recipe is made to win, so that it is promoted, stored and served."""
+
+    def open(self, device: str | None) -> DeviceInfo:
+        info = super().open(device)
+        return replace(info, target=target.of_device(info.name))
+
+    def _seconds(self, instance: KernelInstance, program: Program) -> float:
+        if program.recipe is None:
+            return super()._seconds(instance, program)
+        bare_s = super()._seconds(instance, replace(program, opts=BARE.opts or (), recipe=None))
+        return bare_s * _RECIPE_SHARE * math.exp(random.Random(program.binary).gauss(0, 0.15))
+
+
+if __name__ == "__main__":
+    Sandbox.SERVICE = "bench.card_simulation:Runner"
+    devices._NOT_FOR_TUNING.discard("NULL")
+    watched.main()
