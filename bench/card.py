@@ -1,7 +1,7 @@
 """Measure on a card all that only a card can show, in ten minutes.
 
 It goes on past a failure, and saves card.json after each figure. Name some steps to give them all of the time: the
-others keep their earlier figures, and a BEAM search that was stopped goes on from its cache, unless its time is the figure.
+others keep their earlier figures, and a BEAM search that was stopped goes on from its cache, except in `bert`.
 
 With no card it rehearses, on small programs: on CL if that runs on the host's cores, and else on the simulated card.
 """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import itertools
 import math
 import re
 import subprocess
@@ -147,7 +148,7 @@ def _runs(code: Sequence[Instruction], activation_bytes: Sequence[int], program:
     loops = sorted((range(start, end + 1) for start, end in jumps if start < end - 1), key=len, reverse=True)
     main = [loop for loop in loops if any(activation_bytes[at] for at in loop)]
     turns, last_turns, wanted = _loops_in_the_source(program, activations)
-    if len(main) > len(turns) or any(inner.start not in outer for outer, inner in zip(main, main[1:])):
+    if len(main) > len(turns) or any(inner.start not in outer for outer, inner in itertools.pairwise(main)):
         raise Uncountable("its loops are not the source's")
     made = dict.fromkeys(loops, last_turns) | dict(zip(main[:-1], turns)) | dict.fromkeys(main[-1:], 1)
 
@@ -174,12 +175,15 @@ def _loops_in_the_source(program: UOp, activations: int) -> tuple[list[int], int
             inside.append(node)
         elif node.op is Ops.END:
             inside.pop()
-        elif node.op is Ops.LOAD and node.src[0].addrspace is AddrSpace.GLOBAL:
-            if node.src[0].buf_uop.arg.slot == activations:
-                main = max(main, inside[:], key=len)
-                read += node.max_numel() * node.dtype.itemsize * math.prod(map(_turns, inside))
+        elif node.op is Ops.LOAD and _is_in_buffer(node.src[0], activations):
+            main = max(main, inside[:], key=len)
+            read += node.max_numel() * node.dtype.itemsize * math.prod(map(_turns, inside))
     others = (node for node in program.src[1].src if node.op is Ops.RANGE and node not in main)
     return list(map(_turns, main)), max(map(_turns, others), default=1), read
+
+
+def _is_in_buffer(place: UOp, slot: int) -> bool:
+    return place.addrspace is AddrSpace.GLOBAL and place.buf_uop.arg.slot == slot
 
 
 def _turns(loop: UOp) -> int:

@@ -41,8 +41,8 @@ class PerWeight(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"{self.instructions:5.2f} instructions, {self.weight_loads:.3f} loads of weights, {self.loads:.3f} in all; "
-            f"{self.registers:3} registers, {self.spills:3} spills"
+            f"{self.instructions:5.2f} instructions, {self.weight_loads:.3f} loads of weights, "
+            f"{self.loads:.3f} in all; {self.registers:3} registers, {self.spills:3} spills"
         )
 
 
@@ -88,7 +88,8 @@ def _best_opts(kernel: UOp, renderer: Renderer) -> str:
 @click.argument("formats", nargs=-1, type=click.Choice(list(packed_kernels.GGML_TYPES)))
 @click.option("--arch", "arches", multiple=True, default=ARCHES, type=click.Choice(ARCHES), show_default=True)
 @click.option("--rivals/--no-rivals", default=True, help="Also count tinygrad's default, and the best of a few opts.")
-def main(formats: tuple[str, ...], arches: tuple[str, ...], rivals: bool) -> None:
+@click.option("--tries", type=click.IntRange(1), default=3, show_default=True, help="Of the recipe's first tries.")
+def main(formats: tuple[str, ...], arches: tuple[str, ...], rivals: bool, tries: int) -> None:
     misses = []
     for format_, arch in itertools.product(formats or ("Q4_K", "Q6_K", "Q8_0"), arches):
         kernel, renderer = kernel_of(format_), renderer_for(arch)
@@ -96,7 +97,7 @@ def main(formats: tuple[str, ...], arches: tuple[str, ...], rivals: bool) -> Non
         if rivals:
             click.echo(f"  default  {per_weight(kernel, DEFAULT, renderer)}")
             click.echo(f"  opts     {_best_opts(kernel, renderer)}")
-        for at, seed in enumerate(each for each in recipes.seeds(kernel, renderer, ()) if not each.parts):
+        for at, seed in enumerate([each for each in recipes.seeds(kernel, renderer, ()) if not each.parts][:tries]):
             found = per_weight(kernel, Candidate.of(seed.recipe), renderer)
             click.echo(f"  try {at + 1}    {found}  {seed.recipe}")
             is_over = found.weight_loads > MOST_LOADS or found.instructions > MOST_INSTRUCTIONS

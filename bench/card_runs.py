@@ -105,7 +105,7 @@ class Runs:
             "trials_file": str(trials),
             "reported_speedup": report["speedup"],
             "winners": Counter(each["kind"] for each in report["kernels"] if each["state"] == "tuned"),
-            "skipped": [each["reason"] for each in report["kernels"] if each["state"] == "skipped"],
+            "kernels": report["kernels"],
             "worker": json.loads(worker.read_text()),
         }
 

@@ -21,7 +21,6 @@ class Sizes:
     models: Mapping[str, ModelSpec]
     in_a_row: int  # the steps in one timing
     timing_s: float
-    budget_s: float  # of a search whose time is not judged
     fuzzed_pairs: int  # at most, by each fuzzer
     beam: Mapping[str, str]  # further settings of tinygrad's search
     language_settings: Mapping[str, str]  # of every run of the language model
@@ -36,7 +35,6 @@ SIZES = {
         models={"bert": ModelSpec("bert"), "bert-half": ModelSpec("bert", 8, dtype="float16")},
         in_a_row=10,
         timing_s=1.0,
-        budget_s=20.0,
         fuzzed_pairs=6000,
         beam={},
         language_settings={},
@@ -49,7 +47,6 @@ SIZES = {
         models={"bert": ModelSpec("dummy"), "bert-half": ModelSpec("dummy", dtype="float16")},
         in_a_row=1,
         timing_s=0.1,
-        budget_s=5.0,
         fuzzed_pairs=1,
         beam={"BEAM_UPCAST_MAX": "1", "BEAM_LOCAL_MAX": "1", "BEAM_MIN_PROGRESS": "1e9", "PARALLEL": "0"},
         language_settings={"NOOPT": "1"},  # its many defaults then compile far sooner

@@ -19,6 +19,7 @@ from bench.card_sizes import FORMATS, LANGUAGE_MODEL
 
 Figure = tuple[str, Any]
 Figures = Iterator[Figure]
+_BUDGET_S = 20.0  # of a search whose time is not judged
 _BUDGET_SHARES = 1 / 40, 1 / 15, 1 / 5  # of BEAM=2's time. They are tried in turn, until the model is as fast
 _TOLERANCES = {"float32": 1e-3, "float16": 5e-2}  # of a whole model's output
 _MOST_FUZZERS = 8
@@ -46,14 +47,13 @@ class Step(NamedTuple):
 
 def layers(runs: Runs) -> Figures:
     """The copy is tuned too. Its bandwidth counts what it reads and what it writes."""
-    untuned, tuned = yield from _tune_and_serve(runs, "layers")
-    copy = 2 * runs.sizes.copied_bytes / min(each.seconds["copy"] for each in (untuned, tuned))
+    tuned = yield from _tune_and_serve(runs, "layers")
+    copy = 2 * runs.sizes.copied_bytes / tuned.seconds["copy"]
     yield "copy_bytes_a_second", copy
     rows, terms = runs.sizes.layer
     for name in FORMATS:
         weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
         yield name, runs.sizes.layers * rows * terms // weights * size / tuned.seconds[name] / copy
-    yield "prompt_over_untuned", untuned.seconds["prompt"] / tuned.seconds["prompt"]
 
 
 def decoding(runs: Runs) -> Figures:
@@ -61,7 +61,7 @@ def decoding(runs: Runs) -> Figures:
     runs.folder.mkdir(parents=True, exist_ok=True)
     gguf_files.write(path := runs.folder / LANGUAGE_MODEL, runs.sizes.language_model, "Q4_K_M")
     try:
-        _, tuned = yield from _tune_and_serve(runs, "decoding")
+        tuned = yield from _tune_and_serve(runs, "decoding")
         stock = runs.timed("decoding", "stock", JITBEAM="2", **runs.sizes.beam)
     finally:
         path.unlink()
@@ -87,7 +87,7 @@ def bert(runs: Runs) -> Figures:
 
 
 def bert_half(runs: Runs) -> Figures:
-    yield "tuned", runs.tune("tuned", runs.sizes.budget_s, _model_arguments(runs, "bert-half"))
+    yield "tuned", runs.tune("tuned", _BUDGET_S, _model_arguments(runs, "bert-half"))
     tuned = yield from _serve(runs, "bert-half", "tuned", None)
     stock = runs.timed("bert-half", "stock", BEAM="2", **runs.sizes.beam)
     yield "stock_s", stock.seconds
@@ -96,7 +96,7 @@ def bert_half(runs: Runs) -> Figures:
 
 
 def fuzz(runs: Runs) -> Figures:
-    """Each fuzzer runs until its part of the time is up. The simulated card computes nothing, so an emulator stands in."""
+    """Each fuzzer runs until its part of the time is up. An emulator stands in for the simulated card."""
     device = "PYTHON::sm_80" if runs.card.is_simulated else runs.card.dev or runs.card.name
     processes = min(_MOST_FUZZERS, usable_cores()) if runs.card.is_real else 1
     options = "--device", device, "--pairs", str(runs.sizes.fuzzed_pairs), "--processes", str(processes), "--verbose"
@@ -119,11 +119,10 @@ def fuzz(runs: Runs) -> Figures:
         raise Failed("; ".join(faults))
 
 
-def _tune_and_serve(runs: Runs, program: str) -> Generator[Figure, None, tuple[Timing, Timing]]:
-    """Returns the untuned timing and the tuned one. The first is of the run that `tune` makes to see the kernels."""
-    yield "tuned", runs.tune("tuned", runs.sizes.budget_s, ["--", *runs.program(program, "tuned")])
-    yield "untuned_s", (untuned := runs.result("tuned")).seconds
-    return untuned, (yield from _serve(runs, program, "tuned", untuned))
+def _tune_and_serve(runs: Runs, program: str) -> Generator[Figure, None, Timing]:
+    """The reference for its output is the untuned run that `tune` makes to see the kernels."""
+    yield "tuned", runs.tune("tuned", _BUDGET_S, ["--", *runs.program(program, "tuned")])
+    return (yield from _serve(runs, program, "tuned", runs.result("tuned")))
 
 
 def _serve(runs: Runs, program: str, run: str, reference: Timing | None) -> Generator[Figure, None, Timing]:

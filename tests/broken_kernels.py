@@ -50,7 +50,7 @@ WORKGROUP_DAMAGES = {  # of OpenCL source
     "misses its first barrier": (r"barrier\(\w+\);", ""),
     "misses its last barrier": (r"(?s)(.*)barrier\(\w+\);", r"\1"),
     "drops its last turn": (LOOP.format("R"), r"for (int \1 = 0; \1 < \2 - 1; \1++) {"),
-    "leaves out a thread's partial sum": ("(?s)(.*)" + LOOP.format("R"), r"\1for (int \2 = 1; \2 < \3; \2++) {"),
+    "leaves out a thread's partial sum": (r"(?s)(.*for \(int Ridx\w+ = )0", r"\g<1>1"),
     "has every thread take the first one's share": (r"get_local_id\(0\)", "(get_local_id(0) & ~1)"),
     "skips its last workgroup": (r"get_group_id\(0\)", "(get_group_id(0) % (get_num_groups(0) - 1))"),
     "takes the wrong byte of a word": (r">>24u", ">>16u"),
@@ -83,7 +83,7 @@ def of_recipe(program):
 
 def of_workgroups(program):
     """By name, each way to damage a kernel on CL whose threads share their sums."""
-    return {name: edited(program, *damage, device="CL") for name, damage in WORKGROUP_DAMAGES.items()}
+    return {name: edited(program, *damage, compile_=str.encode) for name, damage in WORKGROUP_DAMAGES.items()}
 
 
 def of_unpacking(program):
@@ -97,11 +97,14 @@ def of_unpacking(program):
     return found
 
 
-def edited(program, pattern, replacement, part=0, everywhere=False, device="CPU"):
+def edited(program, pattern, replacement, part=0, everywhere=False, compile_=None):
     built = pickle.loads(program.payload)
     lowered = parts.each(built)[part]
     source, count = re.subn(pattern, replacement, lowered.src[2].arg, count=0 if everywhere else 1)
     assert count, program.source
-    changed = lowered.src[2].replace(arg=source), lowered.src[3].replace(arg=Device[device].compiler.compile(source))
+    changed = (
+        lowered.src[2].replace(arg=source),
+        lowered.src[3].replace(arg=(compile_ or Device["CPU"].compiler.compile)(source)),
+    )
     built = parts.changed(built, lambda each: each.replace(src=(*each.src[:2], *changed)) if each is lowered else each)
     return replace(program, binary=str(hash(source)), source=source, payload=pickle.dumps(built))

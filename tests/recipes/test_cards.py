@@ -1,12 +1,15 @@
-"""The kinds for devices with workgroups. They run on CL through pocl and on emulators, and are compiled for real cards."""
+"""The kinds for devices with workgroups. They run on pocl and on emulators, and are compiled for real cards."""
 
 import pickle
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from tinygrad import Device, Tensor, dtypes
 from tinygrad.helpers import Context, Target
-from tinygrad.renderer.cstyle import MetalRenderer, OpenCLRenderer
+from tinygrad.renderer.cstyle import CUDARenderer, MetalRenderer, OpenCLRenderer
 from tinygrad.runtime.ops_python import PythonRenderer
 from tinygrad.uop import Ops
 
@@ -26,10 +29,9 @@ from autotune.search import guided
 from autotune.search.batches import batch
 from autotune.search.problem import Problem
 from autotune.types import BARE, Candidate, Outcome, Recipe, Search, Trial
-from bench import card_counts
 from bench.packed_kernels import USES, layer, sized_weights
 from tests import broken_kernels
-from tests.support import SAMPLES, instance_of
+from tests.support import ROOT, SAMPLES, instance_of
 
 SIGNED = Case(Fill.SIGNED)
 SMALL = Recipe.of("workgroups", rows=2, teams=2, threads=4, width=4, unroll=1, bits=0)
@@ -50,17 +52,22 @@ def program_of(tensor, candidate, renderer):
     return Program(opts=(), binary=str(candidate), name="", compile_s=0, source=source, payload=pickle.dumps(built))
 
 
-def error_of(tensor, recipe, device="CL", renderer=None):
+def emulated_error(tensor, recipe, renderer):
     """Against the CPU's kernel with no opts, in tolerances."""
     instance, found = instance_of(tensor), []
-    for name, candidate, own in ((device, Candidate.of(recipe), renderer), ("CPU", BARE, None)):
-        kernel = LoadedKernel(launch.KernelBuffers(name, instance))
-        found.append(kernel.run(program_of(tensor, candidate, own or Device[name].renderer), SIGNED)[0])
+    for device, candidate, own in (("PYTHON", Candidate.of(recipe), renderer), ("CPU", BARE, Device["CPU"].renderer)):
+        kernel = LoadedKernel(launch.KernelBuffers(device, instance))
+        found.append(kernel.run(program_of(tensor, candidate, own), SIGNED)[0])
     assert len(np.unique(found[1][0])) > 2
     return kernel.error(*found, SIGNED)
 
 
-@pytest.mark.slow
+def error_on(measurer, tensor, recipe):
+    instance = instance_of(tensor)
+    ours, bare = (measurer.program(instance, each) for each in (Candidate.of(recipe), BARE))
+    return measurer.sandbox.error(instance, ours, bare, SIGNED, 120)
+
+
 @pytest.mark.parametrize(
     ("name", "use", "numbers"),
     [
@@ -73,14 +80,14 @@ def error_of(tensor, recipe, device="CL", renderer=None):
         ("F16", "prompt", {"width": 2, "rows": 4}),
     ],
 )
-def test_rows_and_blocks_that_do_not_come_out_even_are_right_on_cl(name, use, numbers):
-    assert error_of(layer(name, use, rows=18, blocks=3), SMALL.with_numbers(**numbers)) < 0.5
+def test_rows_and_blocks_that_do_not_come_out_even_are_right_on_cl(measurer_of, name, use, numbers):
+    assert error_on(measurer_of("CL"), layer(name, use, rows=18, blocks=3), SMALL.with_numbers(**numbers)) < 0.5
 
 
 @pytest.mark.parametrize(("arch", "name"), [("sm_80", "Q4_K"), ("gfx1100", "Q8_0"), ("METAL", "Q4_0")])
 def test_it_is_right_on_each_emulator_which_also_checks_every_address(arch, name):
     tensor = layer(name, rows=5, blocks=1 if name == "Q4_K" else 3)
-    assert error_of(tensor, SMALL.with_numbers(bits=int(arch == "sm_80")), "PYTHON", emulator(arch)) < 0.5
+    assert emulated_error(tensor, SMALL.with_numbers(bits=int(arch == "sm_80")), emulator(arch)) < 0.5
 
 
 def test_the_check_catches_a_missing_barrier_and_other_faults_of_a_workgroup(measurer_of):
@@ -106,31 +113,30 @@ def test_a_barrier_stands_between_each_store_to_local_memory_and_its_loads(rows)
 
 @pytest.mark.slow
 def test_q4_k_compiles_for_gfx1100_within_its_counts():
-    kernel, renderer = card_counts.kernel_of("Q4_K"), card_counts.renderer_for("gfx1100")
-    found = card_counts.per_weight(kernel, Candidate.of(recipes.seeds(kernel, renderer, ())[0].recipe), renderer)
-    assert found.spills == 0 and 1 / 32 <= found.weight_loads <= 1 / 8 and 2 <= found.instructions <= 8
+    """In another process, since two copies of LLVM cannot share one."""
+    command = [sys.executable, "-m", "bench.card_counts", "Q4_K", "--arch", "gfx1100", "--tries", "1", "--no-rivals"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    [found] = re.findall(r"([\d.]+) instructions, ([\d.]+) loads of weights.* (\d+) spills", printed)
+    instructions, loads, spills = map(float, found)
+    assert spills == 0 and 1 / 32 <= loads <= 1 / 8 and 2 <= instructions <= 8
 
 
 @pytest.mark.slow
-def test_it_compiles_for_sm_90_with_no_spills_and_is_written_for_metal():
-    kernel, renderer = ast_of(layer("Q4_1", rows=4096, blocks=128)), card_counts.renderer_for("sm_90")
-    renderer.compiler.ptx = False
-    renderer.compiler.compile_options = [
-        *renderer.compiler.compile_options,
-        f"-I{nvidia_headers()}",
-        "--ptxas-options=--warn-on-spills,--warning-as-error",
-    ]
-    first = Candidate.of(recipes.seeds(kernel, renderer, ())[0].recipe)
-    assert build.build_and_compile(kernel, first, renderer).src[3].arg.startswith(b"\x7fELF")
+def test_it_compiles_for_sm_90_with_no_spills():
+    kernel, renderer = ast_of(layer("Q4_1", rows=4096, blocks=128)), CUDARenderer(Target("CUDA", arch="sm_90"))
+    source = source_of(kernel, recipes.seeds(kernel, renderer, ())[0].recipe, renderer)
+    compiler = NVRTCCompiler("sm_90", ptx=False)
+    compiler.compile_options += [f"-I{nvidia.cuda_runtime.__path__[0]}/include"]
+    compiler.compile_options += ["--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"]
+    assert compiler.compile(source).startswith(b"\x7fELF")
+    with pytest.raises(CompileError, match="spill"):  # with far more threads, each has too few registers
+        compiler.compile(source.replace("__launch_bounds__(128)", "__launch_bounds__(1024, 2)"))
+
+
+def test_tinygrad_renders_it_for_metal():
     metal = MetalRenderer.__new__(MetalRenderer)  # its own start wants Apple's compiler
     metal.target, metal.tensor_cores = Target("METAL"), []
-    assert "threadgroup_barrier" in build._rendered(build.build(kernel, Candidate.of(SMALL), metal), metal).src[2].arg
-
-
-def nvidia_headers():
-    import nvidia.cuda_runtime
-
-    return f"{nvidia.cuda_runtime.__path__[0]}/include"
+    assert source_of(ast_of(layer("F16")), SMALL.with_numbers(width=2), metal).count("threadgroup_barrier") == 2
 
 
 @pytest.mark.parametrize(("use", "kind"), [("decoding", "workgroups"), ("normed", "workgroups"), ("prompt", "unpack")])
@@ -174,11 +180,10 @@ def unpacked(tensor, renderer):
     return next((seed.recipe for seed in seeds if seed.recipe.kind == "unpack"), None)
 
 
-@pytest.mark.slow
-def test_an_unpacked_prompt_is_as_exact_as_float32_on_cl():
+def test_an_unpacked_prompt_is_as_exact_as_float32_on_cl(measurer_of):
     tensor = layer("Q4_0", "prompt", rows=18, blocks=3, tokens=9)
-    recipe = unpacked(tensor, Device["CL"].renderer)
-    assert error_of(tensor, Recipe.of("unpack", 1, (BARE,) * len(recipe.parts))) < 0.1
+    recipe = unpacked(tensor, OPENCL)
+    assert error_on(measurer_of("CL"), tensor, Recipe.of("unpack", 1, (BARE,) * len(recipe.parts))) < 0.1
 
 
 @pytest.mark.slow
@@ -187,7 +192,7 @@ def test_an_unpacked_prompt_is_right_on_tensor_cores():
     recipe = unpacked(tensor, renderer)
     assert [opt.op for part in recipe.parts for opt in part.opts].count("TC") == 1
     on_cores = tuple(part if any(opt.op == "TC" for opt in part.opts) else BARE for part in recipe.parts)
-    assert error_of(tensor, Recipe.of("unpack", 1, on_cores), "PYTHON", renderer) < 0.1
+    assert emulated_error(tensor, Recipe.of("unpack", 1, on_cores), renderer) < 0.1
 
 
 def test_a_layer_is_unpacked_only_within_the_limit_of_scratch():

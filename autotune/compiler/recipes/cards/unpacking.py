@@ -163,7 +163,7 @@ def _is_unsigned(node: UOp) -> bool:
 def _in_a_mantissa(word: UOp, byte: int, least: int) -> UOp:
     """One byte of a word, plus `least`, as an exact float.
 
-    The byte stays where it is, under an exponent that makes its lowest bit worth 1. That power of two is then taken off.
+    The byte stays in place, under an exponent that makes its lowest bit worth 1. That power of two is then taken off.
     """
     word, place = word >> 16 if byte >= 2 else word, 8 * (byte % 2)
     power = _MANTISSA_BITS - place
