@@ -93,7 +93,8 @@ def main(names: tuple[str, ...], device: str | None, size: str | None, minutes: 
     is_judged = card.is_real and size == "full"
     label = "" if is_judged else "SIMULATED: " if card.is_simulated else "REHEARSAL: "
     heading = {"format": _FORMAT, "target": card.target, "size": size, "simulated": card.is_simulated}
-    steps = _earlier_steps(path := out.absolute() / "card.json", heading) if names else {}
+    path = out.absolute() / "card.json"
+    steps = _earlier_steps(path, heading) if names else {}
 
     def save() -> None:
         document = heading | {"rehearsal": not is_judged, "dev": card.dev, "cores": usable_cores(), "steps": steps}

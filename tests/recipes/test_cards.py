@@ -1,5 +1,6 @@
 """The kinds for devices with workgroups. They run on pocl and on emulators, and are compiled for real cards."""
 
+import importlib
 import pickle
 import re
 import subprocess
@@ -8,9 +9,11 @@ import sys
 import numpy as np
 import pytest
 from tinygrad import Device, Tensor, dtypes
+from tinygrad.device import CompileError
 from tinygrad.helpers import Context, Target
 from tinygrad.renderer.cstyle import CUDARenderer, MetalRenderer, OpenCLRenderer
 from tinygrad.runtime.ops_python import PythonRenderer
+from tinygrad.runtime.support.compiler_cuda import NVRTCCompiler
 from tinygrad.uop import Ops
 
 from autotune.compiler import recipes
@@ -52,6 +55,10 @@ def program_of(tensor, candidate, renderer):
     return Program(opts=(), binary=str(candidate), name="", compile_s=0, source=source, payload=pickle.dumps(built))
 
 
+def source_of(kernel, recipe, renderer):
+    return build._rendered(recipes.build(kernel, recipe, renderer), renderer).src[2].arg
+
+
 def emulated_error(tensor, recipe, renderer):
     """Against the CPU's kernel with no opts, in tolerances."""
     instance, found = instance_of(tensor), []
@@ -75,7 +82,7 @@ def error_on(measurer, tensor, recipe):
         ("Q6_K", "rotary", {"threads": 64, "width": 2}),
         ("Q8_0", "gated", {"bits": 1, "unroll": 2}),
         ("Q4_0", "into a cache", {"width": 2}),
-        ("Q5_1", "experts", {"rows": 1}),
+        ("Q4_1", "experts", {"rows": 1}),
         ("IQ4_XS", "decoding", {"rows": 1}),
         ("F16", "prompt", {"width": 2, "rows": 4}),
     ],
@@ -126,7 +133,7 @@ def test_it_compiles_for_sm_90_with_no_spills():
     kernel, renderer = ast_of(layer("Q4_1", rows=4096, blocks=128)), CUDARenderer(Target("CUDA", arch="sm_90"))
     source = source_of(kernel, recipes.seeds(kernel, renderer, ())[0].recipe, renderer)
     compiler = NVRTCCompiler("sm_90", ptx=False)
-    compiler.compile_options += [f"-I{nvidia.cuda_runtime.__path__[0]}/include"]
+    compiler.compile_options += [f"-I{importlib.import_module('nvidia.cuda_runtime').__path__[0]}/include"]
     compiler.compile_options += ["--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"]
     assert compiler.compile(source).startswith(b"\x7fELF")
     with pytest.raises(CompileError, match="spill"):  # with far more threads, each has too few registers
