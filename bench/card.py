@@ -102,7 +102,7 @@ def main(names: tuple[str, ...], device: str | None, size: str | None, minutes: 
 
     click.echo(f"{label}{card.target}, saving to {path}")
     waiting, has_failed = [name for name in STEPS if name in (names or STEPS)], False
-    for at, name in enumerate(waiting):  # time that a step leaves goes to the later ones
+    for at, name in enumerate(waiting):
         now, step = time.monotonic(), STEPS[name]
         seconds = (end - now) * step.share / sum(STEPS[each].share for each in waiting[at:])
         steps[name] = figures = {}

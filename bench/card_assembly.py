@@ -34,7 +34,7 @@ class Instruction(NamedTuple):
     sources: Sequence[str] = ()  # registers, and arguments by number
     loads: int = 0  # bytes, from global memory
     jumps_to: str = ""
-    is_label: bool = False
+    is_label: bool = False  # or the rest of the instruction before it. Neither is counted
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def counted(program: UOp, compiler: Any, activations: int) -> Counts:
         sum(count for each, count in zip(code, runs) if not each.is_label and each.name != "NOP"),
         loads,
         1 + max(map(int, re.findall(r"\b[Rv](\d+)\b", text))),
-        sum(each.name.startswith(("STL", "LDL", "scratch_")) for each in code),
+        sum(each.name.startswith(("STL", "LDL", "scratch_")) for each in code if not each.is_label),
     )
 
 
@@ -101,22 +101,36 @@ def _read_sass(text: str) -> Iterator[Instruction]:
 
 
 def _read_amd(text: str) -> Iterator[Instruction]:
-    """A line of two operations is issued as one instruction, so the second comes as a label, which is not counted."""
+    """A line of two operations is issued as one instruction."""
     for label, line in re.findall(r"(?m)^(\.L\w+):|^\t([a-z][^;\n]*)", text):
         if label:
             yield Instruction(label, is_label=True)
         for half, operation in enumerate(filter(None, line.split(" :: "))):
             name, _, rest = operation.partition(" ")
             first, _, others = rest.partition(",")
+            if re.match(r"v_\w+_co_|v_mad_[iu]64", name):
+                others = others.partition(",")[2]  # the second result is a carry
             results, sources = () if _NO_RESULT.match(name) else _amd_registers(first), _amd_registers(others)
             if name.startswith("s_load") and others.startswith(" s[0:1]"):  # of the arguments
                 place = int(others.split(",")[1].replace("null", "0"), 0)
                 for at, register in enumerate(results):
                     yield Instruction(name, [register], [str((place + 4 * at) // _POINTER)], is_label=at > 0)
                 continue
+            if name.startswith("scratch_"):
+                yield from _spill(name, rest)
+                continue
             bits = re.match(r"(?:global|s)_load_(?:d16_)?(?:hi_)?[bui](\d+)", name)
             target = rest.strip() if "branch" in name else ""
             yield Instruction(name, results, sources, int(bits[1]) // 8 if bits else 0, target, is_label=half > 0)
+
+
+def _spill(name: str, operands: str) -> Iterator[Instruction]:
+    """Each place on the stack counts as a register."""
+    first = int((re.findall(r"offset:(\d+)", operands) or ["0"])[0])
+    for at, register in enumerate(_amd_registers(operands)):
+        ends = [register], [f"stack{first + 4 * at}"]
+        result, source = ends if "load" in name else ends[::-1]
+        yield Instruction(name, result, source, is_label=at > 0)
 
 
 def _amd_registers(text: str) -> list[str]:

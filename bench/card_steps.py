@@ -19,7 +19,7 @@ from bench.card_sizes import FORMATS, LANGUAGE_MODEL
 
 Figure = tuple[str, Any]
 Figures = Iterator[Figure]
-_BUDGET_S = 20.0  # of a search whose time is not judged
+_BUDGET_S = 15.0  # of a search whose time is not judged
 _BUDGET_SHARES = 1 / 40, 1 / 15, 1 / 5  # of BEAM=2's time. They are tried in turn, until the model is as fast
 _TOLERANCES = {"float32": 1e-3, "float16": 5e-2}  # of a whole model's output
 _MOST_FUZZERS = 8
@@ -41,7 +41,7 @@ class Goal(NamedTuple):
 
 class Step(NamedTuple):
     run: Callable[[Runs], Figures]
-    share: float  # of the time
+    share: float  # of the time. An early step's is generous, since what it leaves goes to the later ones
     goals: tuple[Goal, ...]
 
 
@@ -149,10 +149,10 @@ def _model_arguments(runs: Runs, program: str) -> list[str]:
 _bandwidth = functools.partial(Goal, must=0.6, aim=0.85)
 STEPS = {
     "layers": Step(
-        layers, 60, tuple(_bandwidth(each, f"{each} matrix times vector, over a copy's bandwidth") for each in FORMATS)
+        layers, 120, tuple(_bandwidth(each, f"{each} matrix times vector, over a copy's bandwidth") for each in FORMATS)
     ),
-    "fuzz": Step(fuzz, 40, (Goal("misjudged", "Fuzzed kernels that the check misjudged", 0, 0, True),)),
-    "bert": Step(bert, 185, (Goal("tuning_time", "BERT-base float32: tuning time over BEAM=2's", 0.1, 0.05, True),)),
-    "decoding": Step(decoding, 160, (Goal("over_stock", "Quantised decoding, over JITBEAM=2", 3, 10),)),
-    "bert-half": Step(bert_half, 155, (Goal("over_stock", "BERT-base float16, over BEAM=2's model", 1, 1.3),)),
+    "fuzz": Step(fuzz, 35, (Goal("misjudged", "Fuzzed kernels that the check misjudged", 0, 0, True),)),
+    "bert": Step(bert, 260, (Goal("tuning_time", "BERT-base float32: tuning time over BEAM=2's", 0.1, 0.05, True),)),
+    "decoding": Step(decoding, 170, (Goal("over_stock", "Quantised decoding, over JITBEAM=2", 3, 10),)),
+    "bert-half": Step(bert_half, 130, (Goal("over_stock", "BERT-base float16, over BEAM=2's model", 1, 1.3),)),
 }
