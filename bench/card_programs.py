@@ -53,7 +53,14 @@ def layers(sizes: Sizes) -> Steps:
         return TinyJit(step)
 
     source = Tensor.ones(sizes.copied_bytes // 4).contiguous().realize()
-    copy = TinyJit(lambda: (source + 1).realize())
+
+    @TinyJit
+    def copy() -> Tensor:
+        last = source
+        for _ in range(sizes.layers):
+            last = (last + 1).realize()
+        return last
+
     return {
         "copy": lambda: copy()[:16],
         **{each: step_through(each, sizes.layers, 1) for each in FORMATS},

@@ -15,7 +15,7 @@ LANGUAGE_MODEL = "Q4_K_M.gguf"
 @dataclass(frozen=True)
 class Sizes:
     layer: tuple[int, int]  # its rows and their terms
-    layers: int  # in one step
+    layers: int  # in one step, which makes as many copies
     copied_bytes: int
     language_model: Shape
     models: Mapping[str, ModelSpec]

@@ -48,7 +48,7 @@ class Step(NamedTuple):
 def layers(runs: Runs) -> Figures:
     """The copy is tuned too. Its bandwidth counts what it reads and what it writes."""
     tuned = yield from _tune_and_serve(runs, "layers")
-    copy = 2 * runs.sizes.copied_bytes / tuned.seconds["copy"]
+    copy = 2 * runs.sizes.layers * runs.sizes.copied_bytes / tuned.seconds["copy"]
     yield "copy_bytes_a_second", copy
     rows, terms = runs.sizes.layer
     for name in FORMATS:
