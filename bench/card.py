@@ -105,7 +105,7 @@ def main(names: tuple[str, ...], device: str | None, size: str | None, minutes: 
     for at, name in enumerate(waiting):
         now, step = time.monotonic(), STEPS[name]
         seconds = (end - now) * step.share / sum(STEPS[each].share for each in waiting[at:])
-        steps[name] = figures = {}
+        steps[name] = figures = dict[str, Any]()
         run_step(step, Runs(card, size, path.parent / name, now + seconds), figures, save)
         for goal in step.goals:
             click.echo(label + row(goal, figures, is_judged))

@@ -9,7 +9,7 @@ from autotune.workloads.models import ModelSpec
 from bench.gguf_files import Shape
 
 FORMATS = "Q4_K", "Q8_0"
-LANGUAGE_MODEL = "Q4_K_M.gguf"
+LANGUAGE_MODEL = "model.gguf"
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Sizes:
     layers: int  # in one step, which makes as many copies
     copied_bytes: int
     language_model: Shape
+    language_format: str
     models: Mapping[str, ModelSpec]
     in_a_row: int  # the steps in one timing
     timing_s: float
@@ -32,6 +33,7 @@ SIZES = {
         layers=24,
         copied_bytes=512 << 20,
         language_model=Shape(4096, 14336, 8, 32064),  # a quarter of an 8B model's layers and of its words
+        language_format="Q4_K_M",
         models={"bert": ModelSpec("bert"), "bert-half": ModelSpec("bert", 8, dtype="float16")},
         in_a_row=10,
         timing_s=1.0,
@@ -44,6 +46,7 @@ SIZES = {
         layers=2,
         copied_bytes=1 << 20,
         language_model=Shape(256, 256, 1, 512),
+        language_format="Q4_K",  # these Q6_K scales would be subnormal, which is zero where float16 is emulated
         models={"bert": ModelSpec("dummy"), "bert-half": ModelSpec("dummy", dtype="float16")},
         in_a_row=1,
         timing_s=0.1,

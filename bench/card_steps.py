@@ -59,7 +59,7 @@ def layers(runs: Runs) -> Figures:
 def decoding(runs: Runs) -> Figures:
     runs = replace(runs, settings=runs.sizes.language_settings)
     runs.folder.mkdir(parents=True, exist_ok=True)
-    gguf_files.write(path := runs.folder / LANGUAGE_MODEL, runs.sizes.language_model, "Q4_K_M")
+    gguf_files.write(path := runs.folder / LANGUAGE_MODEL, runs.sizes.language_model, runs.sizes.language_format)
     try:
         tuned = yield from _tune_and_serve(runs, "decoding")
         stock = runs.timed("decoding", "stock", JITBEAM="2", **runs.sizes.beam)

@@ -34,9 +34,9 @@ class Words:
         for weights, shares in products:
             for load in weights.loads.values():
                 self._narrow_to(load.buffer, alignment(weights, load, shares))
-        for load in map(packed_bytes.first_of_joined, loops.store.src[1].toposort()):
-            if load is not None and load.src[0] not in self._sizes and load.src[0] is not loops.store.src[0].buf_uop:
-                self._narrow_to(load.src[0], _factor(packed_bytes.address_terms(load)[0]))
+        for first in map(packed_bytes.first_of_joined, loops.store.src[1].toposort()):
+            if first is not None and first.src[0] not in (*self._sizes, loops.store.src[0].buf_uop):
+                self._narrow_to(first.src[0], _factor(packed_bytes.address_terms(first)[0]))
 
     def number(self, load: Load, start: UOp, places: Sequence[int], pick: Pick, dtype: DType) -> UOp:
         """The number at `start + pick(places)`, in elements of the load's buffer."""

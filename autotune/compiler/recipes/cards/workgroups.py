@@ -48,7 +48,7 @@ def first_tries(loops: KernelLoops) -> FirstTries:
     """Wide loads and several rows for each team, and then one with less of each, which needs fewer registers."""
     if not (products := _products(loops)) or not (widths := _likely_widths(products)):
         return
-    first, tried = products[0], []
+    first, tried = products[0], list[dict[str, int]]()
     if volume(first.rows) < _LEAST_ROWS or first.weights.terms < _LEAST_TERMS:
         return
     # Outputs that share their weights want them unpacked once for all. Opts do well enough on plain floats.
@@ -63,7 +63,7 @@ def first_tries(loops: KernelLoops) -> FirstTries:
 
 def _likely_widths(products: Sequence[MatrixTimesVector]) -> list[int]:
     """The narrowest first."""
-    found, weights = [], products[0].weights
+    found, weights = list[int](), products[0].weights
     for width in NUMBERS["width"][:-1]:
         with contextlib.suppress(Unfit):
             shares, *_ = [shares_of(each.weights, width) for each in products]
