@@ -23,11 +23,11 @@ _BUDGET_S = 15.0  # of a search whose time is not judged
 _BUDGET_SHARES = 1 / 40, 1 / 15, 1 / 5  # of BEAM=2's time. They are tried in turn, until the model is as fast
 _TOLERANCES = {"float32": 1e-3, "float16": 5e-2}  # of a whole model's output
 _MOST_FUZZERS = 8
-_FUZZERS = {
-    "cards": ("bench.fuzz_recipes", "--cards"),
-    "recipes": ("bench.fuzz_recipes",),
-    "tensor-cores": ("bench.fuzz", "--tensor-cores"),
-    "opts": ("bench.fuzz",),
+_FUZZERS = {  # each with the device that stands in for the simulated card, which computes nothing
+    "cards": (("bench.fuzz_recipes", "--cards"), "PYTHON::sm_80"),
+    "recipes": (("bench.fuzz_recipes",), "CPU"),
+    "tensor-cores": (("bench.fuzz", "--tensor-cores"), "PYTHON::sm_80"),
+    "opts": (("bench.fuzz",), "CPU"),
 }
 
 
@@ -96,16 +96,16 @@ def bert_half(runs: Runs) -> Figures:
 
 
 def fuzz(runs: Runs) -> Figures:
-    """Each fuzzer runs until its part of the time is up. An emulator stands in for the simulated card."""
-    device = "PYTHON::sm_80" if runs.card.is_simulated else runs.card.dev or runs.card.name
+    """Each fuzzer runs until its part of the time is up."""
     processes = min(_MOST_FUZZERS, usable_cores()) if runs.card.is_real else 1
-    options = "--device", device, "--pairs", str(runs.sizes.fuzzed_pairs), "--processes", str(processes), "--verbose"
+    options = "--pairs", str(runs.sizes.fuzzed_pairs), "--processes", str(processes), "--verbose"
     missed, faults = 0, []
-    for at, (name, command) in enumerate(_FUZZERS.items()):
+    for at, (name, (command, stand_in)) in enumerate(_FUZZERS.items()):
+        device = stand_in if runs.card.is_simulated else runs.card.dev or runs.card.name
         now = time.monotonic()
         its_turn = replace(runs, deadline=now + (runs.deadline - now) / (len(_FUZZERS) - at))
         try:
-            its_turn.start("fuzzers", name, [sys.executable, "-m", *command, *options])
+            its_turn.start("fuzzers", name, [sys.executable, "-m", *command, "--device", device, *options])
         except OutOfTime:
             pass
         except Failed as error:

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Any
 
 import click
-from tinygrad import Device, Tensor
+from tinygrad import Device, Tensor, dtypes
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler import recipes
@@ -138,7 +138,9 @@ class CardFuzzer(RecipeFuzzer):
     def _exact(self, case: Case) -> Outputs:
         if self._reference is None or self._reference[0].buffers.instance != self._instance:
             kernel = LoadedKernel(launch.KernelBuffers("CPU", self._instance))
-            self._reference = kernel, self._cpu.lower(self._instance, BARE)
+            # Where tinygrad emulates float16, it takes a subnormal scale for zero. So must the reference.
+            flags = () if dtypes.half in self._renderer.supported_dtypes() else (("EMULATED_DTYPES", "half"),)
+            self._reference = kernel, self._cpu.lower(replace(self._instance, flags=flags), BARE)
         kernel, bare = self._reference
         return kernel.run(bare, case)[0]
 
