@@ -48,7 +48,8 @@ UNPACKING_DAMAGES = {
 }
 WORKGROUP_DAMAGES = {  # of OpenCL source
     "misses its first barrier": (r"barrier\(\w+\);", ""),
-    "misses its last barrier": (r"(?s)(.*)barrier\(\w+\);", r"\1"),
+    # pocl puts a barrier of its own before a loop, so the loop that follows is unrolled.
+    "misses its last barrier": (r"(?s)(.*)barrier\(\w+\);(.*?)for", r'\1\2_Pragma("unroll") for'),
     "drops its last turn": (LOOP.format("R"), r"for (int \1 = 0; \1 < \2 - 1; \1++) {"),
     "leaves out a thread's partial sum": (r"(?s)(.*for \(int Ridx\w+ = )0", r"\g<1>1"),
     "has every thread take the first one's share": (r"get_local_id\(0\)", "(get_local_id(0) & ~1)"),

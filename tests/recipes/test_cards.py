@@ -11,6 +11,7 @@ import pytest
 from tinygrad import Device, Tensor, dtypes
 from tinygrad.device import CompileError
 from tinygrad.helpers import Context, Target
+from tinygrad.renderer import Renderer
 from tinygrad.renderer.cstyle import CUDARenderer, MetalRenderer, OpenCLRenderer
 from tinygrad.runtime.ops_python import PythonRenderer
 from tinygrad.runtime.support.compiler_cuda import NVRTCCompiler
@@ -18,6 +19,7 @@ from tinygrad.uop import Ops
 
 from autotune.compiler import recipes
 from autotune.compiler.codegen import build, parts, scratch
+from autotune.compiler.codegen.code_hashes import code_hash
 from autotune.compiler.device import launch
 from autotune.compiler.kernel import codec, inspection
 from autotune.compiler.recipes.loops import Unfit
@@ -141,8 +143,10 @@ def test_it_compiles_for_sm_90_with_no_spills():
 
 
 def test_tinygrad_renders_it_for_metal():
-    metal = MetalRenderer.__new__(MetalRenderer)  # its own start wants Apple's compiler
-    metal.target, metal.tensor_cores = Target("METAL"), []
+    class WithoutApplesCompiler(MetalRenderer):
+        __init__ = Renderer.__init__
+
+    metal = WithoutApplesCompiler(Target("METAL"))
     assert source_of(ast_of(layer("F16")), SMALL.with_numbers(width=2), metal).count("threadgroup_barrier") == 2
 
 
@@ -216,10 +220,13 @@ def test_a_layer_is_unpacked_only_within_the_limit_of_scratch():
 
 @pytest.mark.slow
 def test_stored_recipes_for_cards_still_give_the_code_that_was_verified():
+    """One was tuned on pocl, and the other on the simulated card."""
     export = exports.read(SAMPLES / "recipes" / "cards-1")
     kernels = {kernel.key: codec.decode(kernel, "CL") for kernel in export.kernels}
     assert {item.record.best.kind for item in export.items} == {"workgroups", "unpack"}
     for record in (item.record for item in export.items):
-        renderer = OpenCLRenderer(Target("CL", arch=record.target.arch))
-        program = build.build_and_compile(kernel := kernels[record.kernel], record.best, renderer)
-        assert build.is_named_by(record.candidates[0].code, program, kernel, record.best, renderer), record.best
+        kind, native = (OpenCLRenderer, "CL") if record.target.device == "CL" else (CUDARenderer, "CUDA")
+        renderer = kind(Target(native, arch=record.target.arch))
+        built = build.build(kernels[record.kernel], record.best, renderer)
+        rendered = parts.changed(built, lambda ast, renderer=renderer: build._rendered(ast, renderer))
+        assert code_hash(rendered) == record.candidates[0].code, record.best
