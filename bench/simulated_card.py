@@ -91,7 +91,7 @@ def _mark_search_slices() -> list[tuple[float, float]]:
 
 
 def main(name: str, budget_s: str, cores: str = "0") -> None:
-    """Tune in this process, and print the worker's figures. bench/card.py sets up its environment.
+    """Tune in this process, and print the worker's figures. bench/worker_time.py sets up its environment.
 
     With a number of cores, the pool is simulated too.
     """
