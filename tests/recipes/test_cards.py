@@ -99,6 +99,12 @@ def test_it_is_right_on_each_emulator_which_also_checks_every_address(arch, name
     assert emulated_error(tensor, SMALL.with_numbers(bits=int(arch == "sm_80")), emulator(arch)) < 0.5
 
 
+@pytest.mark.parametrize("terms", [40, 37])
+def test_plain_float16_is_right_whether_or_not_its_rows_start_on_a_word(terms):
+    tensor = Tensor.empty(terms, dtype=dtypes.half) @ Tensor.empty(9, terms, dtype=dtypes.half).T
+    assert emulated_error(tensor, recipes.seeds(ast_of(tensor), OPENCL, ())[0].recipe, emulator("gfx1100")) < 0.5
+
+
 def test_the_check_catches_a_missing_barrier_and_other_faults_of_a_workgroup(measurer_of):
     measurer, instance = measurer_of("CL"), instance_of(layer("Q4_1", rows=66, blocks=5))
     right, check = measurer.program(instance, Candidate.of(SMALL)), measurer.check(instance, 1e-4)
@@ -198,8 +204,9 @@ def test_an_unpacked_prompt_is_as_exact_as_float32_on_cl(measurer_of):
 
 
 @pytest.mark.slow
-def test_an_unpacked_prompt_is_right_on_tensor_cores():
-    tensor, renderer = layer("Q8_0", "batch", rows=7, blocks=1, tokens=8), emulator("sm_80")
+@pytest.mark.parametrize("dtype", [dtypes.float, dtypes.half], ids=str)
+def test_an_unpacked_prompt_is_right_on_tensor_cores(dtype):
+    tensor, renderer = Tensor.empty(8, 32, dtype=dtype) @ sized_weights("Q8_0", 7, 32).T, emulator("sm_80")
     recipe = unpacked(tensor, renderer)
     assert [opt.op for part in recipe.parts for opt in part.opts].count("TC") == 1
     on_cores = tuple(part if any(opt.op == "TC" for opt in part.opts) else BARE for part in recipe.parts)
