@@ -26,7 +26,10 @@ RECIPE_DAMAGES = {
     "drops its last term": (LOOP.format("R"), r"for (int \1 = 0; \1 < \2 - 1; \1++) {"),
     "skips its last output": (LOOP.format("L"), r"for (int \1 = 0; \1 < \2 - 1; \1++) {"),
     "stops a loop one short": (r"(?s)(.*; i\d < [^;]+);", r"\1 - 1;"),
-    "stops a remainder one short": (r"(?s)(.*const int (?:term|start) = \d+ / .*?; lane < \d+)(?=;[^}]*_term\()", r"\1 - 1"),
+    "stops a remainder one short": (
+        r"(?s)(.*const int (?:term|start) = \d+ / .*?; lane < \d+)(?=;[^}]*_term\()",
+        r"\1 - 1",
+    ),
     "cuts a block short": (r"(_count = LEAST\(\d+, \d+)", r"\1 - 1"),
     "forgets the earlier blocks of terms": (r"if \(i\d_first\)", "if (0)"),
     "repeats the row before the last": (r"(LEAST\((?:row|column) \+ \w+, [^;]+? - )1\)", r"\g<1>2)"),
