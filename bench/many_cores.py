@@ -3,7 +3,7 @@
 The real step runs on one core, with its tasks cut and dealt as they would be for N threads. Each thread's share is
 timed alone, and a phase counts as its longest share plus a hand-over. Memory bandwidth and stealing are left out.
 
-Usage: autotune run -- python -m bench.many_cores WORKLOAD|FILE.gguf
+Usage, once it is tuned: python -m bench.many_cores WORKLOAD|FILE.gguf
 """
 
 from __future__ import annotations
@@ -15,11 +15,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+import autotune
 from autotune.compiler.device.thread_pool import POOL, Run
 from autotune.workloads.gguf import EARLIER_TOKENS
 from bench import llm_paced, steps
 
-_THREADS, _STEPS = (2, 16, 64), 7
+_THREADS, _STEPS = (2, 16, 64), 5
 _HAND_OVER_S = 5e-6
 
 
@@ -57,6 +58,7 @@ def _make_step(name: str) -> Callable[[], object]:
 
 
 def main(name: str) -> None:
+    autotune.enable()
     step = _make_step(name)
     for _ in range(4):  # these compile and record
         step()
@@ -64,7 +66,7 @@ def main(name: str) -> None:
     for threads in _THREADS:
         alone_s, dealt = zip(*((llm_paced.timed(step), _dealt(step, threads)) for _ in range(_STEPS)))
         if not (tasks := dealt[0].tasks):
-            raise SystemExit("no kernel has tasks: tune it, and start this with `autotune run`")
+            raise SystemExit("no kernel has tasks: tune it first")
         shares_s = np.min([each.shares_s for each in dealt if len(each.tasks) == len(tasks)], 0)
         work_s, longest_s, serial_s = shares_s.sum(1), shares_s.max(1).sum(), min(each.serial_s for each in dealt)
         by_size = np.argsort(tasks)

@@ -1,4 +1,4 @@
-# A record serves only programs with the worker's compiler and its major version: keep these equal to your users'.
+# Keep the compiler's major version equal to your users'. Under another, only a record's wide wins are used.
 
 FROM python:3.12-slim-bookworm AS base
 RUN useradd --create-home autotune
