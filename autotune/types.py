@@ -457,9 +457,7 @@ class Search:
     def key(self) -> str:
         """Searches with the same key try the same candidates, so the work of one counts for the other."""
         if self.tries_recipes:
-            return (
-                "guided-recipes-2"  # the number goes up when there are new recipes, so that kernels are searched again
-            )
+            return "guided-recipes-2"  # the number goes up with new recipes, so that kernels are searched again
         setting = {"beam": self.beam_width, "mcts": self.rollouts, "rl": self.policy or None}.get(self.strategy)
         return self.strategy if setting is None else f"{self.strategy}-{setting}"
 

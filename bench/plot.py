@@ -23,8 +23,8 @@ def draw(document: dict[str, Any], path: Path) -> None:
         stock = (runs := workload["runs"])[1]
         stock_ms = stock["model_s"] * 1e3
         for kinds, label, style, colour in _SERIES:
-            points = [(run["wall_s"], run["ratio"] * stock_ms) for run in runs if run["kind"] in kinds]
-            axes.plot([x for x, _ in points], [y for _, y in points], style, color=colour, label=label, markersize=6)
+            if points := [(run["wall_s"], run["ratio"] * stock_ms) for run in runs if run["kind"] in kinds]:
+                axes.plot(*zip(*points), style, color=colour, label=label, markersize=6)
         for run in (run for run in runs if run["kind"] in _LEVELS):
             label, colour = _LEVELS[run["kind"]]
             axes.axhline(run["ratio"] * stock_ms, color=colour, linestyle="--", label=label)
