@@ -85,6 +85,11 @@ def of_recipe(program):
     return found
 
 
+def out_of_lockstep(program):
+    """Keeps pocl from running a kernel's threads as the lanes of one vector, which would hide a missing barrier."""
+    return edited(program, "__local float buf", "__local volatile float buf", everywhere=True, compile_=str.encode)
+
+
 def of_workgroups(program):
     """By name, each way to damage a kernel on CL whose threads share their sums."""
     return {name: edited(program, *damage, compile_=str.encode) for name, damage in WORKGROUP_DAMAGES.items()}

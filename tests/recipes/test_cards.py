@@ -107,7 +107,8 @@ def test_plain_float16_is_right_whether_or_not_its_rows_start_on_a_word(terms):
 
 def test_the_check_catches_a_missing_barrier_and_other_faults_of_a_workgroup(measurer_of):
     measurer, instance = measurer_of("CL"), instance_of(layer("Q4_1", rows=66, blocks=5))
-    right, check = measurer.program(instance, Candidate.of(SMALL)), measurer.check(instance, 1e-4)
+    right = broken_kernels.out_of_lockstep(measurer.program(instance, Candidate.of(SMALL)))
+    check = measurer.check(instance, 1e-4)
     assert check.why_wrong(right) == ""
     assert [name for name, each in broken_kernels.of_workgroups(right).items() if not check.why_wrong(each)] == []
 
