@@ -12,6 +12,7 @@ from autotune.compiler.opts import from_native, to_native
 from autotune.compiler.serving import native_cache
 from autotune.compiler.serving.saved_jit import SavedJit
 from autotune.db import exports, keys, wire
+from autotune.fleet.kernel_states import REAL_SEARCH_TRIALS
 from autotune.local import replay
 from autotune.lookup import copy
 from autotune.maintenance.verify import State, check_on
@@ -56,6 +57,9 @@ def test_tuning_again_withdraws_a_failing_holder_and_searches_its_kernel(kernel,
     assert kernel.tune(force).trials > 0
     assert opts not in (kernel.record.opts, leader(list(kernel.trials.values())).opts)
     assert kernel.trials[opts].outcome is not Outcome.TIMED
+    for _ in range(REAL_SEARCH_TRIALS):  # unless an early trial wins, the kernel stays open until it has had these
+        if kernel.record.verdict is Verdict.UNSEARCHED:
+            assert kernel.tune().trials > 0
     assert kernel.tune().trials == 0
 
 
