@@ -13,11 +13,11 @@ import click
 from autotune.db import exports
 from autotune.db.connection import Connection
 from autotune.types import Candidate, Kernel, Opt, Record, Verdict, Verified, digest
-from bench.simulated import TARGET
-from bench.workloads import AUTOTUNE, environment, wall_time
+from bench.simulated.device import TARGET
+from bench.timing.launch import AUTOTUNE, environment, wall_time
 
 _KERNEL_BYTES = 800
-_PROGRAM = sys.executable, "-m", "bench.tiny_step"
+_PROGRAM = sys.executable, "-m", "bench.workloads.tiny_step"
 
 
 def _made_up(count: int) -> exports.Export:

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import click
 
-from bench.runs import Comparison, step_seconds
-from bench.workloads import AUTOTUNE, OUT, ROOT, WORKLOADS, environment, wall_time
+from bench.timing.launch import AUTOTUNE, OUT, ROOT, environment, wall_time
+from bench.timing.runs import Comparison, step_seconds
+from bench.workloads import WORKLOADS
 
 _CLOSE_ENOUGH, _ROUNDS = 1.05, 9
 
@@ -30,7 +31,7 @@ def main(name: str, budget: float | None, limit: float, out: Path) -> None:
     wall_time([*AUTOTUNE, "store", "export", str(file)], tuned)
 
     def launch(env: dict[str, str], *flags: str) -> subprocess.Popen[str]:
-        paced = sys.executable, "-m", "bench.paced", name, "tinygrad", str(folder / "output.npy")
+        paced = sys.executable, "-m", "bench.timing.paced", name, "tinygrad", str(folder / "output.npy")
         command = [*AUTOTUNE, "run", *flags, "--", *paced]
         process = subprocess.Popen(command, env=env, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         assert process.stdout and process.stdout.readline() == "ready\n"

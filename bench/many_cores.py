@@ -18,7 +18,8 @@ import numpy as np
 import autotune
 from autotune.compiler.device.thread_pool import POOL, Run
 from autotune.workloads.gguf import EARLIER_TOKENS
-from bench import llm_paced, steps
+from bench.llm import paced
+from bench.workloads import steps
 
 _THREADS, _STEPS = (2, 16, 64), 5
 _HAND_OVER_S = 5e-6
@@ -45,14 +46,14 @@ def _dealt(step: Callable[[], object], threads: int) -> _Step:
         inside_s.append(time.perf_counter() - entered)
 
     POOL.interface.run, POOL.interface.threads = Run(run), threads
-    whole_s = llm_paced.timed(step)
+    whole_s = paced.timed(step)
     POOL.interface.threads = 1
     return _Step(tasks, np.array(shares_s).reshape(-1, threads), whole_s - sum(inside_s))
 
 
 def _make_step(name: str) -> Callable[[], object]:
     if name.endswith(".gguf"):
-        return llm_paced.app(name).generate([1] * EARLIER_TOKENS).__next__
+        return paced.app(name).generate([1] * EARLIER_TOKENS).__next__
     step = steps.make_step(name)
     return lambda: step().numpy()
 
@@ -64,7 +65,7 @@ def main(name: str) -> None:
         step()
     POOL.use(1)
     for threads in _THREADS:
-        alone_s, dealt = zip(*((llm_paced.timed(step), _dealt(step, threads)) for _ in range(_STEPS)))
+        alone_s, dealt = zip(*((paced.timed(step), _dealt(step, threads)) for _ in range(_STEPS)))
         if not (tasks := dealt[0].tasks):
             raise SystemExit("no kernel has tasks: tune it first")
         shares_s = np.min([each.shares_s for each in dealt if len(each.tasks) == len(tasks)], 0)

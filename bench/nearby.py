@@ -28,7 +28,7 @@ from autotune.program import KernelInstance
 from autotune.types import DEFAULT, Search, Terms, Workload
 from autotune.workloads.capture import Command, WorkloadSource, capture
 from autotune.workloads.models import ModelSpec
-from bench.workloads import ROOT
+from bench.timing.launch import ROOT
 
 SOURCES: dict[str, Callable[[int], WorkloadSource]] = {
     "gpt2": lambda n: Command((sys.executable, str(ROOT / "examples" / "gpt2.py"), " the" * n, "--tokens", "1")),

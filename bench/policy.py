@@ -32,7 +32,8 @@ from autotune.space.moves import Variant
 from autotune.space.variants import canonical, upcast
 from autotune.types import DEFAULT, Candidate, Search, Trial
 from autotune.workloads.capture import Command
-from bench.workloads import OUT, USUAL, WORKLOADS
+from bench.timing.launch import OUT
+from bench.workloads import USUAL, WORKLOADS
 
 CPU = DeviceName.parse("CPU")
 LEAST_SHARE = 0.01

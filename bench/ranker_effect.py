@@ -27,8 +27,9 @@ from autotune.db.connection import Connection
 from autotune.maintenance.rankers import searched_kernels
 from autotune.store import Store
 from autotune.system.processes import one_math_thread
-from bench.runs import Comparison, Run
-from bench.workloads import AUTOTUNE, OUT, WORKLOADS, environment, wall_time
+from bench.timing.launch import AUTOTUNE, OUT, environment, wall_time
+from bench.timing.runs import Comparison, Run
+from bench.workloads import WORKLOADS
 
 _GATHERED, _FITTED = "gathered", "fitted"  # the two stores, and the runs that start from them
 _TEACHERS, _PROGRAMS = ("bert", "resnet50"), ("mobile", "mixer", "llama")

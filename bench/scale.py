@@ -26,7 +26,7 @@ from autotune.producer import enqueue
 from autotune.store import Store
 from autotune.system.processes import one_math_thread
 from autotune.types import Candidate, Entry, Opt, Record, Search, Terms, Verdict, Verified, Workload
-from bench import simulated
+from bench.simulated import device
 
 _KERNEL_BYTES, _LOOKUP_KERNELS, _LOOKUP_ROUNDS = 800, 30, 300
 
@@ -42,7 +42,7 @@ def _fresh_redis() -> Iterator[tuple[str, Store]]:
 def _serve(url: str, index: int, busy: Any) -> None:
     from autotune.worker import Worker
 
-    measurer: Any = simulated.Measurer(index, busy)
+    measurer: Any = device.Measurer(index, busy)
     Worker(Store(Connection(url, 30).redis), measurer).serve()
 
 
@@ -76,7 +76,7 @@ def _busy_share(busy: Any, seconds: float) -> float:
 
 
 def throughput(workers: int, kernels: int, seconds: float) -> None:
-    made = tuple(simulated.kernel(_KERNEL_BYTES) for _ in range(kernels))
+    made = tuple(device.kernel(_KERNEL_BYTES) for _ in range(kernels))
     workload = Workload("simulated", tuple(Entry(kernel.key, 1, "matmul", "") for kernel in made), made)
     with _fresh_redis() as (url, store):
         with _fleet(url, store, workers) as busy:
@@ -100,7 +100,7 @@ def throughput(workers: int, kernels: int, seconds: float) -> None:
 
 
 def _fill(store: Store, count: int) -> None:
-    from bench.simulated import TARGET
+    from bench.simulated.device import TARGET
 
     opts = (Opt("UPCAST", 0, 4), Opt("UPCAST", 1, 8))
     record = Record(
@@ -126,7 +126,7 @@ def _key(number: int) -> str:
 
 def lookup(few: int, many: int) -> None:
     """A new process's first lookup of a model's kernels, on two servers in turn."""
-    from bench.simulated import TARGET
+    from bench.simulated.device import TARGET
 
     with _fresh_redis() as small, _fresh_redis() as large:
         servers, times = {few: small, many: large}, {few: [], many: []}  # type: ignore[var-annotated]

@@ -19,8 +19,9 @@ from typing import Any
 
 import click
 
-from bench.runs import Comparison
-from bench.workloads import AUTOTUNE, OUT, USUAL, WORKLOADS, environment, wall_time
+from bench.timing.launch import AUTOTUNE, OUT, environment, wall_time
+from bench.timing.runs import Comparison
+from bench.workloads import USUAL, WORKLOADS
 
 # As short as it can be, since its own cost is part of the baseline.
 _PINNED = """

@@ -21,9 +21,10 @@ from tinygrad.device import TinyELF
 from autotune.compiler.codegen import pool_slot
 from autotune.compiler.device.thread_pool import POOL
 from autotune.system.cores import usable_cores
-from bench.llm_paced import timed
-from bench.runs import Comparison, Run, step_seconds
-from bench.workloads import AUTOTUNE, OUT, WORKLOADS, wall_time
+from bench.llm.paced import timed
+from bench.timing.launch import AUTOTUNE, OUT, wall_time
+from bench.timing.runs import Comparison, Run, step_seconds
+from bench.workloads import WORKLOADS
 
 _LEAST_ROUNDS, _STEPS_IN_A_CROWD = 5, 3
 Process = subprocess.Popen[str]

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import click
 
-from bench.workloads import ROOT, WORKLOADS, environment, wall_time
+from bench.timing.launch import ROOT, environment, wall_time
+from bench.workloads import WORKLOADS
 
 
 @click.command(help=__doc__)
@@ -19,7 +20,7 @@ from bench.workloads import ROOT, WORKLOADS, environment, wall_time
 def main(names: tuple[str, ...], budget: float, cores: int | None) -> None:
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
-            command = sys.executable, "-m", "bench.simulated_card", name, str(budget), str(cores or 0)
+            command = sys.executable, "-m", "bench.simulated.card", name, str(budget), str(cores or 0)
             figures = json.loads(wall_time(command, environment("NULL", Path(folder), PYTHONPATH=str(ROOT)))[1])
         if not figures:
             raise click.ClickException(f"{name} had no trial in {budget:g} s; give it a larger --budget")

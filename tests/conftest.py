@@ -89,11 +89,11 @@ def cli(tmp_path):
 
 @pytest.fixture
 def fuzz(monkeypatch):
-    """bench.fuzz, which makes its ROOT the whole PYTHONPATH of its processes. They get the quick start too."""
-    from bench import fuzz
+    """tests.fuzz.opts, which makes its ROOT the whole PYTHONPATH of its processes. They get the quick start too."""
+    from tests.fuzz import opts
 
-    monkeypatch.setattr(fuzz, "ROOT", importing_from(fuzz.ROOT)["PYTHONPATH"])
-    return fuzz.fuzz
+    monkeypatch.setattr(opts, "ROOT", importing_from(opts.ROOT)["PYTHONPATH"])
+    return opts.fuzz
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Each benchmark at its smallest size. No figure is judged here. bench/fuzz.py runs in compiler/test_miscompiles.py."""
+"""Each benchmark at its smallest size. No figure is judged here."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from autotune.cost import rankers
 from autotune.db import exports
-from bench import card
+from bench.card import __main__ as card
 from tests.support import DUMMY, ROOT
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ from tinygrad import dtypes
 from autotune.compiler.codegen import miscompiles
 from autotune.compiler.kernel import padding
 from autotune.types import Opt
-from bench import odd_kernels
+from tests import odd_kernels
 from tests.support import HARDWARE, instance_of
 
 CARD = replace(HARDWARE, device="CUDA", arch="sm_90")

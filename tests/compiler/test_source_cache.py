@@ -15,7 +15,7 @@ from autotune.compiler.kernel import codec
 from autotune.compiler.recipes.loops import Unfit
 from autotune.compiler.recipes.vector import tiles
 from autotune.types import Candidate, Recipe
-from bench import odd_kernels
+from tests import odd_kernels
 from tests.support import instance_of
 
 TILES = Recipe.of("tiles", side=0, lanes=8, vectors=2, rows=6, width=32, height=64, depth=64, pack=0)

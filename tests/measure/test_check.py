@@ -9,8 +9,7 @@ from autotune.compiler.device import launch
 from autotune.measure.check import Uncheckable
 from autotune.measure.loaded import LoadedKernel
 from autotune.types import BARE, Opt
-from bench import exact, odd_kernels
-from tests import broken_kernels
+from tests import broken_kernels, exact, odd_kernels
 from tests.support import candidate, instance_of, matmul
 
 TYPES = [dtypes.float, dtypes.half, dtypes.int]

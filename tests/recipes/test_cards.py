@@ -34,8 +34,8 @@ from autotune.search import guided
 from autotune.search.batches import batch
 from autotune.search.problem import Problem
 from autotune.types import BARE, Candidate, Outcome, Recipe, Search, Trial
-from bench.packed_kernels import USES, layer, sized_weights
 from tests import broken_kernels
+from tests.packed_kernels import USES, layer, sized_weights
 from tests.support import ROOT, SAMPLES, instance_of
 
 SIGNED = Case(Fill.SIGNED)

@@ -22,8 +22,7 @@ from autotune.compiler.recipes.loops import Unfit
 from autotune.measure.cases import Case, Fill
 from autotune.measure.loaded import LoadedKernel
 from autotune.types import BARE, Candidate, Opt, Recipe
-from bench import odd_kernels
-from tests import broken_kernels
+from tests import broken_kernels, odd_kernels
 from tests.support import ROOT, instance_of, matmul
 
 TILES = Recipe.of("tiles", side=0, lanes=8, vectors=2, rows=6, width=32, height=64, depth=64, pack=0)
@@ -150,13 +149,13 @@ def test_a_number_that_is_left_out_has_its_default():
 
 @pytest.mark.parametrize(("device", "kernels"), [("CPU", 4), ("CL", 1)])
 def test_random_recipes_are_right_and_stay_within_their_buffers(fuzz, device, kernels):
-    pairs = fuzz(device, range(kernels), False, "bench.fuzz_recipes:RecipeFuzzer")
+    pairs = fuzz(device, range(kernels), False, "tests.fuzz.recipes:RecipeFuzzer")
     assert {pair.verdict for pair in pairs} - {"did not run"} == {"right"}  # in capitals, it would be a recipe's fault
 
 
 def test_the_fuzzer_s_bounds_check_sees_an_array_that_is_too_small(measurer):
     program = measurer.program(instance_of(matmul()), Candidate.of(TILES))
     lowered = pickle.loads(broken_kernels.edited(program, r"aligned \+ (\d+)\);", r"aligned + \1 + 4096);").payload)
-    script = "import pickle, sys; from bench import fuzz_recipes as f; "
+    script = "import pickle, sys; from tests.fuzz import recipes as f; "
     script += "f.run_with_bounds_checked(pickle.load(sys.stdin.buffer), [{}])"
     assert subprocess.run([sys.executable, "-c", script], input=pickle.dumps(lowered), cwd=ROOT).returncode < 0

@@ -19,9 +19,8 @@ from autotune.compiler.recipes.loops import loops_of
 from autotune.measure.cases import Case, Fill
 from autotune.measure.loaded import LoadedKernel
 from autotune.types import BARE, Candidate, Recipe
-from bench import exact, odd_kernels, packed_kernels
-from bench.packed_kernels import MAIN_FORMATS, OTHERS, layer
-from tests import broken_kernels, emulated_arm
+from tests import broken_kernels, emulated_arm, exact, odd_kernels, packed_kernels
+from tests.packed_kernels import MAIN_FORMATS, OTHERS, layer
 from tests.support import instance_of
 
 SIGNED = Case(Fill.SIGNED)

@@ -17,9 +17,8 @@ from autotune.measure.cases import Case, Fill
 from autotune.measure.loaded import LoadedKernel
 from autotune.system.cores import usable_cores
 from autotune.types import BARE, Candidate, Recipe
-from bench import odd_kernels
-from bench.packed_kernels import layer
-from tests import broken_kernels, emulated_arm
+from tests import broken_kernels, emulated_arm, odd_kernels
+from tests.packed_kernels import layer
 from tests.support import DUMMY, all_trials, eventually, instance_of, matmul
 
 SIGNED = Case(Fill.SIGNED)

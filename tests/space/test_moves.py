@@ -15,7 +15,7 @@ from autotune.compiler.kernel import codec, inspection, padding
 from autotune.compiler.opts import from_native, to_native
 from autotune.space.moves import Move, Space
 from autotune.types import Candidate
-from bench import odd_kernels
+from tests import odd_kernels
 from tests.support import convolution, instance_of, matmul, symbolic
 
 KERNELS = [

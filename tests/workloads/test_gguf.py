@@ -10,7 +10,7 @@ from tinygrad import Context
 from autotune.compiler import llm_app
 from autotune.compiler.kernel import capture, llm_steps
 from autotune.errors import AutotuneError
-from bench import gguf_files
+from bench.llm import gguf_files
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Where tinygrad's padding of a reduced axis goes wrong. bench/fuzz.py found these, and docs/checks.md lists them.
+"""Where tinygrad's padding of a reduced axis goes wrong. tests/fuzz/opts.py found these, and docs/checks.md lists them.
 
 PADTO marks each load past the real end of an axis as invalid, and a reduction leaves out the invalid terms.
 """

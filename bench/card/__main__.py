@@ -22,9 +22,9 @@ import click
 
 from autotune.system import files
 from autotune.system.cores import usable_cores
-from bench.card_runs import Card, Failed, Runs
-from bench.card_steps import STEPS, Goal, Step
-from bench.workloads import OUT, ROOT
+from bench.card.runs import Card, Failed, Runs
+from bench.card.steps import STEPS, Goal, Step
+from bench.timing.launch import OUT, ROOT
 
 SIMULATED = "NULL:CUDA:sm_90"
 _FORMAT = 1

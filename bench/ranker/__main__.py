@@ -29,8 +29,9 @@ from autotune.search.trials import leader
 from autotune.structure import KernelStructure
 from autotune.system.processes import one_math_thread
 from autotune.types import Search, Trial, show_opts, show_seconds
-from bench import curious, layers
-from bench.workloads import OUT
+from bench.ranker import curious
+from bench.timing.launch import OUT
+from bench.workloads import layers
 
 data_file = click.option(
     "--data", type=Path, default=OUT / "ranker_trials.msgpack", help="One kind of device to a file."

@@ -28,7 +28,7 @@ from autotune.system.processes import one_math_thread
 from autotune.types import Search, Terms
 from autotune.worker import Worker
 from autotune.workloads.capture import Command, capture
-from bench.simulated_pool import SleepingPool
+from bench.simulated.pool import SleepingPool
 from bench.watched import Stopwatches
 from bench.workloads import WORKLOADS
 
@@ -99,7 +99,7 @@ def main(name: str, budget_s: str, cores: str = "0") -> None:
     if int(cores):
         patch.object(measurer, "Pool", lambda _, environment: SleepingPool(int(cores), environment)).start()
     marks = _mark_search_slices()
-    Sandbox.SERVICE, stopwatches = "bench.simulated_card:Runner", Stopwatches()
+    Sandbox.SERVICE, stopwatches = "bench.simulated.card:Runner", Stopwatches()
     proposers._LEAST_POOL = 1  # strategies get processes of their own, as on a box with cores to spare
     source = WORKLOADS[name].model or asyncio.run(capture(Command(WORKLOADS[name].program), DeviceName.parse("CUDA")))
     terms = Terms(Search(opts_only=True), float(budget_s))  # the clock knows only opts

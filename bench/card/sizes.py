@@ -1,4 +1,4 @@
-"""How large bench/card.py's programs are: on a card, and in a rehearsal."""
+"""How large bench/card/'s programs are: on a card, and in a rehearsal."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from autotune.workloads.models import ModelSpec
-from bench.gguf_files import Shape
+from bench.llm.gguf_files import Shape
 
 FORMATS = "Q4_K", "Q8_0"
 LANGUAGE_MODEL = "model.gguf"

@@ -12,8 +12,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import click
+import gguf
+from tinygrad import Tensor
 from tinygrad.codegen.opt import KernelOptError
 from tinygrad.helpers import Target
+from tinygrad.llm.gguf import _GGML_QUANT, ggml_data_to_tensor
 from tinygrad.renderer import Renderer
 from tinygrad.renderer.cstyle import CUDARenderer
 from tinygrad.renderer.llvmir import AMDLLVMRenderer
@@ -23,9 +26,10 @@ from autotune.compiler import recipes
 from autotune.compiler.codegen.build import build_and_compile
 from autotune.compiler.kernel import capture, codec, inspection
 from autotune.types import DEFAULT, Candidate, Kernel, Opt, show_opts
-from bench import card_assembly, packed_kernels
+from bench.card_counts import assembly
 
 ROWS, TERMS = 4096, 14336
+FORMATS = [each.name for each in gguf.GGMLQuantizationType if each in _GGML_QUANT or each.name in ("F16", "F32")]
 ARCHES = "sm_90", "gfx1100"
 MOST_LOADS, MOST_INSTRUCTIONS = 1 / 8, 8  # for each weight of Q4_K
 _ACTIVATIONS, _WEIGHTS = 1, 2  # among the kernel's arguments
@@ -53,13 +57,17 @@ def renderer_for(arch: str) -> Renderer:
 
 
 def kernel_of(format_: str) -> UOp:
-    layer = packed_kernels.USES["decoding"](packed_kernels.sized_weights(format_, ROWS, TERMS), 1)
+    kind = gguf.GGMLQuantizationType[format_]
+    per_block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    stored = Tensor.empty(ROWS * TERMS // per_block * block_bytes, dtype="uint8")
+    weights = ggml_data_to_tensor(stored, ROWS * TERMS, kind.value).reshape(ROWS, TERMS).half()
+    layer = Tensor.empty(TERMS) @ weights.T + Tensor.empty(ROWS)
     return codec.decode(Kernel(capture.of_tensors([layer])[-1].data), "NULL")
 
 
 def per_weight(kernel: UOp, candidate: Candidate, renderer: Renderer) -> PerWeight:
     program = build_and_compile(kernel, candidate, renderer)
-    found = card_assembly.counted(program, renderer.compiler, _ACTIVATIONS)
+    found = assembly.counted(program, renderer.compiler, _ACTIVATIONS)
     share = math.prod(program.arg.global_size) * math.prod(program.arg.local_size) / (ROWS * TERMS)
     loads = found.loads[_WEIGHTS] * share, found.loads.total() * share
     return PerWeight(found.instructions * share, *loads, found.registers, found.spills)
@@ -78,14 +86,14 @@ def _best_opts(kernel: UOp, renderer: Renderer) -> str:
     """Of those with the fewest spills, the one with the fewest instructions."""
     found = {}
     for candidate in likely_opts(kernel, renderer):
-        with contextlib.suppress(KernelOptError, card_assembly.Uncountable):
+        with contextlib.suppress(KernelOptError, assembly.Uncountable):
             found[show_opts(candidate.opts or ())] = per_weight(kernel, candidate, renderer)
     best = min(found, key=lambda each: (found[each].spills, found[each].instructions), default=None)
     return "none" if best is None else f"{found[best]}  {best}, the best of {len(found)}"
 
 
 @click.command(help=__doc__)
-@click.argument("formats", nargs=-1, type=click.Choice(list(packed_kernels.GGML_TYPES)))
+@click.argument("formats", nargs=-1, type=click.Choice(FORMATS))
 @click.option("--arch", "arches", multiple=True, default=ARCHES, type=click.Choice(ARCHES), show_default=True)
 @click.option("--rivals/--no-rivals", default=True, help="Also count tinygrad's default, and the best of a few opts.")
 @click.option("--tries", type=click.IntRange(1), default=3, show_default=True, help="Of the recipe's first tries.")

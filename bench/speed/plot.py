@@ -1,4 +1,4 @@
-"""Model time against tuning time, from bench/speed.py's results."""
+"""Model time against tuning time, from bench/speed/'s results."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The processes that one step of bench/card.py starts. Each has a log, and is stopped when the step's time is up."""
+"""The processes that one step of bench/card/ starts. Each has a log, and is stopped when the step's time is up."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bench.card_sizes import SIZES, Sizes
-from bench.workloads import AUTOTUNE, ROOT, environment
+from bench.card.sizes import SIZES, Sizes
+from bench.timing.launch import AUTOTUNE, ROOT, environment
 
 _GRACE_S = 3.0
 
@@ -70,7 +70,7 @@ class Runs:
     def program(self, program: str, run: str | None, seconds: float = 0.0) -> list[str]:
         """The command that leaves its result in a run's folder. With no run, it only compiles and runs once."""
         result = str(self.folder / run / "result.npz") if run else "-"
-        return [sys.executable, "-m", "bench.card_programs", program, self.size, str(self.folder), result, str(seconds)]
+        return [sys.executable, "-m", "bench.card.programs", program, self.size, str(self.folder), result, str(seconds)]
 
     def result(self, run: str) -> Timing:
         with np.load(self.folder / run / "result.npz") as saved:
@@ -93,7 +93,7 @@ class Runs:
         """With empty caches. Its trials are saved beside the run's folder."""
         self.forget(run)
         worker, trials = self.folder / run / "worker.json", self.folder / f"{run}.trials"
-        module = "bench.card_simulation" if self.card.is_simulated else "bench.watched"
+        module = "bench.card.simulation" if self.card.is_simulated else "bench.watched"
         tune = sys.executable, "-m", module, str(worker), "tune", "--json", "--budget", f"{budget_s:.1f}s", *arguments
         wall_s = self.start(run, "tune", tune)
         [report] = json.loads(self.printed(run, "tune"))["targets"]

@@ -1,6 +1,6 @@
-"""The programs that bench/card.py tunes and times.
+"""The programs that bench/card/ tunes and times.
 
-Usage: python -m bench.card_programs PROGRAM full|small FOLDER RESULT.npz SECONDS
+Usage: python -m bench.card.programs PROGRAM full|small FOLDER RESULT.npz SECONDS
 
 Each has one or more steps, which take turns for that long. The result holds each step's output and its median time.
 """
@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import gguf
 import numpy as np
 from tinygrad import Context, Device, Tensor, TinyJit, UOp
 
@@ -23,8 +24,8 @@ from autotune.compiler.kernel import llm_steps
 from autotune.workloads.gguf import EARLIER_TOKENS, MAX_CONTEXT, TURN_TOKENS
 from autotune.workloads.models import ModelSpec
 from autotune.workloads.models.layers import SeededValues, Values
-from bench import gguf_files
-from bench.card_sizes import FORMATS, LANGUAGE_MODEL, SIZES, Sizes
+from bench.card.sizes import FORMATS, LANGUAGE_MODEL, SIZES, Sizes
+from bench.llm import gguf_files
 
 Steps = dict[str, Callable[[], Tensor]]
 _WARMING_STEPS = 3  # a TinyJit's first two calls compile and record
@@ -34,14 +35,13 @@ def layers(sizes: Sizes) -> Steps:
     """A step goes through so many layers that no cache holds their weights. Each waits for the one before it."""
     from tinygrad.llm.gguf import ggml_data_to_tensor
 
-    from bench.packed_kernels import GGML_TYPES
-
     rng, (rows, terms) = np.random.default_rng(0), sizes.layer
 
     def step_through(format_: str, count: int, tokens: int) -> Callable[[], Tensor]:
         stored = gguf_files.random_blocks(rng, sizes.layer, format_).ravel()
         copies = (Tensor(stored).realize() for _ in range(count))
-        weights = [ggml_data_to_tensor(each, rows * terms, GGML_TYPES[format_]).reshape(rows, -1) for each in copies]
+        kind = gguf.GGMLQuantizationType[format_].value
+        weights = [ggml_data_to_tensor(each, rows * terms, kind).reshape(rows, -1) for each in copies]
         x, first = (Tensor(rng.standard_normal((tokens, n), "float32")).realize() for n in (terms, rows))
 
         def step() -> Tensor:

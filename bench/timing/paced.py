@@ -1,6 +1,6 @@
 """Run a workload for each line on stdin and print a step's time, so that several processes can be timed in turn.
 
-Usage: python -m bench.paced WORKLOAD tinygrad|pytorch OUTPUT.npy
+Usage: python -m bench.timing.paced WORKLOAD tinygrad|pytorch OUTPUT.npy
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _STEPS_ON_A_CARD = 20  # queued back to back, so that the wait for the last one 
 def _tinygrad(name: str, output: str) -> tuple[Callable[[], object], Callable[[], object]]:
     from tinygrad import Device
 
-    from bench import steps
+    from bench.workloads import steps
 
     step = steps.make_step(name)
     step()
@@ -30,7 +30,7 @@ def _tinygrad(name: str, output: str) -> tuple[Callable[[], object], Callable[[]
 def _pytorch(name: str, on_card: bool) -> tuple[Callable[[], object], Callable[[], object]]:
     import torch
 
-    from bench import torch_steps
+    from bench.workloads import torch_steps
 
     return torch_steps.make_step(name, on_card), torch.cuda.synchronize if on_card else lambda: None
 

@@ -32,9 +32,10 @@ from autotune.space.moves import Space
 from autotune.system import tools
 from autotune.system.cores import usable_cores
 from autotune.types import BARE, Candidate, Recipe
-from bench import fuzz, odd_kernels, packed_kernels
+from tests import odd_kernels, packed_kernels
+from tests.fuzz import opts
 
-OF_RECIPES, OF_CARDS = "bench.fuzz_recipes:RecipeFuzzer", "bench.fuzz_recipes:CardFuzzer"
+OF_RECIPES, OF_CARDS = "tests.fuzz.recipes:RecipeFuzzer", "tests.fuzz.recipes:CardFuzzer"
 _CHECKED = "-O1", "-fsanitize=local-bounds", "-fsanitize-trap=local-bounds"
 _AS_TINYGRAD_DOES = "-c", "-x", "c", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib"
 _TASKS_IN_LINE = {  # as finely as they would be cut for 64 threads
@@ -44,7 +45,7 @@ _TASKS_IN_LINE = {  # as finely as they would be cut for 64 threads
 }
 
 
-class RecipeFuzzer(fuzz.Fuzzer):
+class RecipeFuzzer(opts.Fuzzer):
     def open(self, name: str, tensor_cores: bool) -> None:
         super().open(name, tensor_cores)
         self._renderer = pickle.loads(self._device.renderer)
@@ -57,12 +58,12 @@ class RecipeFuzzer(fuzz.Fuzzer):
                 raise
             self.choose_kernel(-1 - seed)
 
-    def try_one(self, seed: int) -> fuzz.Pair:
+    def try_one(self, seed: int) -> opts.Pair:
         ast = codec.decode(self._instance.kernel, self._device.name)
         if (recipe := self._random_recipe(ast, random.Random(seed))) is None:
-            return fuzz.Pair(self._name, self._title, "none", failure="no recipe fits")
+            return opts.Pair(self._name, self._title, "none", failure="no recipe fits")
         program = self._lowerer.lower(self._instance, Candidate.of(recipe))
-        pair = fuzz.Pair(self._name, self._title, str(recipe))
+        pair = opts.Pair(self._name, self._title, str(recipe))
         for each in parts.each(pickle.loads(program.payload)):
             if "typedef float vector" in each.src[2].arg:
                 run_with_bounds_checked(each, [self._kernel.values(size) for size in ("least", "usual", "most")])
@@ -181,8 +182,8 @@ def run_with_bounds_checked(program: UOp, values: list[dict[str, int]]) -> None:
 @click.option("--processes", default=usable_cores())
 @click.option("--verbose", is_flag=True, help="Print every pair, and not only those that need a look.")
 def main(devices: tuple[str, ...], cards: bool, pairs: int, seed: int, processes: int, verbose: bool) -> None:
-    devices = devices or (fuzz.DEVICES[1:] if cards else ("CPU", "CL"))
-    fuzz.report(devices, pairs, seed, cards, processes, verbose, OF_CARDS if cards else OF_RECIPES)
+    devices = devices or (opts.DEVICES[1:] if cards else ("CPU", "CL"))
+    opts.report(devices, pairs, seed, cards, processes, verbose, OF_CARDS if cards else OF_RECIPES)
 
 
 if __name__ == "__main__":

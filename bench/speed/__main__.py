@@ -14,9 +14,10 @@ from typing import Any
 
 import click
 
-from bench import plot
-from bench.runs import Comparison, Run
-from bench.workloads import OUT, USUAL, WORKLOADS
+from bench.speed import plot
+from bench.timing.launch import OUT
+from bench.timing.runs import Comparison, Run
+from bench.workloads import USUAL, WORKLOADS
 
 CURVE_SHARES = 1 / 6, 1 / 3, 1 / 2  # further budgets, as shares of what the default command spent
 

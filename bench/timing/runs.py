@@ -18,7 +18,8 @@ from typing import Literal
 
 import numpy as np
 
-from bench.workloads import AUTOTUNE, ROOT, WORKLOADS, environment, wall_time
+from bench.timing.launch import AUTOTUNE, ROOT, environment, wall_time
+from bench.workloads import WORKLOADS
 
 Kind = Literal["untuned", "stock", "pytorch", "default", "opts-only", "tenth", "budget"]
 _LEAST_ROUNDS, _LEAST_BUDGET_S = 5, 0.5
@@ -120,7 +121,7 @@ class Comparison:
     def _launch(self, run: Run, settings: Mapping[str, str]) -> subprocess.Popen[str]:
         wrapper = () if run.kind in ("untuned", "stock", "pytorch") else (*AUTOTUNE, "run", "--")
         framework, env = "pytorch" if run.kind == "pytorch" else "tinygrad", self.env(run.name, **settings)
-        command = [*wrapper, sys.executable, "-m", "bench.paced", self._name, framework, str(self._output(run))]
+        command = [*wrapper, sys.executable, "-m", "bench.timing.paced", self._name, framework, str(self._output(run))]
         return subprocess.Popen(command, env=env, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def _output(self, run: Run) -> Path:

@@ -19,11 +19,11 @@ import click
 
 from autotune.system.cores import usable_cores
 from autotune.workloads.gguf import TURN_TOKENS
-from bench import gguf_files
-from bench.llm_paced import ONNX_TOKENS
-from bench.workloads import AUTOTUNE, OUT, ROOT, environment, wall_time
+from bench.llm import gguf_files
+from bench.llm.paced import ONNX_TOKENS
+from bench.timing.launch import AUTOTUNE, OUT, ROOT, environment, wall_time
 
-_PACED = sys.executable, "-m", "bench.llm_paced"
+_PACED = sys.executable, "-m", "bench.llm.paced"
 _LEAST_ROUNDS = 5
 Times = list[dict[str, float]]
 

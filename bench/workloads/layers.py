@@ -1,7 +1,7 @@
 """Random single layers: what the ranker and the policy are fitted on.
 
 No width here is one that the benchmark's three workloads use for the same kind of layer.
-As a program, `python -m bench.layers SEED COUNT` schedules that many, for autotune to capture.
+As a program, `python -m bench.workloads.layers SEED COUNT` schedules that many, for autotune to capture.
 """
 
 from __future__ import annotations

@@ -11,8 +11,7 @@ from torch.nn import functional
 
 from autotune import settings
 from autotune.system.cores import usable_cores
-from bench import llama_step, training_step
-from bench.workloads import WORKLOADS
+from bench.workloads import WORKLOADS, llama_step, training_step
 
 Step = Callable[[], Any]
 

@@ -10,7 +10,8 @@ from autotune.compiler.device import devices, target
 from autotune.measure.sandbox import Sandbox
 from autotune.program import DeviceInfo, KernelInstance, Program
 from autotune.types import BARE
-from bench import simulated_card, watched
+from bench import watched
+from bench.simulated import card as simulated_card
 
 _RECIPE_SHARE = 1e-3  # of the time with no opts
 
@@ -30,6 +31,6 @@ class Runner(simulated_card.Runner):
 
 
 if __name__ == "__main__":
-    Sandbox.SERVICE = "bench.card_simulation:Runner"
+    Sandbox.SERVICE = "bench.card.simulation:Runner"
     devices._NOT_FOR_TUNING.discard("NULL")
     watched.main()

@@ -1,7 +1,7 @@
 """One step of each of the benchmark's workloads, in plain tinygrad.
 
-As a program, `python -m bench.steps WORKLOAD` runs the step once, which is what stock BEAM is timed on. A built-in
-model then has unwritten weights, so that it starts as quickly as it does under `autotune tune --model`.
+As a program, `python -m bench.workloads.steps WORKLOAD` runs the step once, which is what stock BEAM is timed on.
+A built-in model then has unwritten weights, so that it starts as quickly as under `autotune tune --model`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Run a model for each line on stdin and print its times as JSON, so that several engines can be timed in turn.
 
-Usage: python -m bench.llm_paced ENGINE FILE THREADS
+Usage: python -m bench.llm.paced ENGINE FILE THREADS
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The steps of bench/card.py. Each yields its figures as it gets them, so that a failure loses none."""
+"""The steps of bench/card/. Each yields its figures as it gets them, so that a failure loses none."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import gguf
 
 from autotune.system.cores import usable_cores
-from bench import gguf_files
-from bench.card_runs import Failed, OutOfTime, Runs, Timing
-from bench.card_sizes import FORMATS, LANGUAGE_MODEL
+from bench.card.runs import Failed, OutOfTime, Runs, Timing
+from bench.card.sizes import FORMATS, LANGUAGE_MODEL
+from bench.llm import gguf_files
 
 Figure = tuple[str, Any]
 Figures = Iterator[Figure]
@@ -24,10 +24,10 @@ _BUDGET_SHARES = 1 / 40, 1 / 15, 1 / 5  # of BEAM=2's time. They are tried in tu
 _TOLERANCES = {"float32": 1e-3, "float16": 5e-2}  # of a whole model's output
 _MOST_FUZZERS = 8
 _FUZZERS = {  # each with the device that stands in for the simulated card, which computes nothing
-    "cards": (("bench.fuzz_recipes", "--cards"), "PYTHON::sm_80"),
-    "recipes": (("bench.fuzz_recipes",), "CPU"),
-    "tensor-cores": (("bench.fuzz", "--tensor-cores"), "PYTHON::sm_80"),
-    "opts": (("bench.fuzz",), "CPU"),
+    "cards": (("tests.fuzz.recipes", "--cards"), "PYTHON::sm_80"),
+    "recipes": (("tests.fuzz.recipes",), "CPU"),
+    "tensor-cores": (("tests.fuzz.opts", "--tensor-cores"), "PYTHON::sm_80"),
+    "opts": (("tests.fuzz.opts",), "CPU"),
 }
 
 

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import click
 import numpy as np
@@ -30,15 +31,15 @@ from autotune.space.moves import LoopNest, Move, Space, Variant
 from autotune.system.child import Child, ChildError
 from autotune.system.cores import usable_cores
 from autotune.types import Candidate, Kernel, show_opts
-from bench import exact, odd_kernels
-from bench.workloads import ROOT
+from tests import exact, odd_kernels
 
+ROOT = Path(__file__).parents[2]
 DEVICES = ("CPU", "CL", "PYTHON::sm_80", "PYTHON::gfx1100", "PYTHON::METAL")
 PAIRS_PER_KERNEL = 6
 _MOST_TILE = 48  # lowering takes time in proportion to it
 _MOST_CASES = {True: 4, False: 16}  # on the emulator, and on a real device
 _LIMIT_S = 120.0
-_OF_OPTS = "bench.fuzz:Fuzzer"
+_OF_OPTS = "tests.fuzz.opts:Fuzzer"
 _LEAST_HALF = 2.0**-14
 
 

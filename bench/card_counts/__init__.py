@@ -1,0 +1,1 @@
+"""Counts from GPU kernels' machine code. They need no GPU."""

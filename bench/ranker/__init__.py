@@ -1,0 +1,1 @@
+"""Rebuilding a shipped ranker."""

@@ -1,0 +1,1 @@
+"""Time to a tuned model, beside stock BEAM."""
