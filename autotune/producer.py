@@ -74,7 +74,7 @@ def _this_cpu() -> Target | None:
 
 
 def _read_checkpoint(path: Path) -> bytes:
-    from autotune.rl import policy
+    from autotune.search import policy
 
     try:
         return policy.read_file(path)

@@ -21,11 +21,10 @@ import numpy as np
 from autotune import search
 from autotune.compiler.device.devices import DeviceName
 from autotune.cost.history import History
+from autotune.learn.training_set import TrainingKernel, TrainingSet
 from autotune.local.tune import capture_for
 from autotune.measure.measurer import Measurer
-from autotune.rl import policy
-from autotune.rl.training_set import TrainingKernel, TrainingSet
-from autotune.search import guided
+from autotune.search import guided, policy
 from autotune.search.problem import Problem, Proposal, Strategy
 from autotune.search.trials import leader
 from autotune.space.moves import Variant

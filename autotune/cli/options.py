@@ -31,7 +31,7 @@ def _read_checkpoint(_context: click.Context, _option: click.Parameter, path: Pa
     if path is None:
         return b""
     one_math_thread()
-    from autotune.rl import policy
+    from autotune.search import policy
 
     return policy.read_file(path)
 

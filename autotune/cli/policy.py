@@ -14,13 +14,13 @@ import click
 from autotune.cli import INTERRUPTED, options, output
 from autotune.compiler.device.devices import DeviceName
 from autotune.errors import AutotuneError, UsageError
-from autotune.rl.ppo_settings import Settings
+from autotune.learn.ppo_settings import Settings
 from autotune.system import files
 from autotune.system.processes import drop_beam_and_debug, one_math_thread
 from autotune.types import show_seconds
 
 if TYPE_CHECKING:
-    from autotune.rl.evaluation import Evaluation
+    from autotune.learn.evaluation import Evaluation
     from autotune.workloads.capture import WorkloadSource
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -69,8 +69,8 @@ def train(
 ) -> int:
     """Train a policy with masked PPO. It writes the checkpoint and a learning curve after every iteration."""
     one_math_thread()
-    from autotune.rl import config as configs
-    from autotune.rl import policy as policies
+    from autotune.learn import config as configs
+    from autotune.search import policy as policies
 
     in_file = configs.read(config) if config else configs.Config({})
     given = {name.removeprefix("set_"): text for name, text in flags.items() if text is not None}
@@ -86,7 +86,7 @@ def train(
     if path.exists() and not (resume and path.samefile(resume)):
         raise UsageError(f"{path} exists; go on from it with --resume, or name another file with --output")
     _require_folder(path)
-    from autotune.rl import training
+    from autotune.learn import training
 
     job = training.Training(settings, sources, from_store, name, url, resumed, path, publish)
     try:
@@ -134,10 +134,10 @@ def evaluate(
     _require_folder(path)
     one_math_thread()
     from autotune import search
+    from autotune.learn import evaluation
     from autotune.local.tune import capture_for
     from autotune.measure.measurer import Measurer
-    from autotune.rl import evaluation
-    from autotune.rl import policy as policies
+    from autotune.search import policy as policies
 
     trained = policies.load(checkpoint)
     trained = dataclasses.replace(trained, depth=depth or trained.depth)

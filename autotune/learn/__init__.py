@@ -1,1 +1,1 @@
-"""Holds only `env`, which the Gymnasium id names. The environment itself is in `autotune.rl`."""
+"""Training a policy: its Gymnasium environment, PPO and evaluation. `search/policy.py` runs a trained one."""

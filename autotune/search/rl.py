@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from autotune.rl import policy as policies
-from autotune.rl.actions import Observer
+from autotune.search import policy as policies
+from autotune.search.actions import Observer
 from autotune.search.problem import Problem, Proposal, Strategy
 from autotune.space.moves import Space, Variant
 from autotune.space.variants import canonical

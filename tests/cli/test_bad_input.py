@@ -5,7 +5,7 @@ import pytest
 
 from autotune import AutotuneError
 from autotune.db.connection import Connection
-from tests.support import DUMMY, ROOT, RedisServer, free_port
+from tests.support import DUMMY, SAMPLES, RedisServer, free_port
 
 
 def one_line(result):
@@ -51,7 +51,11 @@ def one_line(result):
         (("compare", *DUMMY, "--kernel", "1"), 2, "has kernels 0 to 0"),
         (("submit", *DUMMY, "--priority", "0"), 2, "the priority must be a whole number from 1"),
         (("submit", *DUMMY, "--strategy", "rl", "--checkpoint", __file__), 1, "not a whole safetensors file"),
-        (("submit", *DUMMY, "--checkpoint", ROOT / "autotune/rl/cpu_policy.safetensors"), 2, "with the strategy rl"),
+        (
+            ("submit", *DUMMY, "--checkpoint", SAMPLES / "1" / "policy.safetensors"),
+            2,
+            "with the strategy rl",
+        ),
         (("policy", "evaluate", *DUMMY, "--checkpoint", "absent"), 1, "absent: No such file"),
         (("policy", "train"), 2, "name what to learn from"),
         (("policy", "train", *DUMMY, "--learning-rate", "fast"), 2, "learning_rate must be a number"),

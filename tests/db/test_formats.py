@@ -25,8 +25,8 @@ from autotune.fleet.jobs import Msgpack
 from autotune.fleet.schedule import Slice
 from autotune.lookup import older_hooks
 from autotune.lookup.resolver import Resolver
-from autotune.rl import policy
-from autotune.rl.actions import Observer
+from autotune.search import policy
+from autotune.search.actions import Observer
 from autotune.space.moves import Move
 from autotune.types import BARE, Candidate, Kernel, Outcome, Peaks, Recipe, Sighting, Trial
 from tests.support import SAMPLES, free_port, instance_of

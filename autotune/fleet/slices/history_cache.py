@@ -11,7 +11,7 @@ from autotune.cost import rankers
 from autotune.cost.history import RELATIVES, History
 from autotune.cost.scored_space import ScoredSpace, cached_scored_space
 from autotune.errors import FormatError
-from autotune.rl import policy
+from autotune.search import policy
 from autotune.space import transfer
 from autotune.space.features import Features
 from autotune.store import Store

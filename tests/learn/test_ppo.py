@@ -10,10 +10,10 @@ from tinygrad import Tensor
 
 from autotune import search
 from autotune.errors import FormatError
-from autotune.rl import actions, policy
-from autotune.rl.actions import Observer
-from autotune.rl.ppo import Trainer
-from autotune.rl.ppo_settings import Settings
+from autotune.learn.ppo import Trainer
+from autotune.learn.ppo_settings import Settings
+from autotune.search import actions, policy
+from autotune.search.actions import Observer
 from autotune.search.problem import Problem
 from autotune.space.moves import Space
 from autotune.types import Search

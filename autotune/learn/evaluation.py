@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from autotune.learn.training_set import TrainingKernel, TrainingSet
 from autotune.measure.measurer import Measurer, Untunable
-from autotune.rl.policy import Policy
-from autotune.rl.training_set import TrainingKernel, TrainingSet
+from autotune.search.policy import Policy
 from autotune.space.moves import Variant
 from autotune.system.child import ChildError
 from autotune.types import DEFAULT, Workload

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from autotune.errors import UsageError, one_line
-from autotune.rl.ppo_settings import Settings
+from autotune.learn.ppo_settings import Settings
 from autotune.workloads.capture import Command, WorkloadSource
 from autotune.workloads.models import ModelSpec
 from autotune.workloads.onnx import OnnxFile

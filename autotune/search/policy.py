@@ -14,8 +14,8 @@ import safetensors
 import safetensors.numpy
 
 from autotune.errors import FormatError, one_line
-from autotune.rl import actions
-from autotune.rl.actions import Observer, View
+from autotune.search import actions
+from autotune.search.actions import Observer, View
 from autotune.space.moves import Variant
 
 FORMAT_VERSION = 1

@@ -15,12 +15,12 @@ import numpy as np
 from autotune.compiler.device.devices import DeviceName
 from autotune.db.connection import Connection
 from autotune.errors import AutotuneError, FormatError
+from autotune.learn.ppo import Trainer
+from autotune.learn.ppo_settings import Settings
+from autotune.learn.training_set import TrainingKernel, TrainingSet
 from autotune.local.tune import capture_for
 from autotune.measure.measurer import Measurer
-from autotune.rl.policy import Origin, Point, Policy
-from autotune.rl.ppo import Trainer
-from autotune.rl.ppo_settings import Settings
-from autotune.rl.training_set import TrainingKernel, TrainingSet
+from autotune.search.policy import Origin, Point, Policy
 from autotune.space.moves import Variant
 from autotune.store import Store
 from autotune.system import files

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from autotune.rl import actions
+from autotune.search import actions
 from tests.support import all_trials, program
 
 ID = "autotune.learn.env:autotune/KernelOpt-v0"

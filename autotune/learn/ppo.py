@@ -13,10 +13,10 @@ import numpy as np
 from tinygrad import Context, Tensor, TinyJit, nn
 
 from autotune.errors import AutotuneError, FormatError
-from autotune.rl import actions
-from autotune.rl.actions import Observer
-from autotune.rl.policy import Origin, Point, Policy, Step, shapes
-from autotune.rl.ppo_settings import Settings
+from autotune.learn.ppo_settings import Settings
+from autotune.search import actions
+from autotune.search.actions import Observer
+from autotune.search.policy import Origin, Point, Policy, Step, shapes
 from autotune.space.moves import Variant
 
 # Given an iteration, and each episode's kernel and last variant: their log speed-ups, and how many real trials it made.

@@ -21,7 +21,7 @@ from autotune.measure.device_lock import DeviceLock
 from autotune.measure.measurer import Measurer, Untunable
 from autotune.measure.pool import Task
 from autotune.program import KernelInstance
-from autotune.rl.actions import Observer
+from autotune.search.actions import Observer
 from autotune.search.trials import leader
 from autotune.space.moves import Variant
 from autotune.store import Store

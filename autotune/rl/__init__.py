@@ -1,1 +1,0 @@
-"""The reinforcement-learning policy: its actions, its environment, PPO, training and evaluation."""
