@@ -29,9 +29,9 @@ class Machine:
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(list(map(str, command)), cwd=self.folder, env=self.env | env, text=True, **pipes)
 
-    def __call__(self, *command, **env):
+    def __call__(self, *command, code=0, **env):
         out, err = (process := self.start(*command, **env)).communicate(timeout=300)
-        assert (process.returncode, "Traceback" in err) == (0, False), err
+        assert (process.returncode, "Traceback" in err) == (code, False), err
         return out, err
 
 
@@ -64,6 +64,9 @@ def test_a_wheel_in_a_new_environment_does_every_job(tmp_path, wheel_environment
     assert "smallest kernel takes" in machine("autotune", "doctor")[0]
     assert is_searched(json.loads(machine("autotune", "tune", "--budget", "1s", "--json", "--", *APP)[0]))
     assert "2 of 2 kernels hit" in machine("autotune", "run", "--", *APP)[1]
+    assert not list(wheel_environment.parent.glob("lib/*/site-packages/scipy"))
+    [refusal] = machine("autotune", "ranker", "fit", code=1)[1].splitlines()
+    assert refusal.endswith(f"run: {wheel_environment / 'python'} -m pip install lightgbm")
 
     with RedisServer(tmp_path / "fleet") as server:
         url = {"AUTOTUNE_REDIS_URL": server.url}

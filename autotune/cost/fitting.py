@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from autotune.cost import rankers
 from autotune.cost.history import History
 from autotune.cost.rankers import Ranker
+from autotune.errors import AutotuneError, one_line
+from autotune.system import packages
 
 TREES, DEPTH = 160, 6
 FIRST_PICKS = 4  # a ranker is judged by what a search would have found after one to this many of its picks
@@ -54,10 +57,21 @@ def blend_of_shipped(tables: Sequence[Table]) -> Ranker:
     )
 
 
+def require_lightgbm() -> ModuleType:
+    """Only fitting needs it. A ranker, once fitted, is plain arrays."""
+    try:
+        import lightgbm
+    except ModuleNotFoundError:
+        raise AutotuneError(packages.missing_extra("fitting a ranker", "lightgbm", "ranker")) from None
+    except OSError as error:
+        advice = "it needs OpenMP: install libgomp1, or libomp on macOS"
+        raise AutotuneError(f"lightgbm is installed but does not load ({one_line(error)}); {advice}") from None
+    return lightgbm
+
+
 def fit(tables: Sequence[Table], start: Ranker) -> Ranker:
     """Add trees to the ranker `start` that correct its errors on these trials."""
-    import lightgbm
-
+    lightgbm = require_lightgbm()
     rows = np.concatenate([each.rows for each in tables])
     errors = np.concatenate([each.times for each in tables]) - start(rows)
     # The order of the fast candidates matters; how slow the slow ones are does not.
