@@ -16,7 +16,7 @@ import redis
 from autotune import settings
 from autotune.compiler import version
 from autotune.compiler.device.devices import DeviceName
-from autotune.db import clients
+from autotune.db import clients, workload_names
 from autotune.db.connection import Connection
 from autotune.errors import AutotuneError, UsageError
 from autotune.fleet import presence, status
@@ -115,6 +115,7 @@ class Producer:
         priority: int = 1,
         checkpoint: str | os.PathLike[str] | None = None,
         opts_only: bool = False,
+        name: str | None = None,
     ) -> Ticket:
         """Submit the kernels that these unrealized tensors need. The tensors are left as they were."""
         budget_s = None if budget is None else settings.seconds(budget)
@@ -124,14 +125,16 @@ class Producer:
         )
         many = isinstance(tensors, Iterable) and not hasattr(tensors, "shape")
         listed: list[Any] = list(tensors) if many else [tensors]  # type: ignore[arg-type]
-        return await self._submit(listed, device, terms)
+        return await self._submit(listed, device, terms, None if name is None else workload_names.checked(name))
 
     async def follow(self, submission_id: str) -> Ticket:
         """A submission made earlier, or on another machine."""
         await self._call(lambda: self._submissions.get(submission_id))
         return Ticket(self, submission_id)
 
-    async def _submit(self, source: WorkloadSource | list[Tensor], device: str | None, terms: Terms) -> Ticket:
+    async def _submit(
+        self, source: WorkloadSource | list[Tensor], device: str | None, terms: Terms, workload_name: str | None = None
+    ) -> Ticket:
         self._open()
         name = None if device is None else await asyncio.to_thread(DeviceName.parse, device)
         kind = name.kind if name else None
@@ -140,6 +143,7 @@ class Producer:
             workload = replace(workload, origin=origin)
         else:
             workload = await capture(source, name)
+        workload = replace(workload, name=workload_name or workload.name)
         ticket = Ticket(self, await self._call(lambda: enqueue(self._store, workload, kind, terms)))
         of_the_build = await self._call(lambda: _about_the_build(self._store, workload, kind))
         ticket.caution = of_the_build or (await ticket.report()).caution

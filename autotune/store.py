@@ -13,6 +13,7 @@ import msgpack
 
 from autotune.db import keys, wire
 from autotune.db.batches import OnProgress, batches, ignore
+from autotune.db.migrations import names_in_redis
 from autotune.errors import FormatError
 from autotune.structure import KernelStructure
 from autotune.types import Kernel, Pair, Peaks, Progress, Record, Target, Trial, Withdrawal, digest
@@ -101,8 +102,11 @@ class Store:
         self.redis.pipeline().sadd(keys.WORKLOADS, name).sadd(keys.workload(name), *kernels).execute()
 
     def workloads(self) -> dict[str, set[str]]:
-        names = (name.decode() for name in self.redis.smembers(keys.WORKLOADS))
-        return {name: {key.decode() for key in self.redis.smembers(keys.workload(name))} for name in names}
+        """Each workload's kernels, by its name."""
+        found = names_in_redis.not_yet_rewritten(self.redis)
+        for name in map(bytes.decode, self.redis.smembers(keys.WORKLOADS)):
+            found.setdefault(name, set()).update(map(bytes.decode, self.redis.smembers(keys.workload(name))))
+        return found
 
     def forget_workload(self, name: str) -> None:
         self.redis.pipeline().srem(keys.WORKLOADS, name).delete(keys.workload(name)).execute()

@@ -16,6 +16,7 @@ MOST_PRIORITY = 1000
 FIRST_PROMISE = 0.4  # the share of a kernel's time that its first second of search is taken to save
 CHECK_VERSION = 3  # of the output check. It goes up whenever the check learns to see another kind of fault
 _FIRST_SOUND_CHECK = 2  # the first version that sees a dropped iteration
+NAMING_VERSION = 2  # of the rules for workloads' names. A stored document that holds names states it
 _WORTH_A_RACE = 0.98
 SORTS = OPTS, RECIPES = 0, 1  # of candidates. A record holds the best opts, and the best recipe if that beats them
 
@@ -507,6 +508,7 @@ class Submission:
     retune: bool = False  # only kernels that lack a record are wanted, and each starts from another target's winner
     origin: Target | None = None  # the target of the machine that submitted it, where that is known
     insists: bool = False  # its kernels are searched even if they are settled, or seem to be at the device's limit
+    naming: int = NAMING_VERSION
 
     @cached_property
     def workload_key(self) -> str:

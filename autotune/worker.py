@@ -110,7 +110,7 @@ class Worker:
             if kernels := self._lease(submission, slice_, stack) if wanted else []:
                 self._context.histories.refresh()
                 names = tuple(kernel.name for kernel in kernels)
-                activity = Activity(slice_.phase, submission.id, submission.name, names, kernels[0].progress.started)
+                activity = Activity(slice_.phase, submission.id, names, kernels[0].progress.started)
                 stack.enter_context(self._heartbeat.doing(activity))
                 stack.enter_context(self._surviving(kernels))
                 stack.enter_context(self.metrics.slice(slice_.phase, waited_s, self._measurer.device_seconds))

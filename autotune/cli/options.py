@@ -18,6 +18,9 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 redis = click.option("--redis", "url", metavar="URL", help="Default: AUTOTUNE_REDIS_URL, or the embedded Redis.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on stdout.")
 local_device = click.option("--device", metavar="D", help="CPU, CL, AMD:1, ... Default: tinygrad's default device.")
+stored_workload = click.option(
+    "--workload", metavar="NAME", help="A script, a model, part of a workload's name, or a submission's id."
+)
 every_kernel = click.option("--all", "every", is_flag=True, help="List every kernel, and fold none into one row.")
 _NAME_A_WORKLOAD = "name one workload: --model NAME, --onnx FILE, --gguf FILE, or a program as in `-- python app.py`"
 _POSITIVE = click.IntRange(1, 1 << 31)
@@ -68,9 +71,11 @@ def workload(command: Callable[..., Any], required: bool = True) -> Callable[...
         shape: tuple[str, ...],
         program: tuple[str, ...],
         capture_for: str | None,
+        workload_name: str | None,
         **given: Any,
     ) -> Any:
         from autotune.cli.capturing import CaptureAudience
+        from autotune.db import workload_names
         from autotune.workloads.capture import Command
         from autotune.workloads.gguf import GgufFile
         from autotune.workloads.onnx import OnnxFile
@@ -88,6 +93,8 @@ def workload(command: Callable[..., Any], required: bool = True) -> Callable[...
             raise UsageError("--max-context goes with --gguf")
         if capture_for is not None and not program:
             raise UsageError("--capture-for goes with a program, as in `--capture-for 30s -- python app.py`")
+        if workload_name is not None and not program:
+            raise UsageError("--name goes with a program, as in `--name nightly -- python app.py`")
         audience.set(CaptureAudience(may_go_on=bool(program)))
         if model is not None:
             return command(source=ModelSpec(model, **chosen), **given)
@@ -96,7 +103,8 @@ def workload(command: Callable[..., Any], required: bool = True) -> Callable[...
         if gguf is not None:
             return command(source=GgufFile.parse(gguf, max_context), **given)
         limit_s = None if capture_for is None else settings.seconds(capture_for, "--capture-for")
-        return command(source=Command(program, limit_s) if program else None, **given)
+        name = None if workload_name is None else workload_names.checked(workload_name)
+        return command(source=Command(program, limit_s, name=name) if program else None, **given)
 
     return _stacked(
         with_source,
@@ -118,6 +126,9 @@ def workload(command: Callable[..., Any], required: bool = True) -> Callable[...
             "--max-context", "--max_context", type=_POSITIVE, metavar="N", help="As for that app. Default: 4096."
         ),
         click.option("--capture-for", metavar="TIME", help="Stop the program then, as in 30s, and take what it ran."),
+        click.option(
+            "--name", "workload_name", metavar="NAME", help="The program's name. Default: its script, and a hash."
+        ),
         click.argument("program", nargs=-1, metavar="[-- PROGRAM ...]"),
     )
 

@@ -6,23 +6,26 @@ import contextlib
 import json
 import os
 import sys
-from typing import TextIO
+from typing import TextIO, cast
 
 import click
 
 from autotune import settings
 from autotune.cli import options, terminal
+from autotune.errors import UsageError
 from autotune.lookup import run as job
 from autotune.lookup.options import Options
+from autotune.system import scripts
 from autotune.system.user_program import end_like
 
 NOT_COVERED = 3
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--stats", type=click.File("w", lazy=False), metavar="FILE", help="Write what hit and missed, as JSON.")
+@click.option("--stats", "stats_path", metavar="FILE", help="Write what hit and missed, as JSON.")
 @click.option("--store", metavar="FILE", multiple=True, help="Read an exported file, with no Redis. May be repeated.")
 @click.option("--submit-misses", is_flag=True, help="Send the kernels that have no record to the fleet.")
+@click.option("--name", metavar="NAME", help="With --submit-misses: their workload's name. Default: misses of SCRIPT.")
 @click.option("--live", is_flag=True, help="Take up new records while it runs.")
 @click.option("--nearby", is_flag=True, help="On a miss, refit the record of the same layer at another size.")
 @click.option("--threads", metavar="N", help="For CPU kernels. By default, every core that the program may use.")
@@ -31,7 +34,8 @@ NOT_COVERED = 3
 @options.redis
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND ...")
 def run(
-    stats: TextIO | None,
+    stats_path: str | None,
+    name: str | None,
     store: tuple[str, ...],
     threads: str | None,
     require: str | None,
@@ -43,10 +47,17 @@ def run(
     required = 0.0 if require is None else settings.share(require)
     if count := settings.threads(threads):
         os.environ[settings.THREADS_VARIABLE] = str(count)
+    if name is not None:
+        if not switches["submit_misses"]:
+            raise UsageError("--name goes with --submit-misses")
+        from autotune.db import workload_names
+
+        os.environ[workload_names.NAME_VARIABLE] = workload_names.checked(name)
+    stats = None if stats_path is None else _open_stats(stats_path, store)
     try:
         ending = job.run(command, url, store, Options(**switches), _say)
     except OSError as error:
-        _say(f"cannot run {command[0]}: {error.strerror}")
+        _say(f"cannot run {scripts.shown_program(command[0])}: {error.strerror}")
         return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell does
     if stats:
         try:
@@ -61,6 +72,16 @@ def run(
         _say(f"only {percent(covered)} of the time ran on searched records, and {required * 100:g}% is required")
         return NOT_COVERED
     end_like(ending.code)
+
+
+def _open_stats(path: str, store_files: tuple[str, ...]) -> TextIO:
+    """Opening empties the file, so it waits until the command line has been found right."""
+    if os.path.isfile(path) and any(os.path.exists(each) and os.path.samefile(each, path) for each in store_files):
+        raise UsageError(f"--stats would overwrite {path}, which --store reads")
+    try:
+        return cast(TextIO, click.open_file(path, "w"))
+    except OSError as error:
+        raise UsageError(f"cannot write {path}, for --stats: {error.strerror}") from None
 
 
 def _say(text: str) -> None:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from autotune.compiler.device.listing import Listing
 
 _target = click.option("--target", metavar="TEXT", help="A device kind, or any part of a target as `ls` prints it.")
-_workload = click.option("--workload", metavar="NAME", help="A model's name, part of a command, or a submission's id.")
+_workload = options.stored_workload
 _file = click.option("--file", type=Path, metavar="FILE", help="Read an export, and need no Redis.")
 
 
@@ -120,7 +120,7 @@ def export(
     with _connected(url) as records:
         found = _select(records, Filter(target, workload))
         with output.counting("exporting") as count:
-            exported = catalog.export(records, found, trials, count)
+            exported = catalog.export(records, found, trials, count, workload)
         if not exported.items:
             raise AutotuneError("no record matches, so nothing was written; `autotune store ls` lists them")
         written = {}
@@ -218,21 +218,36 @@ def prune(
     url: str | None,
     as_json: bool,
 ) -> None:
-    """Remove the records that match every filter given, with their trials."""
+    """Remove the records that match every filter given, with their trials.
+
+    With --workload, its name goes too, and the records that another workload uses stay.
+    """
+    from autotune.db.connection import Connection
+    from autotune.maintenance import pruning
+
     given = [value for value in (target, workload, older_than, tinygrad) if value is not None]
     if not given or not all(value.strip() for value in given):
         raise UsageError("say what to prune, with a value for --target, --workload, --older-than or --tinygrad")
     age_s = None if older_than is None else settings.seconds(older_than, "age")
-    with _connected(url) as records:
+    with Connection(url) as connection:
+        records = Store(connection.redis)
         cutoff = None if age_s is None else max(0.0, records.now() - age_s)
-        found = _select(records, Filter(target, workload, None, cutoff, tinygrad))
-        if not dry_run:
-            catalog.prune(records, found)
-    _print_records(found, as_json)
+        wanted = Filter(target, workload, None, cutoff, tinygrad)
+        plan = pruning.plan(records, wanted, _select(records, wanted))
+        if not dry_run and (names := pruning.carry_out(records, plan)) and not connection.erase_from_disk(names):
+            advice = "the removed names stay there until its administrator runs BGREWRITEAOF"
+            click.echo(f"autotune: could not rewrite the log of {connection.name}; {advice}", err=True)
+    _print_records(list(plan.records), as_json)
     if cutoff is not None:
         click.echo(f"cut-off: records made before {record_text.date(cutoff)}", err=as_json)
+    removed, kept = ("would remove", "would keep") if dry_run else ("removed", "kept")
+    if plan.names and not as_json:
+        click.echo(f"{removed} {len(plan.names)} workload names and {len(plan.submissions)} submissions")
+    shared = f"{kept} {len(plan.kept)} that other workloads use"
     if not as_json:
-        click.echo(f"{'would remove' if dry_run else 'removed'} {len(found)} records")
+        click.echo(f"{removed} {len(plan.records)} records" + (f"; {shared}" if plan.kept else ""))
+    elif plan.kept:
+        click.echo(f"autotune: of the matching records, {shared}", err=True)
 
 
 @contextlib.contextmanager

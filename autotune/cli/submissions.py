@@ -92,10 +92,11 @@ def report(submission_id: str, html: Path | None, every: bool, url: str | None, 
 @options.as_json
 def workers(url: str | None, as_json: bool) -> None:
     """List the live workers, each with its target and what it is doing."""
-    with _fleet(url) as (store, _):
+    with _fleet(url) as (store, submissions):
         listed, now = presence.workers(store), store.now()
+        names = {each.id: each.name for each in submissions.all()}
     listed.sort(key=lambda each: (str(each.target), each.host, each.device, each.pid))
-    found = [_worker_json(each, now) for each in listed]
+    found = [_worker_json(each, now, names) for each in listed]
     if as_json:
         output.print_json(found)
     elif found:
@@ -105,7 +106,7 @@ def workers(url: str | None, as_json: bool) -> None:
         click.echo("no workers; start one with: autotune worker")
 
 
-def _worker_json(worker: presence.Presence, now: float) -> dict[str, Any]:
+def _worker_json(worker: presence.Presence, now: float, workload_names: dict[str, str]) -> dict[str, Any]:
     activity = worker.activity or presence.Activity(phase="unknown")
     return {
         "host": worker.host,
@@ -114,7 +115,7 @@ def _worker_json(worker: presence.Presence, now: float) -> dict[str, Any]:
         "target": str(worker.target),
         "state": "sick" if worker.sick else activity.phase or "idle",
         "submission": activity.submission,
-        "workload": activity.workload,
+        "workload": workload_names.get(activity.submission, ""),
         "kernels": activity.kernels,
         "for_s": max(0.0, now - activity.since) if activity.since else None,
     }

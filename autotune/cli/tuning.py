@@ -119,7 +119,7 @@ def submit(
 
 
 @click.command()
-@click.option("--workload", metavar="NAME", help="A model's name, part of a command, or a submission's id.")
+@options.stored_workload
 @click.option("--target", metavar="TEXT", help="Only kernels that have a record on such a target.")
 @click.option("--device", metavar="D", help="The kind of device to tune for. Default: every target with a worker.")
 @click.option("--budget", metavar="TIME", help="For each workload's kernels whose old winner fails. Default: 2m.")
@@ -150,7 +150,7 @@ def retune(
             records, _ = await producer._call(lambda: catalog.select(producer._store, catalog.Filter(target, workload)))
             if not records:
                 raise AutotuneError("no record matches, so there is nothing to retune; `autotune store ls` lists them")
-            ids = await producer._call(lambda: queue(producer._store, records, kind, terms))
+            ids = await producer._call(lambda: queue(producer._store, records, kind, terms, workload))
             if ids and not as_json:
                 click.echo("\n".join(ids))
             tickets = [await producer.follow(each) for each in ids]

@@ -56,6 +56,11 @@ def cut_damaged_tail(folder: Path) -> Repair | None:
     return Repair(len(data) - committed, copy)
 
 
+def copies(folder: Path) -> list[Path]:
+    """The logs as they were before each repair."""
+    return list(folder.glob("damaged-*.aof"))
+
+
 def _newest_file(folder: Path) -> Path | None:
     """Redis 7 splits the log into files, which a manifest lists oldest first. Only the newest is appended to."""
     manifest, path = folder / "appendonlydir" / "appendonly.aof.manifest", folder / "appendonly.aof"

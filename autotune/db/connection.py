@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import resource
-from collections.abc import Iterator
+import time
+from collections.abc import Collection, Iterator
 from typing import Any, Self
 
 import redis
@@ -15,10 +16,12 @@ from redis.retry import Retry
 from autotune import settings
 from autotune.db import clients
 from autotune.db.embedded import Embedded
+from autotune.db.migrations import names_in_redis
 from autotune.errors import AutotuneError, UsageError, one_line
 
 _TIMEOUTS = {"socket_connect_timeout": 3.0, "socket_timeout": 15.0}
 _RETRY_PAUSE_S, _QUIET_FAILURES = 0.5, 4
+_REWRITE_LIMIT_S, _OPENING_WAIT_S = 60.0, 1.0
 log = logging.getLogger("autotune")
 
 
@@ -40,6 +43,8 @@ class Connection:
             with self.explained():
                 self.redis = self._client()
                 self.redis.ping()
+                with contextlib.suppress(redis.RedisError):  # a store that cannot be written is migrated as it is read
+                    names_in_redis.rewrite(self.redis, self._erase_after_migrating)
                 if retry_s:
                     self.redis.close()
                     self.redis = self._client(retry=Retry(_Pause(_RETRY_PAUSE_S), int(retry_s / _RETRY_PAUSE_S)))
@@ -52,6 +57,40 @@ class Connection:
         import redis.asyncio
 
         return self._new_client(redis.asyncio)
+
+    def erase_from_disk(self, names: Collection[str], wait_s: float = _REWRITE_LIMIT_S) -> bool:
+        """Rewrite the server's append-only log, which still holds the names that were deleted.
+
+        Returns False if that failed, or this user may not ask for it. After `wait_s`, the server goes on alone.
+        """
+        if self._embedded:
+            self._embedded.delete_log_copies(holding=names)
+        end, has_begun = time.monotonic() + wait_s, False
+        while time.monotonic() < end:
+            try:
+                if not (state := self.redis.info("persistence")).get("aof_enabled"):
+                    return True
+                if state["aof_rewrite_in_progress"] or state["aof_rewrite_scheduled"]:
+                    time.sleep(0.01)  # one that began before ours may have copied the names
+                elif has_begun:
+                    return state["aof_last_bgrewrite_status"] == "ok"
+                else:
+                    has_begun = bool(self.redis.bgrewriteaof())
+            except redis.ResponseError as error:
+                if "in progress" not in str(error):
+                    return False
+        return has_begun
+
+    def _erase_after_migrating(self, names: Collection[str]) -> bool:
+        """Returns False if the next command should try again. The embedded log may also hold names pruned long ago."""
+        if self._embedded:
+            return self.erase_from_disk(names)
+        if names and not self.erase_from_disk(names, _OPENING_WAIT_S):
+            advice = "they stay in its log until its administrator runs BGREWRITEAOF"
+            log.getChild("cautions").warning(
+                "removed the arguments from the workload names in %s; %s", self.name, advice
+            )
+        return True
 
     def close(self) -> None:
         self.redis.close()

@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from urllib.parse import quote
 
@@ -81,6 +81,17 @@ class Embedded:
         if self._ensure_running():
             self._revivals.append(time.monotonic())
             log.warning("autotune: the embedded Redis had stopped%s, and was started again", cause)
+
+    def delete_log_copies(self, holding: Collection[str]) -> None:
+        """Delete the copies from before a repair that hold any of these texts. The log has all their whole writes."""
+        for copy in append_log.copies(Path(self._folder)) if holding else ():
+            with contextlib.suppress(FileNotFoundError):
+                data = copy.read_bytes()
+                if any(text.encode() in data for text in holding):
+                    copy.unlink()
+                    log.warning(
+                        "autotune: deleted %s, an old copy of the log with a removed name", _printable(str(copy))
+                    )
 
     def close(self) -> None:
         if self._hold is None:

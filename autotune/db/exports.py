@@ -12,7 +12,7 @@ from autotune.db import wire
 from autotune.errors import AutotuneError, FormatError
 from autotune.structure import KernelStructure
 from autotune.system import files
-from autotune.types import Kernel, Progress, Record, Trial
+from autotune.types import NAMING_VERSION, Kernel, Progress, Record, Trial
 
 T = TypeVar("T")
 _MAGIC = b"autotune store\n"
@@ -36,6 +36,7 @@ class Export:
     items: tuple[Item, ...]
     kernels: tuple[Kernel, ...]
     workloads: dict[str, tuple[str, ...]]  # the kernel keys of each, by name
+    naming: int = NAMING_VERSION
 
 
 def write(path: Path, export: Export) -> None:

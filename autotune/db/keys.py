@@ -6,7 +6,7 @@ from autotune.types import Pair
 
 PREFIX = "autotune:1:"
 SUBMISSIONS = f"{PREFIX}submissions"
-WORKLOADS = f"{PREFIX}workloads"
+WORKLOADS = f"{PREFIX}workload-names"
 WORKERS = f"{PREFIX}workers"
 TOTALS = f"{PREFIX}totals"
 LOOKUPS = f"{PREFIX}lookups"
@@ -62,7 +62,7 @@ def asked(pair: Pair) -> str:
 
 
 def workload(name: str) -> str:
-    return f"{PREFIX}workload:{name}"
+    return f"{PREFIX}workload-kernels:{name}"
 
 
 def searched(device: str) -> str:

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import msgpack
 
+from autotune.db import migrations
 from autotune.db.stored_forms import FORMS
 from autotune.errors import FormatError, one_line
 
@@ -56,7 +57,7 @@ def decode(kind: type[T], body: bytes) -> T:
     """Read a body, or a part of one."""
     try:
         return _reader(typing.cast(Any, kind))(msgpack.unpackb(body))
-    except _DAMAGE as error:
+    except (*_DAMAGE, KeyError, AttributeError) as error:  # a migration meets fields before they are checked
         raise _damaged(kind, error) from None
 
 
@@ -128,9 +129,11 @@ def _dataclass_reader(kind: Any) -> Callable[[Any], Any]:
     hints = typing.get_type_hints(kind)
     known = {name: (hints[name], _reader(hints[name])) for name in _field_names(kind)}
 
+    migrated = migrations.DOCUMENTS.get(kind.__name__, lambda fields: fields)
+
     def read(value: Any) -> Any:
         given = {}
-        for name, part in _expect(value, dict).items():
+        for name, part in migrated(_expect(value, dict)).items():
             if field := known.get(name):
                 given[name] = part if type(part) is field[0] else field[1](part)
         return kind(**given)

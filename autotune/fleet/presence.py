@@ -25,7 +25,6 @@ class Activity:
 
     phase: str = ""
     submission: str = ""
-    workload: str = ""
     kernels: tuple[str, ...] = ()  # each one's id, label and shape
     since: float = 0.0  # on the server's clock
 

@@ -53,7 +53,7 @@ class Submissions:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._redis: Any = store.redis
-        self.get = functools.lru_cache(maxsize=256)(self._get)  # a submission never changes
+        self.get = functools.lru_cache(maxsize=256)(self._get)  # only a prune changes a submission: its name
         self.checkpoint = functools.lru_cache(maxsize=4)(self._checkpoint)
 
     def add(
@@ -100,6 +100,8 @@ class Submissions:
 
     def add_misses(self, workload: Workload, hardware: Target) -> int:
         """Submit those of a program's missed kernels that no other program has lately, and return how many."""
+        # It uses those that another program sent too, so a prune of that one must keep them.
+        self._store.name_workload(workload.name, (entry.kernel for entry in workload.entries))
         pipeline = self._redis.pipeline()
         for entry in workload.entries:
             pipeline.set(keys.asked(Pair.of(entry, hardware)), 1, nx=True, ex=keys.ASKED_KEPT_S)
@@ -176,6 +178,13 @@ class Submissions:
         self._expire(submission_id, pipeline)
         pipeline.execute()
         return True
+
+    def overwrite(self, submission: Submission) -> None:
+        self._redis.set(keys.submission(submission.id), wire.pack(submission), xx=True, keepttl=True)
+
+    def delete(self, submission_id: str) -> None:
+        names = (name(submission_id) for name in _KEYS)
+        self._redis.pipeline().delete(*names).srem(keys.SUBMISSIONS, submission_id).execute()
 
     def announce(
         self,

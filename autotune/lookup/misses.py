@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -12,7 +11,9 @@ from typing import Protocol
 
 from autotune.compiler.kernel import capture
 from autotune.compiler.serving.offers import Answer, Question, RecordSource, Runs
+from autotune.db.workload_names import MISSES_OF, NAME_VARIABLE
 from autotune.lookup.usage import is_miss
+from autotune.system import scripts
 from autotune.types import Flags, Sighting, Target, Workload
 from autotune.workloads.tally import Tally
 
@@ -80,8 +81,9 @@ class Misses:
     def _send(self) -> None:
         if not self._unsent or os.getpid() != self._pid:
             return
+        name = os.environ.get(NAME_VARIABLE) or MISSES_OF + (scripts.of_this_process() or "python")
         with self._lock:
-            seen = self._tally.workload(f"misses of {os.path.basename(sys.argv[0]) or 'python'}")
+            seen = self._tally.workload(name)
             targets = {entry: self._unsent.pop((entry.kernel, entry.flags), None) for entry in seen.entries}
         for target in filter(None, set(targets.values())):
             entries = tuple(entry for entry in seen.entries if targets[entry] == target)

@@ -1,4 +1,4 @@
-"""Choose records from the store, and export or prune them."""
+"""Choose records from the store, and export them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from autotune import picking
 from autotune.compiler import version
 from autotune.compiler.device.devices import DeviceName
-from autotune.db import wire
+from autotune.db import wire, workload_names
 from autotune.db.batches import OnProgress, batches, ignore
 from autotune.db.exports import Export, Item
 from autotune.errors import AutotuneError, FormatError, one_line
@@ -28,7 +28,7 @@ class Filter:
     """A record must match all that is given."""
 
     target: str | None = None  # a device kind, or any part of a target's description
-    workload: str | None = None  # a model's name, any part of a workload's name, or a submission's id
+    workload: str | None = None  # a script, a model, part of a workload's name, or a submission's id
     kernel: str | None = None  # the start of a key
     made_before: float | None = None  # on the server's clock
     tinygrad: str | None = None  # a version, a whole build, or "other" for all but the installed build
@@ -38,23 +38,24 @@ def select(store: Store, wanted: Filter, on_progress: OnProgress = ignore) -> tu
     """The matching records, heaviest first within each target, and the errors of any unreadable ones."""
     found = list(store.all_records(wanted.kernel or "", on_progress))
     records = [each for each in found if isinstance(each, Record)]
-    kernels = None if wanted.workload is None else _kernels_of(store, wanted.workload)
-    return _matching(records, wanted, kernels), [each for each in found if isinstance(each, FormatError)]
+    workloads = None if wanted.workload is None else workloads_of(store, wanted.workload)
+    return _matching(records, wanted, workloads), [each for each in found if isinstance(each, FormatError)]
 
 
 def select_exported(exported: Export, wanted: Filter) -> list[Record]:
     records = [item.record for item in exported.items if item.record.kernel.startswith(wanted.kernel or "")]
-    kernels = None if wanted.workload is None else _kernels_named(exported.workloads, wanted.workload, "the file")
-    return _matching(records, wanted, kernels)
+    workloads = None if wanted.workload is None else _named(exported.workloads, wanted.workload, "the file")
+    return _matching(records, wanted, workloads)
 
 
-def _matching(records: list[Record], wanted: Filter, kernels: set[str] | None) -> list[Record]:
+def _matching(records: list[Record], wanted: Filter, workloads: Mapping[str, set[str]] | None) -> list[Record]:
     if wanted.target is not None:
         # A kind goes first, so that AMD does not also mean an AMD CPU.
         kind, part = wanted.target.upper(), wanted.target.lower()
         is_kind = kind in version.device_kinds()
         records = [r for r in records if (r.target.device == kind if is_kind else part in str(r.target).lower())]
-    if kernels is not None:
+    if workloads is not None:
+        kernels = set[str]().union(*workloads.values())
         records = [record for record in records if record.kernel in kernels]
     if wanted.made_before is not None:
         records = [record for record in records if record.created < wanted.made_before]
@@ -64,7 +65,14 @@ def _matching(records: list[Record], wanted: Filter, kernels: set[str] | None) -
     return records
 
 
-def export(store: Store, records: Sequence[Record], with_trials: bool, on_progress: OnProgress = ignore) -> Export:
+def export(
+    store: Store,
+    records: Sequence[Record],
+    with_trials: bool,
+    on_progress: OnProgress = ignore,
+    workload: str | None = None,
+) -> Export:
+    """With a `workload`, the export names only what that selects, whoever else uses the kernels."""
     items, kernels = [], dict[str, Kernel]()
     for batch in batches(records, on_progress):
         pairs = [record.pair for record in batch]
@@ -73,7 +81,8 @@ def export(store: Store, records: Sequence[Record], with_trials: bool, on_progre
             items.append(Item(record, settled, *history))  # type: ignore[arg-type]
         new = list({record.kernel: None for record in batch if record.kernel not in kernels})
         kernels |= {kernel.key: kernel for kernel in store.kernels_or_empty(new) if kernel.data}
-    workloads = {name: tuple(sorted(used & kernels.keys())) for name, used in store.workloads().items()}
+    named = store.workloads() if workload is None else workloads_of(store, workload)
+    workloads = {name: tuple(sorted(used & kernels.keys())) for name, used in named.items()}
     return Export(tuple(items), tuple(kernels.values()), {name: used for name, used in workloads.items() if used})
 
 
@@ -113,21 +122,6 @@ def fill_tinygrad_cache(export: Export, device: DeviceName | None, beam: int) ->
     return native_cache.PATH, written, refused
 
 
-def prune(store: Store, records: Sequence[Record]) -> None:
-    """Remove these records with their trials, and the kernels and workload names that nothing needs any more."""
-    submissions = _submissions(store)
-    ledgers = ((each, submissions.ledger(each.id)) for each in submissions.all())
-    needed = {e.kernel for each, ledger in ledgers if not (ledger.done or ledger.cancelled) for e in each.entries}
-    for record in records:
-        store.delete_history(record)
-        if not store.delete_record(record) and record.kernel not in needed:
-            store.delete_kernel(record.kernel)
-    pruned = {record.kernel for record in records}
-    for name, kernels in store.workloads().items():
-        if kernels & pruned and not kernels & needed and not store.has_any_record(kernels):
-            store.forget_workload(name)
-
-
 def _submissions(store: Store) -> Submissions:
     from autotune.fleet.submissions import Submissions  # it loads redis-py, which listing a file does not need
 
@@ -140,14 +134,22 @@ def _is_build(build: str, wanted: str) -> bool:
     return build == wanted or build.startswith((f"{wanted}+", f"{wanted}."))
 
 
-def _kernels_of(store: Store, workload: str) -> set[str]:
-    if (submissions := _submissions(store)).exists(workload):
-        return {entry.kernel for entry in submissions.get(workload).entries}
-    return _kernels_named(store.workloads(), workload, "the store")
+def workloads_of(store: Store, text: str) -> dict[str, set[str]]:
+    """The workloads that a `--workload` selects, each with its kernels. A submission may outlast its name's entry."""
+    if (submissions := _submissions(store)).exists(text):
+        submission = submissions.get(text)
+        return {submission.name: {entry.kernel for entry in submission.entries}}
+    known, unlisted = store.workloads(), defaultdict[str, set[str]](set)
+    for each in submissions.all():
+        if not (each.name in known or each.retune or each.insists):
+            unlisted[each.name].update(entry.kernel for entry in each.entries)
+    return _named(known | unlisted, text, "the store")
 
 
-def _kernels_named(known: Mapping[str, Collection[str]], workload: str, where: str) -> set[str]:
-    names = [name for name in known if name.split()[:1] == [workload]] or [name for name in known if workload in name]
+def _named(known: Mapping[str, Collection[str]], text: str, where: str) -> dict[str, set[str]]:
+    names = workload_names.selected(known, text)
+    if not names and (script := workload_names.script_in(text)):
+        names = workload_names.selected(known, script)
     if not names:
-        raise AutotuneError(f"no workload matches {workload!r}; {where} has: {'; '.join(sorted(known)) or 'none'}")
-    return set().union(*(known[name] for name in names))
+        raise AutotuneError(f"no workload matches {text!r}; {where} has: {'; '.join(sorted(known)) or 'none'}")
+    return {name: set(known[name]) for name in names}

@@ -13,10 +13,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from autotune.db.migrations import names as earlier_names
 from autotune.errors import FormatError, one_line
 from autotune.search import actions
 from autotune.search.actions import Observer, View
 from autotune.space.moves import Variant
+from autotune.types import NAMING_VERSION
 
 FORMAT_VERSION = 1
 SHIPPED_FILE = "cpu_policy.safetensors"
@@ -100,6 +102,7 @@ class Policy:
 
     def to_bytes(self) -> bytes:
         described = {"format": FORMAT_VERSION, "feature_version": actions.VERSION, **asdict(self.origin)}
+        described["naming"] = NAMING_VERSION
         described |= {"layers": self.layers, "depth": self.depth, "curve": [asdict(point) for point in self.curve]}
         return safetensors.numpy.save(dict(self.tensors), {name: json.dumps(each) for name, each in described.items()})
 
@@ -124,7 +127,7 @@ def read_file(path: Path) -> bytes:
         load(data or b"\0")  # an empty file must not stand for the shipped policy
     except FormatError as error:
         raise FormatError(str(error).replace(_NAME, str(path), 1)) from None
-    return data
+    return earlier_names.in_checkpoint(data)
 
 
 @functools.lru_cache(maxsize=4)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
+import shutil
 from pathlib import Path
 
 
@@ -16,7 +18,10 @@ def write_atomically(path: Path, data: bytes, make_folder: bool = False) -> None
     real = path.resolve()
     draft = real.with_name(f".{secrets.token_hex(6)}.draft")
     try:
+        draft.touch(0o600 if real.exists() else 0o666)
         draft.write_bytes(data)
+        with contextlib.suppress(OSError):  # a file that it replaces may have been private
+            shutil.copymode(real, draft)
         os.replace(draft, real)
     except OSError as error:
         draft.unlink(missing_ok=True)

@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING
 
 from autotune.compiler import version
 from autotune.compiler.device.devices import DeviceName
+from autotune.db import workload_names
 from autotune.errors import AutotuneError, UsageError
+from autotune.system import scripts
 from autotune.system.processes import python_command
 from autotune.types import Sighting, Workload
 from autotune.workloads import recorder
 from autotune.workloads.gguf import GgufFile
-from autotune.workloads.masking import masked
 from autotune.workloads.models import ModelSpec
 from autotune.workloads.onnx import OnnxFile
 from autotune.workloads.tally import Tally
@@ -34,14 +35,19 @@ _scheduling = threading.Lock()  # tinygrad's settings and caches are global
 class Command:
     """A user's program."""
 
-    words: tuple[str, ...]
+    words: tuple[str, ...] = field(repr=False)
     limit_s: float | None = None  # it is stopped after this long
     environment: Mapping[str, str] = field(default_factory=dict, compare=False)  # beyond the user's own
+    name: str | None = None  # the workload's, if the user chose one
 
     def __str__(self) -> str:
-        """Its name as a workload. That is stored, exported and shown to the whole fleet."""
-        text = " ".join(masked(self.words).encode(errors="replace").decode().split())
-        return text if len(text) <= 80 else f"{text[:77]}..."
+        """What messages call it. Its arguments may hold secrets, so they are neither shown nor stored."""
+        return self.name or scripts.of_command(self.words) or scripts.file_name(scripts.shown_program(self.words[0]))
+
+    def workload_name(self, workload: Workload, running_script: str) -> str:
+        """`running_script` is that of the process that ran the first kernel, which a launcher may have started."""
+        script = scripts.of_command(self.words) or running_script or str(self)
+        return self.name or workload_names.of_script(script, (entry.kernel for entry in workload.entries))
 
 
 WorkloadSource = ModelSpec | OnnxFile | GgufFile | Command
@@ -68,7 +74,7 @@ async def capture(
             tally, _our_program("builtin" if isinstance(source, ModelSpec) else "gguf", source), str(source), named
         )
     elif isinstance(source, OnnxFile):
-        await watch(tally, _our_program("onnx", source), source.path, on_device)
+        await watch(tally, _our_program("onnx", source), source.path.partition("?")[0], on_device)
     elif isinstance(source, Command):
         await watch(tally, source.words, f"`{source}`", {**source.environment, **on_device}, source.limit_s)
     else:
@@ -84,6 +90,8 @@ async def capture(
         if isinstance(source, OnnxFile):
             raise AutotuneError(f"{source.path} needs no kernel")
         raise AutotuneError("these tensors need no kernel; submit them before they are realized")
+    if isinstance(source, Command):
+        return dataclasses.replace(workload, name=source.workload_name(workload, tally.script))
     return workload
 
 

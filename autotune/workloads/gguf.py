@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from autotune.compiler import version
-from autotune.errors import AutotuneError, UsageError
+from autotune.errors import AutotuneError
+from autotune.system import scripts
 from autotune.types import Sighting
-from autotune.workloads import recorder
+from autotune.workloads import model_files, recorder
 
 MAX_CONTEXT = 4096  # the app's own default
 # A turn reads as many tokens as it writes, and comes after this many.
@@ -27,12 +28,13 @@ class GgufFile:
 
     @classmethod
     def parse(cls, path: str, max_context: int | None) -> GgufFile:
-        if not Path(path).is_file():
-            raise UsageError(f"there is no file {path}")
+        model_files.require(path)
         return cls(path, max_context or MAX_CONTEXT)
 
     def __str__(self) -> str:
-        return Path(self.path).name + (f" context={self.max_context}" if self.max_context != MAX_CONTEXT else "")
+        return scripts.file_name(self.path) + (
+            f" context={self.max_context}" if self.max_context != MAX_CONTEXT else ""
+        )
 
 
 def sightings(model: GgufFile, on_step: Callable[[list[Sighting]], None] = lambda seen: None) -> list[Sighting]:

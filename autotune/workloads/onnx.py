@@ -10,11 +10,11 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, product
-from pathlib import Path
 from typing import Any
 
 from autotune.errors import AutotuneError, UsageError, one_line
-from autotune.workloads import recorder
+from autotune.system import scripts
+from autotune.workloads import model_files, recorder
 
 MOST_SIZES = 64
 Shape = list[int]
@@ -28,8 +28,7 @@ class OnnxFile:
 
     @classmethod
     def parse(cls, path: str, shapes: Iterable[str]) -> OnnxFile:
-        if not Path(path).is_file():
-            raise UsageError(f"there is no file {path}")
+        model_files.require(path)
         parsed: dict[str, list[list[Shape]]] = {}
         for text in shapes:
             name, _, sizes = (part.strip() for part in text.rpartition("="))
@@ -41,7 +40,7 @@ class OnnxFile:
 
     def __str__(self) -> str:
         given = (f"{name}={','.join(map(_spelled, chain(*lists)))}" for name, lists in self.shapes.items())
-        return " ".join([Path(self.path).name, *given])
+        return " ".join([scripts.file_name(self.path), *given])
 
 
 def all_shapes(

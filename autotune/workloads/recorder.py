@@ -9,7 +9,7 @@ import os
 from autotune.compiler import llm_app, version
 from autotune.db import wire
 from autotune.errors import AutotuneError, UsageError
-from autotune.system import relay
+from autotune.system import relay, scripts
 from autotune.types import Sighting
 
 RELAY_VARIABLE, DEVICE_VARIABLE = "AUTOTUNE_CAPTURE_RELAY", "AUTOTUNE_CAPTURE_DEVICE"
@@ -36,6 +36,8 @@ def start(address: str) -> None:
 
     def on_kernels(sightings: list[Sighting]) -> None:
         nonlocal is_told
+        if not is_told:
+            _tell(address, {"script": scripts.of_this_process()})
         report(address, sightings)
         is_told = is_told or report_target(address)
 

@@ -19,6 +19,7 @@ class Tally:
         self.count_as = 1  # how many runs each one that is seen stands for
         self.tinygrad: tuple[str, ...] = ()  # these two are as in Workload
         self.origin: Target | None = None
+        self.script = ""  # of the process that ran the first kernel
 
     @property
     def kernels(self) -> int:

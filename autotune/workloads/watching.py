@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from autotune.db import wire
 from autotune.errors import AutotuneError, UsageError, one_line
-from autotune.system import tools
+from autotune.system import scripts, tools
 from autotune.system.processes import describe_exit
 from autotune.system.relay import Relay
 from autotune.types import Sighting, Target
@@ -55,6 +55,8 @@ async def watch(
         tally.add(wire.unpack(Sighting, packed) for packed in request.get("sightings", ()))
         if "tinygrad" in request and not tally.kernels:
             tally.tinygrad = tuple(request["tinygrad"])
+        if "script" in request and not tally.kernels:
+            tally.script = request["script"]
         if "target" in request:
             tally.origin = wire.unpack(Target, request["target"])
         if "count_as" in request:
@@ -74,7 +76,8 @@ async def watch(
                     *tools.locate(words, environment), stdout=2, stderr=descriptor, env=environment
                 )
             except OSError as error:
-                raise AutotuneError(f"cannot run {words[0]}: {error.strerror or one_line(error)}") from None
+                program = scripts.shown_program(words[0])
+                raise AutotuneError(f"cannot run {program}: {error.strerror or one_line(error)}") from None
             try:
                 await _wait(process, interrupted, limit_s, name, tally, warming)
                 if user and warming.unfinished and (process.returncode is None or interrupted.is_set()):
@@ -91,6 +94,8 @@ async def watch(
         os.close(descriptor)
         if not code:
             os.unlink(log)
+        else:
+            _hide_arguments(Path(log), words)
     if problems:
         raise problems[0]
     if user and interrupted.is_set():
@@ -161,6 +166,11 @@ async def _stop(pid: int) -> None:
         end = time.monotonic() + _GRACE_S
         while (family := living(family)) and time.monotonic() < end:  # noqa: ASYNC110 - they are not our children
             await asyncio.sleep(0.05)
+
+
+def _hide_arguments(log: Path, words: Sequence[str]) -> None:
+    errors = log.read_bytes().decode(errors="surrogateescape")
+    log.write_bytes(scripts.without_arguments(errors, words).encode(errors="surrogateescape"))
 
 
 def _explain_failure(name: str, code: int, log: Path) -> str:

@@ -10,10 +10,7 @@ from autotune import settings
 from autotune.compiler.device.devices import DeviceName
 from autotune.db import exports
 from autotune.errors import AutotuneError, FormatError, UsageError
-from autotune.types import Verdict
-from autotune.workloads.capture import Command
 from autotune.workloads.models import ModelSpec
-from tests.support import HARDWARE, record_of
 
 DAY = 86400
 
@@ -100,48 +97,3 @@ def test_an_export_too_large_to_read_is_not_written(tmp_path, monkeypatch):
     with pytest.raises(AutotuneError, match="export it in parts"):
         exports.write(tmp_path / "out", exports.Export((), (), {}))
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize(
-    ("words", "name"),
-    [
-        (("app", "--token", "SECRET", "--steps", "3"), "app --token *** --steps 3"),
-        (("app", "--api-key=SE CRET"), "app --api-key=***"),
-        (("app", "-password", "-SECRET"), "app -password ***"),
-        (("env", "HF_TOKEN=SECRET", "app", "wandb.apiKey=SECRET"), "env HF_TOKEN=*** app wandb.apiKey=***"),
-        (("sh", "-c", "KEY=SECRET app --auth 'SE CRET'; ls"), "sh -c 'KEY=*** app --auth ***; ls'"),
-        (("sh", "-c", "app --token SECRET --key=SECRET"), "sh -c 'app --token *** --key=***'"),
-        (("app", '{"secret": "SECRET", "n": 1}'), """app '{"secret": ***, "n": 1}'"""),
-        (("app", "-H", "Authorization: Bearer SECRET"), "app -H 'Authorization: Bearer ***'"),
-        (("app", "https://host/a?token=SECRET&b=1"), "app 'https://host/a?token=***&b=1'"),
-        (("app", "redis://:SECRET@host"), "app redis://***@host"),
-        (("app", "hf_" + "aB" * 17), "app ***"),
-        (("app", "from-the-environment"), "app ***"),
-    ],
-)
-def test_secrets_are_masked_in_a_workload_s_name(words, name, monkeypatch):
-    monkeypatch.setenv("WANDB_API_KEY", "from-the-environment")
-    assert str(Command(words)) == name
-
-
-def test_a_secret_reaches_the_program_and_neither_redis_nor_an_export(store, cli, tmp_path):
-    code = "import sys, tinygrad; print(sys.argv[2]); (tinygrad.Tensor.empty(4) + 1).realize()"
-    (tmp_path / "app.py").write_text(code)
-    assert "SECRET" in cli("submit", "--", "python", "app.py", "--token", "SECRET").stderr
-    [(name, [kernel])] = store.workloads().items()
-    assert name == cli.json("status")[0]["workload"] == "python app.py --token ***"
-    store.replace_record(record_of(kernel, HARDWARE, Verdict.DEFAULT, (), 1.0, 1.0), b"")
-    cli("store", "export", "all")
-    for file in (tmp_path / "all", *tmp_path.glob("server/**/*.aof")):
-        assert (b"--token ***" in file.read_bytes(), b"SECRET" in file.read_bytes()) == (True, False)
-
-
-def test_a_long_name_is_cut_to_80_characters_after_its_secrets_are_masked():
-    assert str(Command(("app", "x" * 76))) == f"app {'x' * 76}"
-    assert str(Command(("app", "x" * 77))) == f"app {'x' * 73}..."
-    assert str(Command(("app", f"redis://:{'SECRET' * 20}@host"))) == "app redis://***@host"
-
-
-def test_what_only_looks_like_a_secret_stays():
-    line = "app --max-tokens 128 --tokenizer gpt2 --num-key-value-heads=8 --no-auth --fast"
-    assert str(Command(tuple(line.split()))) == line

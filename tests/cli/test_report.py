@@ -86,7 +86,8 @@ def test_the_roofline_puts_a_kernel_at_half_of_its_limit_that_far_under_the_roof
 def test_workers_are_listed_with_what_they_do(command, store):
     assert "no workers" in command("workers").stdout
     idle = Presence(HARDWARE, "CPU", "a", pid=7, activity=Activity())
-    busy = Activity("search", "abc123", "bert", ("3fa2b1c9 matmul 8x8", "another"), store.now() - 60)
+    submission, _ = Submissions(store).add(Workload("bert", (Entry("aa", 1, "", ""),), ()), None, Terms(Search()))
+    busy = Activity("search", submission.id, ("3fa2b1c9 matmul 8x8", "another"), store.now() - 60)
     with (
         Heartbeat(store, idle),
         Heartbeat(store, replace(idle, host="b")) as second,
@@ -97,7 +98,7 @@ def test_workers_are_listed_with_what_they_do(command, store):
         listed, text = command.json("workers"), command("workers").stdout
     assert [each["state"] for each in listed] == ["idle", "search", "sick", "unknown"]
     assert (listed[1]["target"], listed[1]["pid"], listed[1]["for_s"] >= 60) == (str(HARDWARE), 7, True)
-    assert "searching 3fa2b1c9 matmul 8x8 and 1 more, of bert (abc123), for " in text
+    assert f"searching 3fa2b1c9 matmul 8x8 and 1 more, of bert ({submission.id}), for " in text
 
 
 def test_an_export_is_listed_with_no_redis(command, home):
