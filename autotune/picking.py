@@ -9,7 +9,7 @@ from autotune import similarity
 from autotune.compiler import version
 from autotune.compiler.serving.offers import Answer, Offer
 from autotune.store import EVERY_TARGET, KernelRecords, read_record, readable
-from autotune.types import DEFAULT, Pair, Record, Target, Verdict
+from autotune.types import DEFAULT, Pair, Record, Target, Verdict, Verified
 
 _MOST_BUILDS = 3  # each costs a compile if its code turns out to differ
 _MOST_SIMILAR = 2  # each may cost a compile and a check
@@ -17,10 +17,7 @@ SIMILAR_MARGIN = 1.5  # the least speed-up that counts on a similar target too. 
 
 
 def pick(kernel: str, target: Target, stored: KernelRecords, similar: bool = False) -> tuple[list[Record], Answer]:
-    """The records to try, best first, and what they offer. Raises FormatError if the target's own is damaged.
-
-    Ask for those of `similar` targets only if their kernels will be checked on this machine.
-    """
+    """The records to try, best first, and what they offer. Raises FormatError if the target's own is damaged."""
     for name in target.names:
         if (data := stored.records.get(name.key, stored.records.get(EVERY_TARGET))) is not None:
             record = read_record(data, Pair(kernel, name.key))
@@ -50,22 +47,28 @@ def of_family(kernel: str, target: Target, held: Mapping[str, bytes]) -> list[Re
 
 
 def offers_of(record: Record, target: Target) -> tuple[Offer, ...]:
-    """One for each of its candidates. Our own generators make a recipe's code, so its hash is always compared.
-
-    On a CPU the binary's is too: tinygrad's compile cache may hold what another compiler made of the same source.
-    """
-    is_trusted = _same_generator(record.target, target)
+    """One for each of its candidates. Each names the binary that needs no check here, if there is one."""
+    trusts_binaries = similarity.runs_binaries_of(record.target, target) and not record.is_outdated
     return tuple(
         Offer(
             each.candidate if record.verdict is Verdict.TUNED else DEFAULT,
             record.verdict,
             record.default_s,
             each.seconds,
-            "" if is_trusted and not each.candidate.recipe else each.code,
-            binary=each.binary if target.device == "CPU" else "",
+            "" if _wins_whatever_its_code(each, record, target) else each.code,
+            binary=each.binary if trusts_binaries else "",
         )
         for each in record.candidates
     )
+
+
+def _wins_whatever_its_code(candidate: Verified, record: Record, target: Target) -> bool:
+    """Another build of tinygrad may read opts differently, or have a better default. Our generators only improve."""
+    return _same_generator(record.target, target) or bool(candidate.candidate.recipe and _is_wide(candidate, record))
+
+
+def _is_wide(candidate: Verified, record: Record) -> bool:
+    return 0 < candidate.seconds * SIMILAR_MARGIN <= record.default_s
 
 
 def _similar_winners(kernel: str, target: Target, held: Mapping[str, bytes]) -> list[Record]:
@@ -89,12 +92,8 @@ def _similar_winners(kernel: str, target: Target, held: Mapping[str, bytes]) -> 
 
 def _similar_offers(record: Record, target: Target) -> tuple[Offer, ...]:
     """One for each of its candidates that won by the margin."""
-    trusts_binaries = similarity.runs_binaries_of(record.target, target) and not record.is_outdated
-    return tuple(
-        replace(offer, code=each.code, is_similar=True, binary=each.binary if trusts_binaries else "")
-        for offer, each in zip(offers_of(record, target), record.candidates)
-        if each.code and 0 < each.seconds * SIMILAR_MARGIN <= record.default_s
-    )
+    offers = zip(offers_of(record, target), record.candidates)
+    return tuple(replace(offer, is_similar=True) for offer, each in offers if each.code and _is_wide(each, record))
 
 
 def _same_generator(theirs: Target, ours: Target) -> bool:

@@ -35,6 +35,7 @@ class Program:
     miscompile: str = ""  # why these opts are known to give wrong code, if they are
     recipe: Recipe | None = None
     is_as_served: bool = True  # False for a cubin, where users' programs load PTX
+    compiled: str = ""  # a hash of that code, and of what the compiler made of it
 
     @property
     def has_tasks(self) -> bool:

@@ -26,9 +26,10 @@ def is_similar(theirs: Target, ours: Target) -> bool:
 
 
 def runs_binaries_of(theirs: Target, ours: Target) -> bool:
-    """Whether a binary that is right on a similar target is right here too."""
+    """Whether a binary that is right on our own target or a similar one is right here too."""
     if ours.device == "CPU":
-        return bool(theirs.instructions) and set(theirs.instructions.split()) <= set(ours.instructions.split())
+        is_known = bool(theirs.instructions) or theirs.model == ours.model
+        return is_known and set(theirs.instructions.split()) <= set(ours.instructions.split())
     return ours.device in _RUN_BINARIES_AS_THEY_ARE
 
 

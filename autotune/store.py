@@ -178,6 +178,9 @@ class Store:
             (pipeline.hset if overwrite else pipeline.hsetnx)(keys.settled(pair), name, seconds)
         pipeline.execute()
 
+    def unsettle(self, pair: Pair) -> None:
+        self.redis.delete(keys.settled(pair))
+
     def recently_searched(self, device: str, count: int) -> list[Pair]:
         return [Pair(*name.decode().split(":")) for name in self.redis.zrevrange(keys.searched(device), 0, count - 1)]
 

@@ -14,9 +14,8 @@ from autotune.errors import UsageError
 STRATEGIES = ("guided", "beam", "mcts", "rl", "random")  # each is a module of autotune.search; the default first
 MOST_PRIORITY = 1000
 FIRST_PROMISE = 0.4  # the share of a kernel's time that its first second of search is taken to save
-CHECK_VERSION = 3  # of the output check. It goes up whenever the check learns to see another kind of fault
-_FIRST_SOUND_CHECK = 2  # the first version that sees a dropped iteration
 NAMING_VERSION = 2  # of the rules for workloads' names. A stored document that holds names states it
+CHECK_VERSION = 4  # of the output check. It goes up whenever the check learns to see another kind of fault
 _WORTH_A_RACE = 0.98
 SORTS = OPTS, RECIPES = 0, 1  # of candidates. A record holds the best opts, and the best recipe if that beats them
 
@@ -345,8 +344,8 @@ class Verified(NamedTuple):
 
     candidate: Candidate
     seconds: float
-    code: str = ""  # a hash of the source and launch sizes that were checked
-    binary: str = ""  # a hash of what the compiler made of that source
+    code: str = ""  # a hash of the source and launch sizes that were raced
+    binary: str = ""  # a hash of the binary that passed the check
 
 
 @dataclass(frozen=True)
@@ -380,6 +379,7 @@ class Record:
     backward: bool = False
     work: Work | None = None
     shares: tuple[float, ...] = ()  # how its best recipe's time divides among the parts
+    generators: str = ""  # those of the last worker that raced it, or found its code to be what was raced
 
     @property
     def pair(self) -> Pair:
@@ -416,11 +416,6 @@ class Record:
     def is_lent(self) -> bool:
         """Whether `--nearby` may reuse this record."""
         return bool(self.layer) and self.verdict is not Verdict.UNSEARCHED
-
-    @property
-    def is_doubtful(self) -> bool:
-        """Whether its check was too weak for its opts to be reused at another size."""
-        return self.verdict is Verdict.TUNED and self.check < _FIRST_SOUND_CHECK
 
     @property
     def is_outdated(self) -> bool:

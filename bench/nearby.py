@@ -55,7 +55,8 @@ def timed(workload: Workload, left_out: set[str], measurer: Measurer, resolver: 
     for entry in (each for each in workload.entries if each.kernel not in left_out):
         kernel = kernels[entry.kernel]
         [answer] = resolver.offers(Question(target, (kernel.key,), layers=(layers.layer_of(kernel),)))
-        choice = Chooser(codec.decode(kernel, "CPU"), kernel, target, Device["CPU"].renderer, answer).choose()
+        chooser = Chooser(codec.decode(kernel, "CPU"), kernel, target, Device["CPU"].renderer, answer)
+        choice = chooser.choose(check=lambda *_: None)  # only its time is wanted
         instance = KernelInstance(kernel, entry.flags, entry.bindings)
         default, ours = (measurer.program(instance, each) for each in (DEFAULT, choice.candidate))
         seconds = measurer.time_together(instance, [default, ours])

@@ -115,8 +115,8 @@ def check_seconds(measurer: Measurer, instances: Sequence[KernelInstance]) -> li
             offer = Offer(candidates(measurer, instance)[0], Verdict.TUNED, 2.0, 1.0, is_similar=True)
             ast = codec.decode(instance.kernel, "CPU")
             chooser = Chooser(ast, instance.kernel, target, Device["CPU"].renderer, Answer((offer,)))
-            choice, start = chooser.choose(), time.perf_counter()
-            first_use.check(Place.of("CPU"), instance.kernel, target, chooser, choice)
+            choice, start = chooser.choose(check=lambda *_: None), time.perf_counter()
+            first_use.check(Place.of("CPU"), chooser, choice)
             found.append(time.perf_counter() - start)
     return found
 

@@ -67,7 +67,8 @@ class StoredSum:
         lease.release()
 
     def hold(self, opts, **fields):
-        fields = {"verdict": Verdict.TUNED, "tuned_s": self.default.default_s / 2, "check": 1} | fields
+        first_release = {"verdict": Verdict.TUNED, "tuned_s": self.default.default_s / 2, "check": 1, "code": ""}
+        fields = first_release | fields
         record = changed(self.default, opts=opts, **fields)
         assert self.store.replace_record(record, self.store.records([record.pair])[0][1])
         return record

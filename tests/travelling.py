@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from autotune.binaries import binary_hash
 from autotune.compiler.kernel.layers import with_layer
 from autotune.db import exports
 from autotune.types import CHECK_VERSION, Candidate, Opt, Recipe, Record, Verdict, Verified
@@ -16,7 +15,7 @@ def tuned(measurer, tensor, *candidates, **target):
     """The tensor's kernel, and a record whose candidates are four times as fast as the default."""
     instance = instance_of(tensor)
     programs = [measurer.served(instance, each) for each in candidates]
-    verified = tuple(Verified(each.candidate, 1.0, each.binary, binary_hash(each.payload)) for each in programs)
+    verified = tuple(Verified(each.candidate, 1.0, each.binary, each.compiled) for each in programs)
     where = replace(measurer.device.target, aliases=(), **target)
     record = Record(instance.kernel.key, where, Verdict.TUNED, verified, 4.0, check=CHECK_VERSION)
     return instance.kernel, with_layer(record, instance.kernel)

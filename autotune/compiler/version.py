@@ -1,4 +1,4 @@
-"""Which tinygrad is installed, and whether it has the internals that we use."""
+"""Which tinygrad is installed, whether it has the internals that we use, and which code generators are ours."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _INSTALL = "pip install 'tinygrad==0.14.*'"
 _VERSION_VARIABLE = "AUTOTUNE_TINYGRAD_VERSION"
 # Whatever turns a kernel and its opts into code. A git checkout differs from the wheel under one version number.
 _CODEGEN_SOURCES = ("codegen/**/*.py", "renderer/*.py", "uop/*.py", "dtype.py")
+_OWN_CODEGEN_SOURCES = ("codegen/*.py", "kernel/*.py", "recipes/**/*.py", "opts.py")
 # What we use of tinygrad's internals, but for its devices' drivers. A test compares this with our imports.
 NEEDED = {
     "codegen": "do_to_program to_program_cache to_program_key multi_pm pm_flatten_range pm_load_collapse pm_mops "
@@ -125,11 +126,21 @@ def _missing(module_name: str, names: str) -> list[str]:
 @functools.cache
 def build() -> str:
     """The version and a hash of the code generator, as in `0.14.0+1a2b3c4d`."""
+    return f"{installed()}+{_hash_of_files(package_dir(), _CODEGEN_SOURCES)}"
+
+
+@functools.cache
+def generators() -> str:
+    """A hash of all of our own code that has a say in a kernel's source."""
+    return _hash_of_files(Path(__file__).parent, _OWN_CODEGEN_SOURCES)
+
+
+def _hash_of_files(folder: Path, patterns: tuple[str, ...]) -> str:
     sources = hashlib.sha256()
-    for pattern in _CODEGEN_SOURCES:
-        for path in sorted(package_dir().glob(pattern)):
+    for pattern in patterns:
+        for path in sorted(folder.glob(pattern)):
             sources.update(path.read_bytes().replace(b"\r\n", b"\n"))
-    return f"{installed()}+{sources.hexdigest()[:8]}"
+    return sources.hexdigest()[:8]
 
 
 def same_generator(build: str, other: str) -> bool:

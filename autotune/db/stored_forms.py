@@ -92,6 +92,7 @@ class StoredRecord:
     work: Work | None = None
     shares: tuple[float, ...] = ()
     threads: int = 1
+    generators: str = ""
 
     @classmethod
     def of(cls, record: Record) -> StoredRecord:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from autotune.compiler import version
 from autotune.compiler.codegen import miscompiles
 from autotune.db import keys
 from autotune.store import Store
@@ -72,12 +73,13 @@ def current(progress: Progress | None, submission: Submission) -> Progress | Non
 
 
 def is_check_due(record: Record | None, progress: Progress | None, submission: Submission) -> bool:
-    """Whether a worker should check this record's output again. A submission asks for that once at most."""
+    """Whether a worker should look at this record's code again. A submission asks for that once at most."""
     if record is None or record.verdict is not Verdict.TUNED:
         return False
     if progress and (progress.failure or progress.holder_checked >= submission.created):
         return False
-    return record.is_outdated or submission.force or miscompiles.suspect(record.opts)
+    may_have_changed = record.generators != version.generators()
+    return may_have_changed or record.is_outdated or submission.force or miscompiles.suspect(record.opts)
 
 
 def settled_fields(submission: Submission) -> tuple[str, str]:

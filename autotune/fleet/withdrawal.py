@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from autotune.fleet.lease import Lease
@@ -10,19 +12,32 @@ from autotune.store import Store, readable
 from autotune.types import Kernel, Progress, Record, Standing, Trial, Verdict, Withdrawal
 
 
-def withdraw(store: Store, lease: Lease, record: Record, expected: bytes, kernel: Kernel, failure: Trial) -> bool:
+def withdraw(
+    store: Store,
+    lease: Lease,
+    record: Record,
+    expected: bytes,
+    kernel: Kernel,
+    failures: Sequence[Trial],
+    left: Record | None = None,
+) -> bool:
     """Withdraw a record, under its lease. Returns False if the stored record is no longer the `expected` bytes.
 
-    The record is deleted last, so that after a crash half-way the next worker finds it and starts again.
+    What is `left` of it takes its place. The record is deleted after the rest, so that after a crash half-way the next
+    worker finds it and starts again.
     """
-    [progress], trials = store.progress([record.pair]), store.trials(record.pair)
+    [progress], trials, reason = store.progress([record.pair]), store.trials(record.pair), failures[0].detail
     if progress and trials:
-        trials = with_failure(trials, failure)
+        trials = functools.reduce(with_failure, failures, trials)
         lease.rewrite(reopened(progress, trials), trials)
     for data in store.records_of([record.kernel])[0].records.values():
         if (other := readable(Record, data)) and _has_the_same_code(other, record):
-            store.withdraw_record(Withdrawal(other, kernel, failure.detail), data)
-    return store.withdraw_record(Withdrawal(record, kernel, failure.detail), expected)
+            store.withdraw_record(Withdrawal(other, kernel, reason), data)
+    if not store.withdraw_record(Withdrawal(record, kernel, reason), expected):
+        return False
+    if left:
+        store.replace_record(left, b"", lease.token)
+    return True
 
 
 def _has_the_same_code(other: Record, record: Record) -> bool:

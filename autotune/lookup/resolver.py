@@ -161,8 +161,7 @@ class Resolver:
         keys = list({kernel for kernels in closest for kernel in kernels})
         offers: dict[str, list[Offer]] = {}
         for key, held, kernel in zip(keys, self._in_redis(keys), self._kernels(keys)):
-            family = picking.of_family(key, target, self._with_files(key, held).records)
-            records = [each for each in family if not each.is_doubtful]
+            records = picking.of_family(key, target, self._with_files(key, held).records)
             if records and kernel.data:
                 gains = (
                     o

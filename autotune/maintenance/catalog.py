@@ -96,6 +96,7 @@ def fill_tinygrad_cache(export: Export, device: DeviceName | None, beam: int) ->
     version.require_supported()
     from autotune.compiler.device import launch
     from autotune.compiler.serving import native_cache
+    from autotune.compiler.serving.first_use import FirstUse
 
     try:
         here = launch.open_device(str(device) if device else None)
@@ -108,15 +109,17 @@ def fill_tinygrad_cache(export: Export, device: DeviceName | None, beam: int) ->
     uses = sorted(
         {(item.record.kernel, item.record.target.flags) for item in export.items}, key=lambda use: -len(use[1])
     )
-    written, refused, has_any = 0, [], False
+    written, refused, has_any, first_use = 0, [], False, FirstUse(say=lambda news: None)
     for key, where in ((key, here.target.with_flags(flags)) for key, flags in uses if key in kernels):
         records, answer = picking.pick(key, where, KernelRecords(held[key], True))
-        choice, has_any = native_cache.choose(here.name, kernels[key], where, answer), has_any or bool(records)
+        choice = native_cache.choose(here.name, kernels[key], where, answer, first_use)
+        has_any = has_any or bool(records)
         for record in records:
             if choice.offer in picking.offers_of(record, where):
                 written += native_cache.put(here.name, kernels[key], where, record.opts, beam)
                 break
             refused += [Withdrawal(record, kernels[key], each.detail or str(each)) for each in choice.rejections]
+    first_use.close()
     if not has_any:
         raise AutotuneError(f"no record is for this machine's {here.target}; name another device with --device")
     return native_cache.PATH, written, refused

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,13 +12,14 @@ from autotune.compiler.codegen.miscompiles import known_failure
 from autotune.compiler.device.devices import DeviceName
 from autotune.errors import FormatError
 from autotune.fleet.lease import LEASE_S, Lease, LeaseLost
-from autotune.fleet.slices.recheck import Inconclusive, as_passed, failure_of, to_check
+from autotune.fleet.slices.recheck import Inconclusive, failure_of, what_passes
 from autotune.fleet.withdrawal import withdraw
 from autotune.measure.device_lock import DeviceLock
 from autotune.measure.measurer import Measurer, Untunable
 from autotune.program import KernelInstance
 from autotune.store import Store
-from autotune.types import Kernel, Record, Trial, Verdict
+from autotune.system.child import ChildError
+from autotune.types import Kernel, Record, Trial, Verdict, Verified
 
 _CHANGED = "the record changed meanwhile; run this again"
 _BUSY = "it is wrong, but a worker is searching its kernel; run this again"
@@ -43,7 +45,7 @@ def verify_records(store: Store, records: Sequence[Record], device: DeviceName |
     for record in records:
         kernel = store.kernel_or_empty(record.kernel) if record.verdict is Verdict.TUNED else None
         if kernel and (failure := known_failure(kernel, record.plain.candidate, record.target)):
-            yield _withdraw(store, record, kernel, failure)
+            yield _withdraw(store, record, kernel, [failure])
         elif not record.is_outdated:
             yield Finding(record, State.CURRENT)
         elif device and device.kind != record.target.device:
@@ -67,17 +69,17 @@ def check_on(measurer: Measurer, store: Store, records: Sequence[Record]) -> Ite
             instance = KernelInstance(store.kernel(record.kernel), record.target.flags)
             # A kernel that runs beside a worker's would spoil its timings.
             with device_lock.held_and_renewed():
-                _, default, default_s = measurer.baseline(instance)
-                served = to_check(record, measurer, instance)
-                failures = (failure_of(measurer, instance, each, default.candidate, default_s) for each in served)
-                failure = next(filter(None, failures), None)
-        except (FormatError, Untunable, Inconclusive) as error:
+                _, default, seconds = measurer.baseline(instance)
+                check = functools.partial(failure_of, measurer, instance, default=default.candidate, default_s=seconds)
+                plain = Verified(default.candidate, seconds, default.binary)
+                left, failures = what_passes(record, measurer, instance, plain, check)
+        except (FormatError, Untunable, Inconclusive, ChildError) as error:
             yield Finding(record, State.UNCHECKED, str(error))
         else:
-            if failure:
-                yield _withdraw(store, record, instance.kernel, failure)
+            if failures or not left:
+                yield _withdraw(store, record, instance.kernel, failures, left)
             else:
-                yield _mark_passed(store, record, as_passed(record, measurer, instance))
+                yield _mark_passed(store, record, left)
 
 
 def _for_another_target(record: Record) -> Finding:
@@ -91,7 +93,9 @@ def _mark_passed(store: Store, record: Record, passed: Record) -> Finding:
     return Finding(record, State.UNCHECKED, _CHANGED)
 
 
-def _withdraw(store: Store, record: Record, kernel: Kernel, failure: Trial) -> Finding:
+def _withdraw(
+    store: Store, record: Record, kernel: Kernel, failures: Sequence[Trial], left: Record | None = None
+) -> Finding:
     lease, end = Lease(store, record.pair, record.target, ()), time.monotonic() + 2 * LEASE_S
     while not lease.acquire():
         if time.monotonic() > end:
@@ -100,8 +104,9 @@ def _withdraw(store: Store, record: Record, kernel: Kernel, failure: Trial) -> F
     try:
         [(stored, expected)] = store.records([record.pair])
         is_gone = stored is None or stored.winners != record.winners
-        if is_gone or withdraw(store, lease, record, expected, kernel, failure):
-            return Finding(record, State.WITHDRAWN, failure.detail)
+        if is_gone or withdraw(store, lease, record, expected, kernel, failures, left):
+            kept = f"; {left.best} passed, and stays" if left else ""
+            return Finding(record, State.WITHDRAWN, failures[0].detail + kept)
         return Finding(record, State.UNCHECKED, _CHANGED)
     except LeaseLost:
         return Finding(record, State.UNCHECKED, _BUSY)

@@ -248,24 +248,39 @@ class Measurer:
         """Verify a finalist, then race it against the default and the opts that hold the record."""
         if failure := self.verify(instance, candidate, default_s):
             return failure
-        self.floor_s()
         try:
-            programs = [
-                self.served(instance, candidate),
-                self.served(instance, DEFAULT),
-                *self._if_it_compiles(instance, holder),
-            ]
-            ours, default, *held = (
-                functools.partial(self.sandbox.time, instance, p, run_limit(default_s)) for p in programs
-            )
-            with self.pool.paused():
-                earlier_s = self.sandbox.earlier_time(instance, programs[1], USUAL)
-                result = race(ours, [unless_far_behind(default, earlier_s, ours), *held])
-                trifle_s = _TRIFLE * result.seconds[0] * (1 - result.ratios[0])
-                won = result.won and not self._loses_at_bounds(instance, programs[0], programs[1], trifle_s)
-                return replace(result, won=won and not self._loses_alone(instance, programs[0], default, result))
+            return self.race(instance, candidate, holder, default_s)
         except ChildError as error:
             return self._blame(Trial.of(candidate, _outcome(error), detail=str(error)))
+
+    def race(
+        self,
+        instance: KernelInstance,
+        candidate: Candidate,
+        holder: Candidate | None,
+        default_s: float,
+        defends: bool = False,
+    ) -> RaceResult:
+        """Race a verified candidate against the default and the holder. Raises ChildError.
+
+        One that `defends` its place in a record need only be ahead, so that noise cannot take that from it.
+        """
+        self.floor_s()
+        programs = [
+            self.served(instance, candidate),
+            self.served(instance, DEFAULT),
+            *self._if_it_compiles(instance, holder),
+        ]
+        ours, default, *held = (
+            functools.partial(self.sandbox.time, instance, p, run_limit(default_s)) for p in programs
+        )
+        with self.pool.paused():
+            earlier_s = self.sandbox.earlier_time(instance, programs[1], USUAL)
+            result = race(ours, [unless_far_behind(default, earlier_s, ours), *held])
+            trifle_s = _TRIFLE * result.seconds[0] * (1 - result.ratios[0])
+            won = result.won or (defends and max(result.ratios) < 1)
+            won = won and not self._loses_at_bounds(instance, programs[0], programs[1], trifle_s)
+            return replace(result, won=won and not self._loses_alone(instance, programs[0], default, result))
 
     def rematch(
         self, instance: KernelInstance, candidate: Candidate, rival: Candidate, default_s: float

@@ -16,7 +16,7 @@ from typing import Any
 from autotune.compiler.device import launch
 from autotune.compiler.kernel import codec
 from autotune.measure.cases import Case, Fill
-from autotune.measure.check import Check, Uncheckable
+from autotune.measure.check import Check
 from autotune.measure.runner import Runner
 from autotune.measure.sandbox import Sandbox, run_limit
 from autotune.program import DeviceInfo, KernelInstance, Program
@@ -59,14 +59,15 @@ class SpotCheck:
         signal.alarm(0)
         self._sandbox = self._sandbox or _InThisProcess(device)
 
-    def run_default(self, kernel: Kernel, flags: Flags, payload: bytes) -> None:
-        """`payload` is a pickled program from our parent process, here and below."""
+    def run_default(self, kernel: Kernel, flags: Flags, payload: bytes) -> float:
+        """Returns its time. `payload` is a pickled program from our parent process, here and below."""
         assert self._sandbox is not None
         self._start = time.process_time()
         variables = codec.decode(kernel, self._sandbox.open().name).variables()
         self._instance = KernelInstance(kernel, flags, tuple((v.expr, launch.middle_value(v)) for v in variables))
         self._default = _program(payload)
         self._default_s = self._sandbox.runner.remember(self._instance, self._default, _FIRST) or 0.0
+        return self._default_s
 
     def why_wrong(self, payload: bytes, candidate: Candidate) -> str:
         """It is "" if the program is right. One that faults or does not end takes this process with it."""
@@ -92,7 +93,7 @@ class SpotCheck:
         self._allow(runs=_MOST_SLOWDOWN)
         # Choosing takes many runs, so the faster program makes them. It has just been right once.
         if not (cases := runner.cases(instance, program) or runner.cases(instance, default)):
-            raise Uncheckable("no input changes its output")
+            yield "no input changes its output, so it cannot be checked"
         for case in sorted(cases, key=lambda each: each.needles is not None):
             if not case.needles or time.process_time() < self._start + _NEEDLES_UNTIL_S:
                 yield compare(case)

@@ -1,19 +1,17 @@
 """A vector kernel's source is written once on a machine, and what is kept never changes what a program runs."""
 
 import os
-from dataclasses import replace
+import shutil
+from pathlib import Path
 
 import pytest
 from tinygrad import Device, dtypes
 
-from autotune.compiler import recipes
+from autotune.compiler import recipes, version
 from autotune.compiler.codegen import source_cache
 from autotune.compiler.codegen.build import build
-from autotune.compiler.codegen.code_hashes import code_hash
 from autotune.compiler.device import target
 from autotune.compiler.kernel import codec
-from autotune.compiler.recipes.loops import Unfit
-from autotune.compiler.recipes.vector import tiles
 from autotune.types import Candidate, Recipe
 from tests import odd_kernels
 from tests.support import instance_of
@@ -29,9 +27,8 @@ def generated(ast, recipe=TILES):
     return build(ast, Candidate.of(recipe), Device["CPU"].renderer)
 
 
-def through_the_cache(ast, recipe=TILES, code=None):
-    code = code or code_hash(generated(ast, recipe))
-    return source_cache.build(ast, recipe, code, target.of_device("CPU"), Device["CPU"].renderer)
+def through_the_cache(ast, recipe=TILES):
+    return source_cache.build(ast, recipe, target.of_device("CPU"), Device["CPU"].renderer)
 
 
 @pytest.mark.parametrize("name", ["gated", "convolution", "symbolic rows", "int8 weights", "layer norm", "pooling"])
@@ -40,22 +37,19 @@ def test_the_second_time_gives_the_same_program_without_the_generator(home, monk
     recipe = recipes.seeds(ast, Device["CPU"].renderer, ())[0].recipe
     first = through_the_cache(ast, recipe)
     monkeypatch.delattr(recipes, "written")
-    assert through_the_cache(ast, recipe, code_hash(first)) is first  # equal UOps are one object
+    assert through_the_cache(ast, recipe) is first  # equal UOps are one object
 
 
-def test_a_record_cannot_lead_a_kernel_to_another_s_source(home):
-    large, small = through_the_cache(kernel(rows=99)), kernel()
-    assert through_the_cache(small, code=code_hash(large)) is generated(small)
-    assert len(list((home / "sources").iterdir())) == 1  # nor is unverified source kept
+def test_each_kernel_and_each_number_has_its_own_source(home):
+    through_the_cache(kernel(rows=99))
+    for recipe in (TILES, TILES.with_numbers(grain=1)):
+        assert through_the_cache(kernel(), recipe) is generated(kernel(), recipe)
 
 
-@pytest.mark.parametrize("fault", ["cut short", "other source"])
-def test_a_bad_file_is_replaced(home, fault):
+def test_a_damaged_file_is_replaced(home):
     first = through_the_cache(kernel())
     [path] = (home / "sources").iterdir()
-    through_the_cache(kernel(rows=99))
-    [other], good = set((home / "sources").iterdir()) - {path}, path.read_bytes()
-    path.write_bytes(good[:100] if fault == "cut short" else other.read_bytes())
+    path.write_bytes((good := path.read_bytes())[:100])
     assert (through_the_cache(kernel()), path.read_bytes()) == (first, good)
 
 
@@ -64,11 +58,16 @@ def test_a_home_that_cannot_be_written_only_costs_time(home):
     assert through_the_cache(kernel()) is generated(kernel())
 
 
-def test_kept_source_is_refused_when_the_generator_would_refuse(home, monkeypatch):
-    code = code_hash(through_the_cache(kernel()))
-    monkeypatch.setitem(recipes.KINDS, "tiles", replace(tiles.KIND, version=2))
-    with pytest.raises(Unfit, match="version 1"):
-        through_the_cache(kernel(), code=code)
+def test_an_edit_to_a_generator_leaves_the_kept_source_unused(home, monkeypatch, tmp_path):
+    through_the_cache(kernel())
+    shutil.copytree(Path(version.__file__).parent, tmp_path / "compiler")
+    monkeypatch.setattr(version, "__file__", tmp_path / "compiler" / "version.py")
+    monkeypatch.setattr(version, "generators", version.generators.__wrapped__)
+    monkeypatch.delattr(recipes, "written")
+    through_the_cache(kernel())
+    (tmp_path / "compiler" / "recipes" / "vector" / "tiles.py").write_text("# another generator")
+    with pytest.raises(AttributeError, match="written"):
+        through_the_cache(kernel())
 
 
 def test_the_sources_that_were_used_longest_ago_are_forgotten(home, monkeypatch):

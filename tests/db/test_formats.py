@@ -9,13 +9,7 @@ import shutil
 import msgpack
 import pytest
 from tinygrad import Tensor
-from tinygrad.helpers import Target
-from tinygrad.renderer.cstyle import ClangRenderer
 
-from autotune.compiler import recipes
-from autotune.compiler.codegen import source_cache
-from autotune.compiler.codegen.build import build_and_compile, is_named_by
-from autotune.compiler.codegen.code_hashes import code_hash
 from autotune.compiler.kernel import codec
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.cost import rankers
@@ -25,6 +19,7 @@ from autotune.fleet.jobs import Msgpack
 from autotune.fleet.schedule import Slice
 from autotune.lookup import older_hooks
 from autotune.lookup.resolver import Resolver
+from autotune.program import KernelInstance
 from autotune.search import policy
 from autotune.search.actions import Observer
 from autotune.space.moves import Move
@@ -112,54 +107,18 @@ def test_the_same_layer_still_has_the_same_key():
     assert instance_of(layer).kernel.key == EXPECTED["records"][0]["kernel"]
 
 
-def test_stored_recipes_still_give_the_code_that_was_verified():
-    """One record of each kind. If a new tinygrad fails this, users' recipes fall back to their opts under it."""
-    export = exports.read(SAMPLES / "recipes" / "version-1")
-    kernels, records = {kernel.key: kernel for kernel in export.kernels}, [item.record for item in export.items]
-    assert {record.best.recipe.kind for record in records} == {
-        "tiles",
-        "rows",
-        "columns",
-        "split",
-        "hoist",
-        "transpose",
-    }
-    for record in records:
-        renderer = ClangRenderer(Target("CPU", "CLANG", record.target.arch))
-        program = build_and_compile(kernel := codec.decode(kernels[record.kernel], "CPU"), record.best, renderer)
-        assert is_named_by(record.candidates[0].code, program, kernel, record.best, renderer), record.best.recipe
-
-
-def test_stored_recipes_with_tasks_and_the_kinds_that_came_with_them_do_too():
-    export = exports.read(SAMPLES / "recipes" / "with-tasks")
-    kernels, records = {kernel.key: kernel for kernel in export.kernels}, [item.record for item in export.items]
-    assert {record.best.recipe.kind for record in records} == {"tiles", "rows", "columns", "packed", "windows"}
-    for record in records:
-        renderer = ClangRenderer(Target("CPU", "CLANG", record.target.arch))
-        program = build_and_compile(codec.decode(kernels[record.kernel], "CPU"), record.best, renderer)
-        assert code_hash(program) == record.candidates[0].code, record.best.recipe
+@pytest.mark.parametrize("sample", ["recipes/version-1", "recipes/with-tasks", "recipes-1/export", "tasks-1/export"])
+def test_every_stored_recipe_still_gives_right_code(measurer, sample):
+    export = exports.read(SAMPLES / sample)
+    kernels = {kernel.key: kernel for kernel in export.kernels}
+    assert export.items
+    for record in (item.record for item in export.items):
+        instance = KernelInstance.of(kernels[record.kernel], record.entry)
+        assert measurer.verify(instance, record.best, record.default_s) is None, record.best
 
 
 def test_a_vector_kernel_s_kept_source():
-    """It is that of the record in the sample of recipes."""
-    export = exports.read(SAMPLES / "recipes" / "version-1")
-    [record] = [item.record for item in export.items if item.record.best.recipe.kind == "rows"]
-    [kernel] = [each for each in export.kernels if each.key == record.kernel]
-    source = wire.unpack(VectorSource, (SAMPLES / "source-1" / "rows").read_bytes())
-    program = source.program(codec.decode(kernel, "CPU"), ClangRenderer(Target("CPU", "CLANG", record.target.arch)))
-    assert (code_hash(program), program.arg.outs[0]) == (record.candidates[0].code, 0)
-
-
-def test_released_kept_source_is_still_found_and_used(home, monkeypatch):
-    shutil.copytree(SAMPLES / "recipes-1" / "home", home)
-    export = exports.read(SAMPLES / "recipes-1" / "export")
-    record, kernel = export.items[-1].record, codec.decode(export.kernels[-1], "CPU")
-    monkeypatch.delattr(recipes, "written")
-    renderer = ClangRenderer(Target("CPU", "CLANG", record.target.arch))
-    assert (
-        code_hash(source_cache.build(kernel, record.best.recipe, record.candidates[0].code, record.target, renderer))
-        == record.candidates[0].code
-    )
+    assert wire.unpack(VectorSource, (SAMPLES / "source-1" / "rows").read_bytes()).written == (0,)
 
 
 def test_a_recipe_s_numbers_are_stored_by_name_and_also_where_the_last_release_reads_them():

@@ -3,7 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.types import Verdict
+from autotune.program import KernelInstance
+from autotune.types import CHECK_VERSION, Candidate, Verdict
 from autotune.workloads.capture import Command, capture
 from tests.records import OPTS
 from tests.support import program, record_of
@@ -20,7 +21,11 @@ def put(store, measurer, workload):
 
     def write(opts=OPTS, index=0, verdict=Verdict.TUNED, code="", **target):
         where = replace(measurer.device.target, **target)
-        record = record_of(workload.entries[index].kernel, where, verdict, opts, 2.0, 1.0, code=code)
+        instance, binary = KernelInstance(workload.kernels[index]), ""
+        if measurer.can_build(instance, Candidate(opts)):
+            binary = measurer.served(instance, Candidate(opts)).compiled
+        fields = {"code": code, "check": CHECK_VERSION, "binaries": (binary, "")}
+        record = record_of(workload.entries[index].kernel, where, verdict, opts, 2.0, 1.0, **fields)
         assert store.replace_record(record, store.records([record.pair])[0][1])
         return record
 

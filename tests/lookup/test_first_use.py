@@ -10,14 +10,22 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from tinygrad import Tensor
+from tinygrad.helpers import Target
+from tinygrad.renderer.llvmir import AMDLLVMRenderer
 from tinygrad.runtime.support.compiler_cpu import ClangCompiler
+from tinygrad.runtime.support.elf import elf_loader
 
 import autotune
+from autotune.compiler.codegen.build import build_and_compile
+from autotune.compiler.codegen.code_hashes import binary_hash
+from autotune.compiler.kernel import codec
 from autotune.system import child
-from tests.support import matmul
+from autotune.types import CHECK_VERSION
+from tests.support import instance_of, matmul
 from tests.travelling import PLAIN, WITH_TASKS, export, tuned
 
 INNER, COLUMNS = 37, 48
+GFX1100 = Target("AMD", "LLVM", "gfx1100")
 NEXT_CLANG = {"compiler": "clang 99"}
 FAULTS = {  # what the compiler does to a source
     "other binary": lambda source: source + "\nconst int harmless = 1;",
@@ -105,18 +113,39 @@ def test_any_other_binary_is_checked_once_and_only_a_right_one_runs(measurer, tm
     assert b"it crashes: " in results and b"threads differs from that on one" in results
 
 
-def test_where_nothing_can_be_checked_only_the_target_s_own_records_serve(measurer, tmp_path, run, monkeypatch, caplog):
-    found = tuned(measurer, product(78), PLAIN, **NEXT_CLANG), tuned(measurer, product(82), PLAIN)
+def test_where_nothing_can_be_checked_only_a_binary_that_a_worker_checked_serves(
+    measurer, tmp_path, run, monkeypatch, caplog
+):
+    found = [tuned(measurer, product(78), PLAIN, **NEXT_CLANG), *(tuned(measurer, product(n), PLAIN) for n in (82, 90))]
+    kernel, record = tuned(measurer, product(94), PLAIN)
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: name != "numpy" and find_spec(name, *rest))
-    autotune.enable(store=export(tmp_path / "file", *found))
+    autotune.enable(store=export(tmp_path / "file", *found, (kernel, replace(record, check=CHECK_VERSION - 1))))
     assert run(78, "other binary")[1].endswith(" and not checked here")
-    assert run(82, "other binary") == ("tuned", "")
+    assert run(82, "other binary") == run(94) == ("missed", "with an unusable record")
+    assert run(90) == ("tuned", "")
     assert "pip install numpy" in caplog.text
 
 
-def test_other_source_is_not_used(measurer, tmp_path, run):
-    kernel, record = tuned(measurer, product(86), PLAIN, **NEXT_CLANG)
-    record = replace(record, candidates=(record.plain._replace(code="0" * 16),))
-    autotune.enable(store=export(tmp_path / "file", (kernel, record)))
-    assert run(86)[1].endswith(" whose code differs")
+def test_a_record_of_an_earlier_check_and_generator_is_checked_and_then_served(measurer, tmp_path, run, caplog):
+    found = []
+    for rows, candidates in ((86, (WITH_TASKS, PLAIN)), (98, (PLAIN,))):
+        kernel, record = tuned(measurer, product(rows), *candidates)
+        earlier = tuple(each._replace(code="0" * 16, binary="") for each in record.candidates)
+        found.append((kernel, replace(record, candidates=earlier, check=1)))
+    autotune.enable(store=export(tmp_path / "file", *found))
+    assert (run(86), autotune.stats()["errors"], "checking tuned kernels" in caplog.text) == (("tuned", ""), 0, True)
+    assert run(98, "wrong") == ("missed", "with an unusable record")
+
+
+def test_an_amd_binary_is_known_by_its_machine_code_and_not_by_its_symbols():
+    program = build_and_compile(codec.decode(instance_of(product(8)).kernel, "AMD"), PLAIN, AMDLLVMRenderer(GFX1100))
+    binary = program.src[3].arg
+    sections = {each.name: each.header for each in elf_loader(binary)[1]}
+
+    def with_a_byte_changed(section):
+        at = sections[section].sh_offset + 1
+        changed = program.src[3].replace(arg=binary[:at] + bytes([binary[at] ^ 1]) + binary[at + 1 :])
+        return binary_hash(program.replace(src=(*program.src[:3], changed)))
+
+    assert with_a_byte_changed(".symtab") == binary_hash(program) != with_a_byte_changed(".text")

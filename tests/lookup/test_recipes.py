@@ -26,10 +26,14 @@ def hold(store, measurer):
     instance = instance_of(gated())
     store.put_kernels([instance.kernel])
 
-    def write(recipe, code=None):
-        code = measurer.program(instance, Candidate.of(recipe)).binary if code is None else code
-        plain = record_of(instance.kernel.key, measurer.device.target, Verdict.TUNED, (Opt("UPCAST", 0, 2),), 3.0, 1.0)
-        record = changed(plain, check=CHECK_VERSION, recipe=recipe, recipe_code=code, opts_s=2.0, shape="20x24")
+    def write(recipe, is_checked=True):
+        opts = (Opt("UPCAST", 0, 2),)
+        programs = [
+            measurer.served(instance, each) for each in (Candidate(opts), Candidate.of(recipe))[: 1 + is_checked]
+        ]
+        plain = record_of(instance.kernel.key, measurer.device.target, Verdict.TUNED, opts, 3.0, 1.0)
+        binaries = programs[0].compiled, programs[-1].compiled
+        record = changed(plain, check=CHECK_VERSION, recipe=recipe, binaries=binaries, opts_s=2.0, shape="20x24")
         assert store.replace_record(with_layer(record, instance.kernel), store.records([record.pair])[0][1])
         return record
 
@@ -99,17 +103,22 @@ def test_the_parts_in_a_saved_jit_can_be_replayed(hold, warm_cli):
     assert [(row["label"], row["valid"]) for row in rows] == [("matmul", True)] * 2
 
 
+def test_a_number_that_no_longer_exists_maps_to_the_nearest(hold, cli):
+    hold(TILES.with_numbers(depth=70, long_gone=1), is_checked=False)
+    result = cli.run(*program("gated.py", 20))
+    assert (json.loads(result.stdout), result.stats["errors"]) == (["tiles"], 0)
+
+
 @pytest.mark.parametrize(
-    ("recipe", "code", "why"),
+    ("recipe", "why"),
     [
-        (replace(TILES, version=99), "", "does not have version 99"),
-        (TILES, "0" * 16, "gives other code"),
-        (replace(SPLIT, parts=(Candidate((Opt("UPCAST", 0, 7),)), BARE)), "", "does not compile"),
+        (replace(TILES, kind="long gone"), "has no recipe called 'long gone'"),
+        (replace(SPLIT, parts=(Candidate((Opt("UPCAST", 0, 7),)), BARE)), "does not compile"),
     ],
-    ids=["a later version", "other code", "illegal opts"],
+    ids=["an unknown kind", "illegal opts"],
 )
-def test_a_recipe_that_cannot_be_built_leaves_the_opts(hold, cli, recipe, code, why):
-    hold(recipe, code)
+def test_a_recipe_that_cannot_be_built_leaves_the_opts(hold, cli, recipe, why):
+    hold(recipe, is_checked=False)
     result = cli.run(*program("gated.py", 20))
     assert (json.loads(result.stdout), result.stats["tuned"], result.stats["errors"]) == (["r"], 1, 1)
     assert why in result.stderr

@@ -24,6 +24,11 @@ step, held = TinyJit(lambda x: (x @ held.T).realize()), Tensor(weight).realize()
 for _ in range(3):
     assert np.array_equal(step(Tensor(x)).numpy(), x @ weight.T)
 """
+APP_WITHOUT_NUMPY = """\
+from tinygrad import Tensor
+
+assert (Tensor([[1.0] * 64] * 32) @ Tensor([[2.0] * 64] * 48).T).tolist() == [[128.0] * 48] * 32
+"""
 SERVED = "autotune: 0 of 1 kernels hit, 100% of the time covered; used a similar target's records for 1\n"
 QUICK, QUICK_START = {"PARALLEL": "0", "CC": "clang"}, ("PYTHONPATH", quick_start.FOLDER_VARIABLE)
 
@@ -90,7 +95,8 @@ def test_the_container_runs_the_commands_of_the_smallest_install():
 
 
 def test_in_ci(machine):
-    assert machine(*blocks("In CI"), is_quick=True).stderr.endswith(SERVED)
+    [script] = blocks("In CI")
+    assert machine(f"export CACHEDB=$PWD/runner.db\n{script}", is_quick=True).stderr.endswith(SERVED)
     assert len(list((machine.folder / ".autotune" / "checks").iterdir())) == 1
 
 
@@ -112,8 +118,12 @@ def test_with_no_compiler(machine):
     for name in ("app.py", "records.autotune"):
         shutil.copy(machine.folder / name, machine.folder / "shipped")
     shutil.move(machine.folder / "kernels", machine.folder / "shipped")
-    # With a new home, the kernel and its tasks are checked again, from the cache alone.
-    done = machine(
-        f"cd shipped; export PATH={machine.folder}/env/bin AUTOTUNE_HOME=$PWD/home AUTOTUNE_THREADS=3\n{run}"
-    )
-    assert done.stderr.startswith("autotune: checking ") and done.stderr.endswith(SERVED)
+    machine("python -c 'import numpy, os; os.rename(numpy.__path__[0], numpy.__path__[0] + \"_\")'")
+    (machine.folder / "shipped" / "app.py").write_text(APP_WITHOUT_NUMPY)
+    try:  # it has a new home, and can neither compile nor check
+        path = f"PATH={machine.folder}/env/bin"
+        done = machine(f"cd shipped; export {path} AUTOTUNE_HOME=$PWD/home AUTOTUNE_THREADS=3\n{run}")
+    finally:
+        [hidden] = machine.folder.glob("env/lib/*/site-packages/numpy_")
+        hidden.rename(hidden.with_name("numpy"))
+    assert done.stderr == SERVED

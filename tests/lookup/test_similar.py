@@ -6,7 +6,6 @@ import pytest
 from tinygrad import Tensor
 
 from autotune import picking
-from autotune.binaries import binary_hash
 from autotune.compiler.serving import check_results
 from autotune.db import exports, wire
 from autotune.producer import enqueue
@@ -54,7 +53,7 @@ def answer(ours, theirs, speedup=4.0, similar=True, **fields):
 def test_which_targets_are_similar_and_whose_binaries_need_no_check(ours, theirs, expected):
     found = answer(ours, replace(ours, **theirs))
     assert [offer.binary for offer in found.offers] == expected
-    assert all(offer.is_similar and offer.code == "code" for offer in found.offers)
+    assert all(offer.is_similar for offer in found.offers)
     assert found.cause.startswith("tuned only for ")
 
 
@@ -67,11 +66,31 @@ def test_a_record_travels_only_with_a_wide_margin_and_its_code_and_to_a_hook_tha
     assert [offer.binary for offer in answer(CPU, theirs, check=1).offers] == CHECKED
 
 
-def test_a_stored_record_s_binaries_and_instructions_and_a_stored_check_are_read():
+@pytest.mark.parametrize(
+    ("target", "check", "expected"),
+    [
+        (CPU, CHECK_VERSION, TRUSTED),
+        (CPU, CHECK_VERSION - 1, CHECKED),
+        (replace(CARD, device="AMD"), CHECK_VERSION, TRUSTED),
+        (replace(CARD, device="AMD"), 1, CHECKED),
+        (CARD, CHECK_VERSION, CHECKED),  # its driver compiles the binary again
+    ],
+)
+def test_a_target_s_own_record_vouches_only_for_the_binary_that_passed_today_s_check(target, check, expected):
+    assert [offer.binary for offer in answer(target, target, check=check).offers] == expected
+
+
+def test_under_another_tinygrad_only_a_recipe_that_won_widely_may_give_other_code():
+    theirs, fields = replace(CPU, tinygrad="0.14.1+11111111"), {"recipe": Recipe.of("rows"), "recipe_code": "own"}
+    assert [offer.code for offer in answer(CPU, theirs, **fields).offers] == ["", "code"]
+    assert [offer.code for offer in answer(CPU, theirs, 1.2, **fields).offers] == ["own", "code"]
+
+
+def test_a_stored_record_s_instructions_and_a_stored_check_are_read():
     [item] = exports.read(SAMPLES / "travel-1" / "export").items
     ours, held = replace(item.record.target, model="other"), {item.record.target.key: wire.pack(item.record)}
     offers = picking.pick(item.record.kernel, ours, KernelRecords(held, False), similar=True)[1].offers
-    assert ("avx2" in ours.instructions.split(), [len(offer.binary) for offer in offers]) == (True, [16, 16])
+    assert ("avx2" in ours.instructions.split(), [offer.binary for offer in offers]) == (True, ["", ""])
     stored = wire.unpack(check_results.CheckResult, (SAMPLES / "travel-1" / "check").read_bytes())
     assert stored.wrong == "it does not end"
 
@@ -87,4 +106,4 @@ def test_a_worker_tries_a_similar_target_s_winner_first_and_stores_the_binary_th
     assert [trial.candidate for trial in store.trials(pair)[1:3]] == [PLAIN, tiles]
     [(ours, _)] = store.records([pair])
     assert ours.target.instructions == measurer.device.target.instructions != ""
-    assert ours.candidates[0].binary == binary_hash(measurer.served(instance_of(layer), ours.best).payload)
+    assert ours.candidates[0].binary == measurer.served(instance_of(layer), ours.best).compiled

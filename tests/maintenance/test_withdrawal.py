@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from tinygrad import Tensor, TinyJit, helpers
 
+from autotune.compiler import version
 from autotune.compiler.kernel.layers import with_layer
 from autotune.compiler.opts import from_native, to_native
 from autotune.compiler.serving import native_cache
@@ -71,14 +72,18 @@ def test_force_checks_even_a_record_that_names_today_s_check(kernel):
 
 def passed(kernel, record):
     """It names today's check, and has gained the fields that the first release left out."""
-    code = kernel.measurer.program(kernel.instance, record.plain.candidate).binary
-    return changed(with_layer(record, kernel.kernel), check=CHECK_VERSION, code=code)
+    program = kernel.measurer.program(kernel.instance, record.plain.candidate)
+    hashes = {"code": program.binary, "binaries": (program.compiled, "")}
+    return changed(with_layer(record, kernel.kernel), check=CHECK_VERSION, **hashes)
 
 
 def test_a_right_older_record_is_checked_once_and_not_searched(kernel, measurer, monkeypatch):
     kernel.searched({RIGHT: 0.5}, holder=RIGHT)
     before = kernel.record
-    assert (kernel.tune().trials, kernel.record) == (0, passed(kernel, before))
+    assert (kernel.tune().trials, kernel.record) == (
+        0,
+        changed(passed(kernel, before), generators=version.generators()),
+    )
     monkeypatch.setattr(measurer, "verify", None)
     assert (kernel.tune().state, kernel.record.opts) == ("done", RIGHT)
 

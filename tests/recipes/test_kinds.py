@@ -117,11 +117,11 @@ def test_one_generator_serves_avx2_avx512_and_neon(arch):
 
 @settings(max_examples=60)
 @given(st.integers(0, 7), st.integers(-(2**63), 2**64) | st.integers(-2, 70) | st.booleans())
-def test_any_number_outside_its_list_is_refused(at, number):
+def test_any_number_outside_its_list_becomes_the_nearest_in_it(at, number):
     name, allowed = list(recipes.KINDS["tiles"].numbers.items())[at]
-    if type(number) is bool or number not in allowed:
-        with pytest.raises(Unfit, match="is not one of"):
-            build(matmul(), TILES.with_numbers(**{name: number}))
+    found = recipes.KINDS["tiles"].nearest_numbers({name: number, "unheard_of": 1})
+    assert found[name] in allowed and all(abs(found[name] - number) <= abs(each - number) for each in allowed)
+    assert "unheard_of" not in found
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,6 @@ def test_any_number_outside_its_list_is_refused(at, number):
     [
         Recipe("os.system", 1),
         Recipe("loops", 1),
-        TILES.with_numbers(unheard_of=1),
         replace(TILES, parts=(BARE,)),
         Recipe("split", 1, (), (BARE,)),
         Recipe("split", 1, (), (BARE, Candidate.of(Recipe.of("transpose", side=0)))),

@@ -13,7 +13,6 @@ from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.codegen import alignment, nans, parts
-from autotune.compiler.codegen.code_hashes import code_hash
 from autotune.compiler.opts import room_for, with_opts
 from autotune.types import DEFAULT, Candidate
 
@@ -23,7 +22,14 @@ def build(kernel: UOp, candidate: Candidate, renderer: Renderer) -> UOp:
 
     Raises KeyError for an unknown opt, and ValueError for a recipe that does not fit.
     """
-    return _build(kernel, candidate, renderer, candidate != DEFAULT and nans.default_keeps_them(kernel, renderer))
+    keeps_nans = candidate != DEFAULT and nans.default_keeps_them(kernel, renderer)
+    if candidate.recipe:
+        from autotune.compiler import recipes
+
+        return recipes.build(kernel, candidate.recipe, renderer, keeps_nans)
+    if keeps_nans:
+        return nans.with_opts_keeping_them(kernel, candidate.opts or (), renderer)
+    return with_opts(kernel, candidate.opts)
 
 
 def build_and_compile(kernel: UOp, candidate: Candidate, renderer: Renderer) -> UOp:
@@ -42,30 +48,6 @@ def build_and_render(kernel: UOp, candidate: Candidate, renderer: Renderer) -> U
     """The program with its source. Nothing is compiled."""
     with _room_for(candidate):
         return parts.changed(build(kernel, candidate, renderer), lambda ast: _rendered(ast, renderer))
-
-
-def is_named_by(code: str, program: UOp, kernel: UOp, candidate: Candidate, renderer: Renderer) -> bool:
-    """Whether a record's hash vouches for the candidate's program.
-
-    Records of release 0.1.0 name the code without the rule of `nans.py`, which they get all the same.
-    """
-    if code == code_hash(program):
-        return True
-    if candidate == DEFAULT or not nans.default_keeps_them(kernel, renderer):
-        return False
-    with _room_for(candidate):
-        without = _build(kernel, candidate, renderer, keeps_nans=False)
-        return code == code_hash(parts.changed(without, lambda ast: _rendered(ast, renderer)))
-
-
-def _build(kernel: UOp, candidate: Candidate, renderer: Renderer, keeps_nans: bool) -> UOp:
-    if candidate.recipe:
-        from autotune.compiler import recipes
-
-        return recipes.build(kernel, candidate.recipe, renderer, keeps_nans)
-    if keeps_nans:
-        return nans.with_opts_keeping_them(kernel, candidate.opts or (), renderer)
-    return with_opts(kernel, candidate.opts)
 
 
 def _room_for(candidate: Candidate) -> Context:

@@ -15,7 +15,7 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler import recipes
 from autotune.compiler.codegen import miscompiles, parts
 from autotune.compiler.codegen.build import build_and_compile, compiles_to_ptx, launchable
-from autotune.compiler.codegen.code_hashes import code_hash
+from autotune.compiler.codegen.code_hashes import binary_hash, code_hash
 from autotune.compiler.kernel import capture, codec, flags, inspection
 from autotune.compiler.opts import from_native
 from autotune.program import KernelInstance, Program, Seed
@@ -84,6 +84,7 @@ class Lowerer:
             opts=() if candidate.recipe else from_native(program.src[0].arg.applied_opts),
             recipe=candidate.recipe,
             binary=code_hash(program),
+            compiled=binary_hash(program),
             name=ansistrip(parts.each(program)[-1].arg.name),
             source="\n".join(part.src[2].arg for part in parts.each(program)),
             payload=pickle.dumps(parts.changed(launchable(program), _without_estimates)),

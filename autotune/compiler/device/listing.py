@@ -11,7 +11,8 @@ from tinygrad.renderer import Renderer
 from tinygrad.renderer.cstyle import ClangRenderer
 
 from autotune.compiler.codegen import parts
-from autotune.compiler.codegen.build import build_and_render, is_named_by
+from autotune.compiler.codegen.build import build_and_render
+from autotune.compiler.codegen.code_hashes import code_hash
 from autotune.compiler.device import target
 from autotune.compiler.kernel import codec, flags
 from autotune.errors import AutotuneError, one_line
@@ -32,10 +33,10 @@ def of_record(record: Record, kernel: Kernel) -> Listing:
         with Context(DEV=record.target.device), flags.applied(record.target.flags):
             renderer, ast = _renderer(record.target), codec.decode(kernel, record.target.device)
             program = build_and_render(ast, candidate, renderer)
-            is_same = not code or is_named_by(code, program, ast, candidate, renderer)
+            is_same = code in ("", code_hash(program))
     except Exception as error:  # a record may be anyone's data, and a driver raises what it likes
         return Listing(note=f"its source cannot be written here: {one_line(error)}")
-    note = "" if is_same else "this machine's tinygrad, settings or CPU give other code than was timed"
+    note = "" if is_same else "this machine's autotune, tinygrad, settings or CPU give other code than was timed"
     return Listing(tuple(part.src[2].arg for part in parts.each(program)), note)
 
 

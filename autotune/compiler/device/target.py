@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import os
 import platform
 import re
-import sqlite3
 import subprocess
 from pathlib import Path
 from typing import Any
 
 from tinygrad import Device
-from tinygrad.helpers import CCACHE, DEV, diskcache_get, diskcache_put
+from tinygrad.helpers import DEV
 
 from autotune.compiler import version
-from autotune.compiler.device import former_name, process_settings
+from autotune.compiler.device import former_name, notes, process_settings
 from autotune.types import Target, digest
 
 _PCI_DEVICE_ID_OFFSET = 2  # in a card's configuration space
 _MOST_CARDS = 1024
-_NOTES_TABLE = "autotune_notes_1"
 # The extensions that a compiler may use in a kernel, as /proc/cpuinfo names them on x86 and on Arm.
 _INSTRUCTIONS = re.compile(r"avx.*|sse4.*|ssse3|fma4?|f16c|xop|gfni|bmi\d|abm|movbe|apx|asimd.*|sve.*|fphp|i8mm|bf16")
 
@@ -58,7 +55,9 @@ def driver(name: str) -> str:
         from tinygrad.runtime.autogen import cuda
 
         number = _ask_version(cuda.cuDriverGetVersion, ctypes.c_int, 1)  # 12080 stands for 12.8
-        return f"CUDA driver {number // 1000}.{number % 1000 // 10}"
+        module = Path("/sys/module/nvidia/version")  # many drivers have one such number, each with its own compiler
+        release = f" ({module.read_text().strip()})" if module.is_file() else ""
+        return f"CUDA driver {number // 1000}.{number % 1000 // 10}{release}"
     interface = type(device.iface).__name__ if hasattr(device, "iface") else platform.system()
     return getattr(device, "driver_version", None) or f"{interface} {platform.release()}"
 
@@ -211,11 +210,9 @@ def _clang() -> str:
     try:
         banner = _output(os.environ.get("CC", "clang"), "--version")
     except OSError:
-        return diskcache_get(_NOTES_TABLE, "clang") or "no clang"
+        return notes.read("clang") or "no clang"
     found = f"{'Apple ' if 'Apple' in banner else ''}clang {_major(banner.partition('version')[2])}"
-    with contextlib.suppress(sqlite3.Error, OSError):  # the cache may be read-only
-        if CCACHE and diskcache_get(_NOTES_TABLE, "clang") != found:
-            diskcache_put(_NOTES_TABLE, "clang", found)
+    notes.write("clang", found)
     return found
 
 

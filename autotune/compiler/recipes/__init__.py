@@ -57,7 +57,7 @@ def written(kernel: UOp, recipe: Recipe, renderer: Renderer, keeps_nans: bool = 
     """What the generator gives: a vector kernel's source, a card's kernel, or parts with no opts yet."""
     if not (kind := kind_of(recipe)).suits(renderer):
         raise Unfit(f"{recipe.kind} is not for this device or renderer")
-    numbers = {name: allowed[0] for name, allowed in kind.numbers.items()} | dict(recipe.numbers)
+    numbers = kind.nearest_numbers(dict(recipe.numbers))
     closely = bool(numbers.pop(CLOSELY, kind.reads_closely))
     loops = loops_of(with_opts(kernel, None), renderer, keeps_nans and kind.makes != "parts", closely)
     if fault := kind.why_illegal(loops, **numbers):
@@ -72,14 +72,8 @@ def parts_of(kernel: UOp, recipe: Recipe, renderer: Renderer) -> list[UOp]:
 
 
 def kind_of(recipe: Recipe) -> Kind:
-    """Raises Unfit unless this release has the recipe's generator and numbers, and each is in its range."""
-    if (kind := KINDS.get(recipe.kind)) is None or recipe.version != kind.version:
-        raise Unfit(f"this autotune does not have version {recipe.version} of {recipe.kind[:40]!r}")
-    for name, number in recipe.numbers:
-        if name not in kind.numbers:
-            raise Unfit(f"this autotune's {recipe.kind} has no number {name[:40]!r}")
-        if type(number) is not int or number not in kind.numbers[name]:
-            raise Unfit(f"its {name} is not one of {kind.numbers[name]}")
+    if (kind := KINDS.get(recipe.kind)) is None:
+        raise Unfit(f"this autotune has no recipe called {recipe.kind[:40]!r}")
     return kind
 
 
@@ -91,7 +85,7 @@ def seeds(kernel: UOp, renderer: Renderer, bindings: Bindings, is_part: bool = F
             continue
         with contextlib.suppress(Unfit):
             for numbers, chance in _first_tries(kind, with_opts(kernel, None), renderer):
-                recipe = Recipe(name, kind.version).with_numbers(**numbers)
+                recipe = Recipe(name, 1).with_numbers(**numbers)
                 asts = parts_of(kernel, recipe, renderer)
                 recipe = replace(recipe, parts=tuple(Candidate(_default_opts(ast, renderer)) for ast in asts))
                 starts = ((inspection.read(a, renderer, bindings), seeds(a, renderer, bindings, True)) for a in asts)

@@ -31,11 +31,20 @@ class Kind:
     settled: tuple[str, ...] = (CLOSELY,)  # the numbers that the first tries decide, and a search leaves alone
     # Whether it always builds on closely read loops. Any other kind does so if a recipe's CLOSELY is 1.
     reads_closely: bool = False
-    version: int = 1  # a record of another version falls back to its opts. CONTRIBUTING.md says how to avoid that
     # Whether its first tries were reasoned out, and not timed. A search then makes them all, and looks further.
     is_a_guess: bool = False
     # A part as it has to be for the candidate that builds it. Its axes stay the same.
     for_candidate: Callable[[UOp, Candidate], UOp] = lambda part, candidate: part
+
+    def nearest_numbers(self, wanted: Mapping[str, int]) -> dict[str, int]:
+        """All of its numbers, each at the allowed value that is nearest to the wanted one, or else at its default.
+
+        A record may be older than a change to this kind, or be anyone's data.
+        """
+        return {
+            name: min(allowed, key=lambda value: abs(value - wanted.get(name, allowed[0])))
+            for name, allowed in self.numbers.items()
+        }
 
 
 def every_device(renderer: Renderer) -> bool:

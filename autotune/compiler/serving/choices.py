@@ -15,7 +15,8 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.codegen import refit
-from autotune.compiler.codegen.build import build, build_and_compile, is_named_by
+from autotune.compiler.codegen.build import build, build_and_compile
+from autotune.compiler.codegen.code_hashes import code_hash
 from autotune.compiler.codegen.miscompiles import known_failure
 from autotune.compiler.kernel import codec
 from autotune.compiler.serving.offers import UNUSABLE, Answer, Offer
@@ -83,20 +84,19 @@ class Choice:
 
 class Chooser:
     def __init__(self, ast: UOp, kernel: Kernel, target: Target, renderer: Renderer, answer: Answer) -> None:
-        self.ast, self._kernel, self._target, self.renderer, self._answer = ast, kernel, target, renderer, answer
+        self.ast, self.kernel, self.target, self.renderer, self._answer = ast, kernel, target, renderer, answer
         self._rejections: list[Rejection] = []
         self._built = self._build_each()
         self.first = next(self._built, None)  # so that a caller can compile many kernels' first choices together
 
     def choose(
         self,
+        check: Callable[[Chooser, Choice], None],
         compile_: Callable[[Choice], UOp] | None = None,
         load: Callable[[UOp], None] = lambda program: None,
-        check: Callable[[Choice], None] = lambda choice: None,
     ) -> Choice:
-        """The first offer that compiles to the code that its record names, and loads.
+        """The first offer that compiles, loads and gets past `check`, which may raise FailedCheck.
 
-        One that is borrowed or names its binary is also given to `check`, which may raise FailedCheck.
         If there is none, the choice holds the original AST, not yet compiled.
         """
         choice = self.first
@@ -104,12 +104,12 @@ class Chooser:
             offer, step = choice.offer, Reason.NOT_COMPILED
             try:
                 program = compile_(choice) if compile_ else build_and_compile(self.ast, choice.candidate, self.renderer)
-                if not offer.code or is_named_by(offer.code, program, self.ast, choice.candidate, self.renderer):
+                if not offer.code or offer.code == code_hash(program):
                     step = Reason.NOT_LOADED
                     load(program)
-                    if offer.is_borrowed or offer.binary:
+                    if choice.candidate != DEFAULT:
                         step = Reason.UNCHECKED
-                        check(Choice(program, offer, choice.candidate))
+                        check(self, Choice(program, offer, choice.candidate))
                     return self._explained(program, offer, choice.candidate)
                 self._rejections.append(Rejection(offer, Reason.OTHER_CODE))
             except FailedCheck as failure:
@@ -134,27 +134,27 @@ class Chooser:
             try:
                 if (candidate := self._refitted(offer) if offer.other_size else offer.candidate) is None:
                     continue
-                built = self._build(candidate, offer.code)
+                built = self._build(candidate)
             except KeyError as error:
                 self._rejections.append(Rejection(offer, Reason.UNKNOWN_OPT, str(error)))
             except Exception as error:
                 self._rejections.append(Rejection(offer, Reason.NOT_BUILT, one_line(error)))
             else:
-                if failure := known_failure(self._kernel, candidate, self._target):
+                if failure := known_failure(self.kernel, candidate, self.target):
                     self._rejections.append(Rejection(offer, Reason.MISCOMPILED, failure.detail))
                 else:
                     yield Choice(built, offer, candidate)
 
-    def _build(self, candidate: Candidate, code: str) -> UOp:
-        if not (candidate.recipe and code):
+    def _build(self, candidate: Candidate) -> UOp:
+        if not candidate.recipe:
             return build(self.ast, candidate, self.renderer)
         from autotune.compiler.codegen import source_cache
 
-        return source_cache.build(self.ast, candidate.recipe, code, self._target, self.renderer)
+        return source_cache.build(self.ast, candidate.recipe, self.target, self.renderer)
 
     def _refitted(self, offer: Offer) -> Candidate | None:
         with contextlib.suppress(FormatError):
-            theirs = codec.decode(Kernel(offer.other_size), self._target.device)
+            theirs = codec.decode(Kernel(offer.other_size), self.target.device)
             if offer.candidate.recipe:
                 recipe = refit.refit_recipe(offer.candidate.recipe, theirs, self.ast, self.renderer)
                 return None if recipe is None else Candidate.of(recipe)

@@ -1,7 +1,7 @@
-"""Check a kernel on this machine before its first use, unless its binary is the one that a worker verified.
+"""Check a kernel on this machine before its first use, unless its binary is the one that a worker checked.
 
-The same source can be compiled wrongly by another compiler, or for another CPU. The very binary that the program would
-run is checked in a child process, so that a crash or a hang costs the program nothing, and numpy stays out of it.
+Our generators change, and the same source can be compiled wrongly by another compiler. The very binary that the program
+would run is checked in a child process, so that a crash or a hang costs it nothing, and numpy stays out of it.
 """
 
 from __future__ import annotations
@@ -16,24 +16,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from tinygrad import Device
+from tinygrad.engine import realize
 from tinygrad.helpers import CCACHE, DEV
 from tinygrad.uop.ops import UOp
 
-from autotune.binaries import hash_of
 from autotune.compiler import version
 from autotune.compiler.codegen import parts
 from autotune.compiler.codegen.build import build_and_compile, launchable
+from autotune.compiler.codegen.code_hashes import binary_hash
 from autotune.compiler.device import target as targets
 from autotune.compiler.serving import check_results
 from autotune.compiler.serving.choices import Choice, Chooser, FailedCheck, Reason
 from autotune.errors import AutotuneError
-from autotune.types import DEFAULT, Kernel, Target
+from autotune.types import DEFAULT, digest
 
 if TYPE_CHECKING:
     from autotune.system.child import Child
 
 _PACKAGE = __name__.partition(".")[0]  # inside a user's program it may have a private name
-_OPEN_LIMIT_S, _CHECK_LIMIT_S = 60.0, 60.0
+_OPEN_LIMIT_S, _CHECK_LIMIT_S = 60.0, 120.0
+_MOST_RUNS = 200  # of the default, that one check may take on top of its limit
 _FAULTS = signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP
 _NOTICE = "checking tuned kernels whose binaries are new to this machine, once each, before their first use"
 
@@ -58,21 +61,20 @@ class FirstUse:
         self._children: dict[Place, Child] = {}  # each ends by itself once it is idle
         self._closed: dict[Place, str] = {}  # why no child can open this device
 
-    def check(self, place: Place, kernel: Kernel, target: Target, chooser: Chooser, choice: Choice) -> None:
+    def on(self, device: str) -> Callable[[Chooser, Choice], None]:
+        """The check to give to a chooser, for a device that is open in this process."""
+        return lambda chooser, choice: self.check(Place.of(device), chooser, choice)
+
+    def check(self, place: Place, chooser: Chooser, choice: Choice) -> None:
         """Returns if the choice's program may be used. Otherwise it raises FailedCheck, or why it was not checked."""
         assert choice.offer is not None
-        if (binary := hash_of(part.src[3].arg for part in parts.each(choice.ast))) == choice.offer.binary:
+        if (binary := binary_hash(choice.ast)) == choice.offer.binary:
             return
-        name = check_results.name(kernel, target, place.driver, binary, choice.candidate)
+        name = check_results.name(chooser.kernel, chooser.target, place.driver, binary + _drivers_own(place, choice))
         if (wrong := check_results.read(name)) is None:
             self._notice_a_fork()
-            try:
-                with self._lock:
-                    wrong = self._why_wrong(place, kernel, target, chooser, choice)
-            except Exception:
-                if choice.offer.is_borrowed:
-                    raise
-                return  # a record of this very target is trusted unless it is found wrong
+            with self._lock:
+                wrong = self._why_wrong(place, chooser, choice)
             check_results.write(name, wrong)
         if wrong:
             raise FailedCheck(Reason.WRONG_HERE, wrong)
@@ -88,7 +90,7 @@ class FirstUse:
             place, child = self._children.popitem()
             child.finish(5.0 if place.driver else 0)  # a card's driver may have to shut it down
 
-    def _why_wrong(self, place: Place, kernel: Kernel, target: Target, chooser: Chooser, choice: Choice) -> str:
+    def _why_wrong(self, place: Place, chooser: Chooser, choice: Choice) -> str:
         from autotune.system.child import ChildError, Died
 
         if place in self._closed:
@@ -104,12 +106,13 @@ class FirstUse:
             self._children.pop(place).kill()
             if is_new:
                 self._closed[place] = f"a second process cannot use {place.device}: {error}"
-            return self._why_wrong(place, kernel, target, chooser, choice)
+            return self._why_wrong(place, chooser, choice)
         is_to_blame = False
         try:
-            child.call("run_default", kernel, target.flags, default, timeout=_CHECK_LIMIT_S)
+            default_s = child.call("run_default", chooser.kernel, chooser.target.flags, default, timeout=_CHECK_LIMIT_S)
             is_to_blame = True
-            return child.call("why_wrong", _pickled(choice.ast), choice.candidate, timeout=_CHECK_LIMIT_S)
+            limit_s = _CHECK_LIMIT_S + _MOST_RUNS * default_s
+            return child.call("why_wrong", _pickled(choice.ast), choice.candidate, timeout=limit_s)
         except ChildError as error:
             self._children.pop(place).kill()  # after a failed launch, a driver's state cannot be trusted
             if is_to_blame and isinstance(error, Died) and (fault := _fault(str(error))):
@@ -133,6 +136,13 @@ class FirstUse:
     def _notice_a_fork(self) -> None:
         if self._pid != os.getpid():
             self._pid, self._lock, self._children = os.getpid(), threading.Lock(), {}
+
+
+def _drivers_own(place: Place, choice: Choice) -> str:
+    """OpenCL compiles as it loads. Two of its compilers may report one version, but their binaries differ."""
+    if not place.device.startswith("CL") or place.device not in Device._opened_devices:
+        return ""
+    return digest(*(realize.get_runtime(place.device, part).lib for part in parts.each(choice.ast)))
 
 
 def _pickled(program: UOp) -> bytes:

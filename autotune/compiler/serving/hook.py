@@ -22,7 +22,7 @@ from autotune.compiler.device import target
 from autotune.compiler.kernel import codec, flags, layers
 from autotune.compiler.serving import origins
 from autotune.compiler.serving.choices import Choice, Chooser
-from autotune.compiler.serving.first_use import FirstUse, Place
+from autotune.compiler.serving.first_use import FirstUse
 from autotune.compiler.serving.known_kernel import KnownKernel
 from autotune.compiler.serving.offers import Answer, Question, RecordSource
 from autotune.errors import FormatError, one_line
@@ -114,9 +114,9 @@ class Hook:
                     )
             for known, chooser in choosers.items():
                 known.choice = chooser.choose(
+                    self.first_use.on(known.device),
                     functools.partial(_compiled, chooser),
                     functools.partial(load, known.device),
-                    functools.partial(self._check, known, chooser),
                 )
             compiled = _stock(_with(linear, {call: known.choice.ast for call, known in kernels.items()}))
         except BaseException:  # the compile was interrupted, or the program's own kernel does not compile
@@ -128,9 +128,6 @@ class Hook:
             known.note_work(choice.ast if choice.offer else to_program_cache[to_program_key(choice.ast, renderer)])
             origins.note_parts(known.ast, choice.candidate.recipe, renderer, choice.ast)
         return compiled
-
-    def _check(self, known: KnownKernel, chooser: Chooser, choice: Choice) -> None:
-        self.first_use.check(Place.of(known.device), known.kernel, known.target, chooser, choice)
 
 
 def load(device: str, program: UOp) -> None:

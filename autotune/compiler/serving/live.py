@@ -150,8 +150,7 @@ class Compiler:
         """The pickled choice, and whether this process has had to check a kernel."""
         with flags.applied(target.flags):
             chooser = Chooser(codec.decode(kernel, place.device), kernel, target, pickle.loads(renderer), answer)
-            check = functools.partial(self._first_use.check, place, kernel, target, chooser)
-            if (choice := chooser.choose(check=check)).offer is None:
+            if (choice := chooser.choose(functools.partial(self._first_use.check, place))).offer is None:
                 if choice.rejections:
                     raise AutotuneError(str(choice.rejections[-1]))
                 choice.ast = build_and_compile(choice.ast, DEFAULT, chooser.renderer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import pickle
 from collections import defaultdict
@@ -17,7 +18,9 @@ from tinygrad.renderer import Renderer
 
 from autotune.compiler.kernel import codec, flags, inspection
 from autotune.compiler.opts import apply, from_native, is_outer_loop
+from autotune.compiler.serving import hook
 from autotune.compiler.serving.choices import Choice, Chooser
+from autotune.compiler.serving.first_use import FirstUse
 from autotune.compiler.serving.offers import Answer
 from autotune.types import Kernel, Opts, Target
 
@@ -26,11 +29,11 @@ _TABLE = f"beam_search_{VERSION}"
 _MOST_CARDS = 16
 
 
-def choose(device: str, kernel: Kernel, target: Target, answer: Answer) -> Choice:
-    """The offer to export. Nothing runs here, so only other builds' opts are compiled, to compare their hash."""
+def choose(device: str, kernel: Kernel, target: Target, answer: Answer, first_use: FirstUse) -> Choice:
+    """The offer to export: the one that a program would be served here."""
     with flags.applied(target.flags):
         chooser = Chooser(codec.decode(kernel, device), kernel, target, Device[device].renderer, answer)
-        return chooser.choose(None if answer.cause else lambda choice: choice.ast)
+        return chooser.choose(first_use.on(device), load=functools.partial(hook.load, device))
 
 
 def put(device: str, kernel: Kernel, target: Target, opts: Opts, beam: int) -> bool:

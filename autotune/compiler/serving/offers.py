@@ -31,14 +31,14 @@ class Offer:
     verdict: Verdict
     default_s: float
     tuned_s: float
-    code: str = ""  # for a recipe, or a record of another tinygrad build: the hash that the generated code must have
+    code: str = ""  # for a record of another tinygrad build: the hash that the generated code must have
     other_size: bytes = b""  # for a record of the same layer at another size: its kernel
     is_similar: bool = False  # the record is a similar target's
     binary: str = ""  # the hash of the binary that needs no check here
 
     @property
     def is_borrowed(self) -> bool:
-        """Whether it was verified for another size or target, and so must be checked on this machine."""
+        """Whether it was verified for another size or target."""
         return bool(self.other_size) or self.is_similar
 
     @property

@@ -26,6 +26,7 @@ from autotune.compiler.kernel import codec, flags
 from autotune.compiler.opts import from_native
 from autotune.compiler.serving import hook
 from autotune.compiler.serving.choices import Choice, Chooser
+from autotune.compiler.serving.first_use import FirstUse
 from autotune.compiler.serving.offers import Answer
 from autotune.errors import AutotuneError, one_line
 from autotune.types import DEFAULT, Candidate, Kernel, Opts, Sighting
@@ -87,6 +88,7 @@ class SavedJit:
         variables = {v for program in self.programs for v in program.arg.vars if v.expr not in program.arg.runtimevars}
         self.values = {variable.expr: launch.middle_value(variable) for variable in variables}
         self._inputs: tuple[UOp, ...] = ()
+        self._first_use = FirstUse(say=lambda news: None)
 
     @property
     def programs(self) -> list[UOp]:
@@ -106,7 +108,7 @@ class SavedJit:
         kernel, where = Kernel(origin.data), target.of_device(self.device).with_flags(origin.flags)
         with flags.applied(origin.flags):
             chooser = Chooser(codec.decode(kernel, self.device), kernel, where, Device[self.device].renderer, answer)
-            return chooser.choose(load=functools.partial(hook.load, self.device))
+            return chooser.choose(self._first_use.on(self.device), load=functools.partial(hook.load, self.device))
 
     def make_inputs(self, fill: Callable[[Slot], memoryview]) -> None:
         """Make up the JIT's inputs, since a pickle holds only its weights."""

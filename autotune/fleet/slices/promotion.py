@@ -9,7 +9,7 @@ import logging
 import socket
 from dataclasses import replace
 
-from autotune.binaries import binary_hash
+from autotune.compiler import version
 from autotune.compiler.kernel.layers import with_layer
 from autotune.db import wire
 from autotune.fleet.lease import LeaseLost
@@ -145,7 +145,7 @@ def _new_record(
 ) -> Record:
     measurer, default_s = kernel.measurer, result.seconds[0]
     code = measurer.program(kernel.instance, finalist.candidate).binary
-    binary = binary_hash(measurer.served(kernel.instance, finalist.candidate).payload)
+    binary = measurer.served(kernel.instance, finalist.candidate).compiled
     candidates = [Verified(finalist.candidate, default_s * result.ratios[0], code, binary)]
     if finalist.recipe:
         before = holder or kernel.default
@@ -168,6 +168,7 @@ def _new_record(
         driver=measurer.device.driver,
         created=kernel.store.now(),
         check=CHECK_VERSION,
+        generators=version.generators(),
         threads=measurer.device.threads if best and best.has_tasks else 1,
     )
 

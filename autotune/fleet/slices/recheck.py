@@ -1,25 +1,29 @@
-"""Check again what is already stored: a kernel's record, and the trials that lead its search."""
+"""Check and race again what is already stored: a kernel's record, and the trials that lead its search."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
+from autotune.compiler import version
 from autotune.compiler.codegen.miscompiles import known_failure
 from autotune.compiler.kernel.layers import with_layer
+from autotune.db import wire
 from autotune.fleet import kernel_states
 from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
-from autotune.fleet.withdrawal import withdraw
+from autotune.fleet.withdrawal import reopened, withdraw
 from autotune.measure.measurer import Measurer
 from autotune.program import KernelInstance
-from autotune.search.trials import leader, with_failure
-from autotune.types import CHECK_VERSION, OPTS, Candidate, Outcome, Record, Submission, Trial, Verdict
+from autotune.search.trials import leader, with_failure, with_ratio
+from autotune.system.child import ChildError
+from autotune.types import CHECK_VERSION, OPTS, Candidate, Outcome, Record, Submission, Trial, Verdict, Verified
 
 log = logging.getLogger("autotune")
 
 
 class Inconclusive(Exception):
-    """The check did not finish, for a reason that says nothing against the opts."""
+    """The check did not finish, for a reason that says nothing against the candidate."""
 
 
 def failure_of(
@@ -38,48 +42,52 @@ def failure_of(
     return failure
 
 
-def to_check(record: Record, measurer: Measurer, instance: KernelInstance) -> list[Candidate]:
-    """What a tuned record may serve here. A recipe that this release cannot build is never served by it."""
-    return [each for each in record.winners if not each.recipe or measurer.can_build(instance, each)]
-
-
-def as_passed(record: Record, measurer: Measurer, instance: KernelInstance) -> Record:
-    """A record that has just passed the check, with the fields that an earlier release left out."""
-    plain = record.plain._replace(code=measurer.program(instance, record.plain.candidate).binary)
-    candidates = *record.candidates[:-1], plain
-    return replace(with_layer(record, instance.kernel), check=max(record.check, CHECK_VERSION), candidates=candidates)
+def what_passes(
+    record: Record,
+    measurer: Measurer,
+    instance: KernelInstance,
+    default: Verified,
+    failure_of: Callable[[Candidate], Trial | None],
+) -> tuple[Record | None, list[Trial]]:
+    """A tuned record with only the candidates that pass today's check, if any do; and the failures of the others."""
+    passed, failures = [], []
+    for each in record.candidates:
+        if failure := known_failure(instance.kernel, each.candidate, record.target) or failure_of(each.candidate):
+            failures.append(failure)
+        else:
+            program = measurer.served(instance, each.candidate)
+            passed.append(each._replace(code=each.code or program.binary, binary=program.compiled))
+    checked = replace(with_layer(record, instance.kernel), check=max(record.check, CHECK_VERSION))
+    return (_with_only(checked, passed, default) if failures else replace(checked, candidates=tuple(passed))), failures
 
 
 def check_holder(kernel: LeasedKernel, submission: Submission) -> Record | None:
-    """Check the kernel's record if that is due, and withdraw it if it fails. Returns it if it may defend its place."""
+    """Check and race the kernel's record if that is due, and drop what fails. Returns what may defend its place."""
     store = kernel.store
     [(holder, expected)] = store.records([kernel.pair])
     if holder is None or holder.verdict is not Verdict.TUNED:
         return None
     if not (holder.is_outdated or kernel_states.is_check_due(holder, kernel.progress, submission)):
         return holder
-    passed = None
+    left: Record | None = None
     try:
-        if failure := known_failure(kernel.instance.kernel, holder.plain.candidate, holder.target) or _run_check(
-            kernel, holder
-        ):
-            if withdraw(store, kernel.lease, holder, expected, kernel.instance.kernel, failure):
-                log.getChild("cautions").warning(
-                    "%s: withdrew its record, %s: %s", kernel.name, failure.candidate, failure.detail
-                )
+        left, failures = _checked(kernel, holder, submission.force)
+        if failures:
+            if withdraw(store, kernel.lease, holder, expected, kernel.instance.kernel, failures, left):
+                for each in failures:
+                    log.getChild("cautions").warning("%s: withdrew %s: %s", kernel.name, each.candidate, each.detail)
             kernel.progress = kernel_states.current(store.progress([kernel.pair])[0], submission) or kernel.progress
-        else:
-            passed = as_passed(holder, kernel.measurer, kernel.instance)
-            if passed != holder:
-                store.replace_record(passed, expected, kernel.lease.token)
-    except Inconclusive as error:
+            expected = wire.pack(left) if left else b""
+        if left:
+            left = _raced_again(kernel, left, expected)
+    except (Inconclusive, ChildError) as error:
         log.warning("%s: could not check its record: %s", kernel.name, error)
     kernel.save(replace(kernel.progress, holder_checked=store.now()))
-    return passed
+    return left
 
 
 def drop_miscompiled_leaders(kernel: LeasedKernel) -> None:
-    """Earlier releases timed opts that are now known to miscompile. They skip work, so they tend to lead."""
+    """Opts may have been timed before they were known to miscompile. They skip work, so they tend to lead."""
     trials = kernel.store.trials(kernel.pair)
     while trials and (best := leader(trials)).candidate != trials[0].candidate:
         if not (failure := known_failure(kernel.instance.kernel, best.candidate, kernel.default.target)):
@@ -88,12 +96,61 @@ def drop_miscompiled_leaders(kernel: LeasedKernel) -> None:
         kernel.rewrite(replace(kernel.progress.with_standing(OPTS, judged=1.0), promise={}), trials)
 
 
-def _run_check(kernel: LeasedKernel, holder: Record) -> Trial | None:
-    measurer, default = kernel.measurer, kernel.default
-    for candidate in to_check(holder, measurer, kernel.instance):
+def _checked(kernel: LeasedKernel, holder: Record, force: bool) -> tuple[Record | None, list[Trial]]:
+    measurer, instance, default = kernel.measurer, kernel.instance, kernel.default
+    binaries = {} if force or holder.is_outdated else {each.candidate: each.binary for each in holder.candidates}
+
+    def failure(candidate: Candidate) -> Trial | None:
+        is_known = candidate in binaries and measurer.can_build(instance, candidate)
+        if is_known and measurer.served(instance, candidate).compiled == binaries[candidate]:
+            return None
         if not kernel.begin("check", candidate):
             return Trial.of(candidate, Outcome.CRASHED, detail=KILLS_WORKERS)
-        if failure := failure_of(measurer, kernel.instance, candidate, default.best, default.default_s):
-            return failure
+        found = failure_of(measurer, instance, candidate, default.best, default.default_s)
         kernel.lease.retract()
-    return None
+        return found
+
+    return what_passes(holder, measurer, instance, default.plain, failure)
+
+
+def _raced_again(kernel: LeasedKernel, holder: Record, expected: bytes) -> Record | None:
+    """Race each candidate whose code is no longer what was raced, and store the result. Its opts go first."""
+    measurer, instance, default = kernel.measurer, kernel.instance, kernel.default
+    kept: list[Verified] = []
+    for each in reversed(holder.candidates):
+        code = measurer.program(instance, each.candidate).binary
+        if code not in (each.code, default.plain.code):
+            rival = kept[0].candidate if kept and kept[0].code != default.plain.code else None
+            result = measurer.race(instance, each.candidate, rival, default.default_s, defends=True)
+            to_beat = kept[0].seconds / holder.default_s if kept else 1.0
+            _correct_trial(kernel, each.candidate, result.ratios[0] if result.won else max(result.ratios[0], to_beat))
+            if not result.won:
+                log.info("%s: dropped %s, whose code is no longer the fastest", kernel.name, each.candidate)
+                continue
+            each = each._replace(seconds=holder.default_s * result.ratios[0])
+        kept.insert(0, each._replace(code=code))
+    raced: Record | None = replace(holder, generators=version.generators(), candidates=tuple(kept))
+    if raced and len(kept) < len(holder.candidates):
+        raced = _with_only(raced, kept, default.plain)
+        kernel.save(reopened(kernel.progress, kernel.store.trials(kernel.pair)))
+        kernel.store.unsettle(kernel.pair)
+    kernel.store.replace_record(raced or default, expected, kernel.lease.token)
+    return raced
+
+
+def _correct_trial(kernel: LeasedKernel, candidate: Candidate, ratio: float) -> None:
+    """Give its trial the race's ratio, so that the search knows what there is to beat."""
+    trials = kernel.store.trials(kernel.pair)
+    if own := [each for each in trials[1:] if (each.candidate, each.outcome) == (candidate, Outcome.TIMED)]:
+        kernel.rewrite(kernel.progress.with_standing(candidate.sort, judged=ratio), with_ratio(trials, own[-1], ratio))
+
+
+def _with_only(record: Record, kept: list[Verified], default: Verified) -> Record | None:
+    """A recipe that has lost its opts falls back on the default's. None if no more than those is left."""
+    if not kept or kept[-1].candidate.recipe:
+        kept = [*kept, default._replace(seconds=record.default_s)]
+    if kept[0].candidate == default.candidate:
+        return None
+    if kept[0].candidate.recipe:
+        return replace(record, candidates=tuple(kept))
+    return replace(record, candidates=tuple(kept), shares=(), threads=1)

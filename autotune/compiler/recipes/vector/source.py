@@ -1,7 +1,7 @@
 """A vector kernel's C source and arguments as plain data, and the tinygrad program that they make.
 
-A generator writes one function, which declares its scratch as arrays. Records name that text by its hash. The program
-wraps it, so that the arrays lie in a buffer that it is given. The wrapping may change without losing any record.
+A generator writes one function, which declares its scratch as arrays. The program wraps it, so that the arrays lie in
+a buffer that it is given.
 A kernel with tasks lays its scratch out itself, and is not wrapped.
 """
 
@@ -16,7 +16,7 @@ from tinygrad.renderer import Estimates, Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import KernelInfo, ProgramInfo, UOp
 
-from autotune.compiler.codegen import code_hashes, scratch
+from autotune.compiler.codegen import scratch
 
 _ONCE = 1, 1, 1
 _CACHE_LINE = 16  # floats
@@ -40,10 +40,6 @@ class VectorSource:
     operations: int
     scratch: int = 0  # the floats that the text takes as an argument
 
-    @property
-    def code(self) -> str:
-        return code_hashes.of_text(self.text, self.name, _ONCE, _ONCE)
-
     def program(self, kernel: UOp, renderer: Renderer) -> UOp:
         """tinygrad only has to compile it. It takes the kernel's own buffers, then its scratch, then the variables."""
         own = {
@@ -60,7 +56,7 @@ class VectorSource:
         sink = UOp(Ops.SINK, src=params, arg=KernelInfo(self.name, estimates=Estimates(self.operations, moved, moved)))
         slots = self.buffers + last, self.written + last, self.read
         info = ProgramInfo(self.name, _ONCE, _ONCE, variables, *slots, renderer.target)
-        source = UOp(Ops.SOURCE, arg=code_hashes.labelled(text, self.code))
+        source = UOp(Ops.SOURCE, arg=text)
         return UOp(Ops.PROGRAM, src=(sink, UOp(Ops.LINEAR, src=params), source), arg=info)
 
     def _wrapped(self) -> tuple[str, int]:
