@@ -54,7 +54,7 @@ WORKGROUP_DAMAGES = {  # of OpenCL source
     # pocl puts a barrier of its own before a loop, so the loop that follows is unrolled.
     "misses its last barrier": (r"(?s)(.*)barrier\(\w+\);(.*?)for", r'\1\2_Pragma("unroll") for'),
     "drops its last turn": (LOOP.format("R"), r"for (int \1 = 0; \1 < \2 - 1; \1++) {"),
-    "leaves out a thread's partial sum": (r"(?s)(.*for \(int Ridx\w+ = )0", r"\g<1>1"),
+    "leaves out a thread's partial sum": (r"(?s)(.*barrier.*?for \(int Ridx\w+ = )0", r"\g<1>1"),
     "has every thread take the first one's share": (r"get_local_id\(0\)", "(get_local_id(0) & ~1)"),
     "skips its last workgroup": (r"get_group_id\(0\)", "(get_group_id(0) % (get_num_groups(0) - 1))"),
     "takes the wrong byte of a word": (r">>24u", ">>16u"),

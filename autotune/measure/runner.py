@@ -121,10 +121,10 @@ class Runner:
         return [self._sample(self._loaded(instance), program, case) for program in programs]
 
     def shares(self, instance: KernelInstance, program: Program) -> tuple[float, ...]:
-        """How a program's time divides among its parts."""
+        """How a program's time divides among the parts that its recipe lists."""
         kernel = self._loaded(instance)
         runs = [kernel.buffers.launch_parts(program, kernel.values(USUAL.size)) for _ in range(2)]
-        times = [min(each) for each in zip(*runs)]
+        times = [min(each) for each, is_repair in zip(zip(*runs), launch.repairs(program)) if not is_repair]
         return tuple(each / sum(times) for each in times)
 
     @staticmethod

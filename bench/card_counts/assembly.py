@@ -161,10 +161,15 @@ def _runs(code: Sequence[Instruction], activation_bytes: Sequence[int], program:
     jumps = ((labels[each.jumps_to], at) for at, each in enumerate(code) if each.jumps_to)
     loops = sorted((range(start, end + 1) for start, end in jumps if start < end - 1), key=len, reverse=True)
     main = [loop for loop in loops if any(activation_bytes[at] for at in loop)]
+    # A sum is repaired after the last barrier, in a loop that ordinary numbers skip.
+    barrier = max((at for at, each in enumerate(code) if each.name.startswith(("BAR", "s_barrier"))), default=0)
+    skipped = [loop for loop in main if loop.start > barrier] if _repairs(program) else []
+    main = [loop for loop in main if loop not in skipped]
     turns, last_turns, wanted = _loops_in_the_source(program, activations)
     if len(main) > len(turns) or any(inner.start not in outer for outer, inner in itertools.pairwise(main)):
         raise Uncountable("its loops are not the source's")
     made = dict.fromkeys(loops, last_turns) | dict(zip(main[:-1], turns)) | dict.fromkeys(main[-1:], 1)
+    made |= dict.fromkeys(skipped, 0)
 
     def runs() -> list[int]:
         return [math.prod(count for loop, count in made.items() if at in loop) for at in range(len(code))]
@@ -189,7 +194,7 @@ def _loops_in_the_source(program: UOp, activations: int) -> tuple[list[int], int
             inside.append(node)
         elif node.op is Ops.END:
             inside.pop()
-        elif node.op is Ops.LOAD and _is_in_buffer(node.src[0], activations):
+        elif node.op is Ops.LOAD and _is_in_buffer(node.src[0], activations) and all(map(_turns, inside)):
             main = max(main, inside[:], key=len)
             read += node.max_numel() * node.dtype.itemsize * math.prod(map(_turns, inside))
     others = (node for node in program.src[1].src if node.op is Ops.RANGE and node not in main)
@@ -201,4 +206,12 @@ def _is_in_buffer(place: UOp, slot: int) -> bool:
 
 
 def _turns(loop: UOp) -> int:
-    return int(loop.vmax) + 1
+    return 0 if _is_a_repair(loop) else int(loop.vmax) + 1
+
+
+def _is_a_repair(loop: UOp) -> bool:
+    return any(node.op is Ops.LOAD for node in loop.src[0].toposort())
+
+
+def _repairs(program: UOp) -> bool:
+    return any(node.op is Ops.RANGE and _is_a_repair(node) for node in program.src[1].src)

@@ -85,7 +85,7 @@ class Lowerer:
             recipe=candidate.recipe,
             binary=code_hash(program),
             compiled=binary_hash(program),
-            name=ansistrip(parts.each(program)[-1].arg.name),
+            name=ansistrip(parts.searched(program)[-1].arg.name),
             source="\n".join(part.src[2].arg for part in parts.each(program)),
             payload=pickle.dumps(parts.changed(launchable(program), _without_estimates)),
             miscompile=miscompile,

@@ -16,11 +16,21 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler.codegen import scratch
 
 _OWN_SCRATCH_SLOT = -1  # all vector kernels ask for this one, so that they share it
+REPAIR = "repair"  # the name of a part that a rewrite writes in full. It takes no opts, and a recipe does not list it
 
 
 def each(built: UOp) -> list[UOp]:
     """Its ASTs or programs, in the order in which they run."""
     return [call.src[0] for call in built.src] if built.op is Ops.LINEAR else [built]
+
+
+def is_repair(part: UOp) -> bool:
+    return bool(part.arg.name == REPAIR)
+
+
+def searched(built: UOp) -> list[UOp]:
+    """The parts that a recipe lists."""
+    return [part for part in each(built) if not is_repair(part)]
 
 
 def changed(built: UOp, change: Callable[[UOp], UOp]) -> UOp:

@@ -170,6 +170,11 @@ def _in_place(buffer: Any) -> memoryview:
     return buffer.allocator._as_buffer(buffer._buf)
 
 
+def repairs(program: Program) -> list[bool]:
+    """For each of its parts, whether it is a repair."""
+    return [parts.is_repair(part) for part in parts.each(pickle.loads(program.payload))]
+
+
 def write(buffer: Buffer, data: memoryview) -> None:
     buffer.allocator._copyin(buffer._buf, data)
     Device[buffer.device].synchronize()

@@ -42,7 +42,7 @@ def build(kernel: UOp, recipe: Recipe, renderer: Renderer, keeps_nans: bool = Fa
     """What tinygrad has to compile for this recipe. It may be anyone's data. Raises Unfit, or KeyError for an opt."""
     built = written(kernel, recipe, renderer, keeps_nans)
     kind = kind_of(recipe)
-    asts = parts.each(built) if isinstance(built, UOp) and kind.makes == "parts" else []
+    asts = parts.searched(built) if isinstance(built, UOp) and kind.makes == "parts" else []
     if len(recipe.parts) != len(asts):
         raise Unfit(f"it names {len(recipe.parts)} parts, and makes {len(asts)}")
     if isinstance(built, VectorSource):
@@ -50,7 +50,7 @@ def build(kernel: UOp, recipe: Recipe, renderer: Renderer, keeps_nans: bool = Fa
     if kind.makes == "kernel":
         return built
     in_turn = (_build_part(kind.for_candidate(a, p), p, renderer, keeps_nans) for a, p in zip(asts, recipe.parts))
-    return parts.changed(built, lambda _: next(in_turn))
+    return parts.changed(built, lambda part: part if parts.is_repair(part) else next(in_turn))
 
 
 def written(kernel: UOp, recipe: Recipe, renderer: Renderer, keeps_nans: bool = False) -> VectorSource | UOp:
@@ -68,7 +68,7 @@ def written(kernel: UOp, recipe: Recipe, renderer: Renderer, keeps_nans: bool = 
 def parts_of(kernel: UOp, recipe: Recipe, renderer: Renderer) -> list[UOp]:
     """The kernels that a rewrite makes. A vector kernel has none."""
     built = written(kernel, recipe, renderer) if kind_of(recipe).makes == "parts" else None
-    return parts.each(built) if isinstance(built, UOp) else []
+    return parts.searched(built) if isinstance(built, UOp) else []
 
 
 def kind_of(recipe: Recipe) -> Kind:

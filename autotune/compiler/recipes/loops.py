@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tinygrad.dtype import AddrSpace, DType, Invalid, dtypes
 from tinygrad.renderer import Renderer
@@ -13,7 +13,7 @@ from tinygrad.uop.ops import AxisType, UOp
 
 from autotune.compiler.codegen import nans
 from autotune.compiler.kernel import inspection
-from autotune.compiler.recipes import indices
+from autotune.compiler.recipes import indices, masks
 
 COSTLY = Ops.EXP2, Ops.LOG2, Ops.SIN, Ops.POW, Ops.SQRT, Ops.RECIPROCAL, Ops.THREEFRY
 _LONGEST_AXIS = 1 << 30  # so that a loop's counter and its step fit an int
@@ -108,7 +108,10 @@ class KernelLoops:
 
 @functools.lru_cache(maxsize=64)
 def loops_of(ast: UOp, renderer: Renderer, keeps_nans: bool, closely: bool = False) -> KernelLoops:
-    return KernelLoops(inspection.simplified(ast), renderer, keeps_nans, closely)
+    ast = inspection.simplified(ast)
+    # On a GPU a mask would rule tensor cores out for a rewrite's parts.
+    ast = ast if renderer.has_local else masks.like_the_default(ast, renderer)
+    return KernelLoops(ast, renderer, keeps_nans, closely)
 
 
 def working_type(node: UOp) -> DType:
@@ -133,3 +136,11 @@ def size(axis: UOp) -> int:
 
 def volume(axes: Iterable[UOp]) -> int:
     return math.prod(map(size, axes))
+
+
+def unravelled(flat: UOp, axes: Sequence[UOp]) -> dict[UOp, UOp]:
+    """The position along each axis. The last moves fastest."""
+    found = {}
+    for axis in reversed(axes):
+        found[axis], flat = flat if axis is axes[0] else flat % axis.src[0], flat // axis.src[0]
+    return found

@@ -10,6 +10,7 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
+from autotune.compiler.recipes import masks
 from autotune.compiler.recipes.loops import KernelLoops, volume, working_type
 
 
@@ -20,12 +21,14 @@ class Operand:
 
 
 def operands(loops: KernelLoops, total: UOp) -> tuple[Operand, Operand] | None:
-    """The two sides of a product. The first has the innermost of their output axes."""
+    """The two sides of a product. The first has the innermost of their output axes.
+
+    A mask around the product becomes zeros in a side. That gives the same sum, unless it gives NaN.
+    """
     if total.arg[0] is not Ops.ADD:
         return None
-    factors = {
-        at: (each, set(loops.outputs_of(each))) for at, each in enumerate(factors_of(loops, total.src[0], total))
-    }
+    product, tests = masks.unmasked(total.src[0])
+    factors = {at: (each, set(loops.outputs_of(each))) for at, each in enumerate(factors_of(loops, product, total))}
     spans = [axes for _, axes in factors.values()]
     widest = [
         axes for at, axes in enumerate(spans) if axes not in spans[:at] and not any(axes < other for other in spans)
@@ -35,9 +38,15 @@ def operands(loops: KernelLoops, total: UOp) -> tuple[Operand, Operand] | None:
     groups: tuple[list[UOp], list[UOp]] = [], []
     for factor, axes in factors.values():
         groups[not axes <= widest[0]].append(factor.cast(working_type(total)))
+    values = [functools.reduce(operator.mul, group) for group in groups]
+    for test in tests:
+        if not (fitting := [at for at, axes in enumerate(widest) if set(loops.outputs_of(test)) <= axes]):
+            return None
+        for at in [at for at in fitting if test in values[at].toposort()] or fitting[:1]:
+            values[at] = masks.masked(values[at], [test])
     sides = [
-        Operand(functools.reduce(operator.mul, group), tuple(axis for axis in loops.outputs if axis in ours - theirs))
-        for group, ours, theirs in zip(groups, widest, widest[::-1])
+        Operand(value, tuple(axis for axis in loops.outputs if axis in ours - theirs))
+        for value, ours, theirs in zip(values, widest, widest[::-1])
     ]
     first, second = sorted(sides, key=lambda side: -loops.outputs.index(side.axes[-1]))
     return first, second

@@ -26,6 +26,8 @@ from autotune.compiler.recipes.products import factors_of
 LEAST_GROUP = 8  # terms. What changes more often than that is part of the code
 _MOST_TERMS, _LONGEST_PERIOD = 1 << 17, 512
 _MOST_TABLE_ENTRIES = 16
+LARGEST_SAFE_SCALE = 2.0**96  # no code times such a scale overflows float32
+_LARGEST_HALF = 65504.0
 _INDEX_ARITHMETIC: dict[Ops, Callable[..., int]] = {
     Ops.ADD: operator.add, Ops.MUL: operator.mul, Ops.FLOORDIV: operator.floordiv, Ops.FLOORMOD: operator.mod,
     Ops.CMPLT: operator.lt, Ops.CMPNE: operator.ne, Ops.CMPEQ: operator.eq, Ops.AND: operator.and_,
@@ -49,6 +51,7 @@ class _Affine(NamedTuple):
     code: UOp
     scale: UOp | None = None
     offset: UOp | None = None
+    steps: tuple[tuple[Ops, UOp], ...] = ()  # the same as the kernel writes it: each adds to the code or multiplies it
 
 
 class Weights:
@@ -67,7 +70,7 @@ class Weights:
         value = _with_fewer_casts(value)
         if self._read(value) >= LEAST_GROUP or not self.loads:
             raise Unfit("its weights do not change along the sum")
-        self.code, self.scale, self.offset = self._affine(value)
+        self.code, self.scale, self.offset, self.steps = self._affine(value)
         if not (own := [load for node, load in self.loads.items() if node in self.code.toposort()]):
             raise Unfit("its weights are not loaded")
         self.main = max(own, key=lambda load: len(set(load.offsets)))  # the load that streams through memory
@@ -92,6 +95,16 @@ class Weights:
     @property
     def is_packed(self) -> bool:
         return dtypes.is_int(self.main.buffer.dtype)
+
+    @property
+    def is_factored(self) -> bool:
+        """Whether anything can be taken out of a sum of them. That is right only while all numbers stay finite."""
+        return bool(self.steps)
+
+    @property
+    def may_overflow(self) -> bool:
+        """Whether a code times a finite scale may be infinite. A float16 scale is too small for that."""
+        return self.scale is not None and _largest(self.scale) > LARGEST_SAFE_SCALE
 
     @functools.cached_property
     def table(self) -> UOp | None:
@@ -152,13 +165,18 @@ class Weights:
         fine = [source for source in node.src if self._read(source) < LEAST_GROUP] if node.op in _AFFINE else []
         if len(fine) != 1 or not all(dtypes.is_float(each.dtype) for each in (node, *fine)):
             return _Affine(_as_float(node))
-        code, scale, offset = inner = self._affine(fine[0])
+        code, scale, offset, steps = inner = self._affine(fine[0])
         if node.op is Ops.CAST:
             return inner if node.dtype.itemsize > fine[0].dtype.itemsize else _Affine(_as_float(node))
         other = _as_float(next(source for source in node.src if source is not fine[0]))
         if node.op is Ops.ADD:
-            return _Affine(code, scale, other if offset is None else offset + other)
-        return _Affine(code, other if scale is None else scale * other, None if offset is None else offset * other)
+            return _Affine(code, scale, other if offset is None else offset + other, (*steps, (Ops.ADD, other)))
+        if steps and steps[-1][0] is Ops.MUL and _largest(both := steps[-1][1] * other) <= LARGEST_SAFE_SCALE:
+            steps = (*steps[:-1], (Ops.MUL, both))
+        else:
+            steps = (*steps, (Ops.MUL, other))
+        scale, offset = other if scale is None else scale * other, None if offset is None else offset * other
+        return _Affine(code, scale, offset, steps)
 
     def _period(self) -> int:
         """The fewest terms after which the choices repeat, and each address has moved on by a fixed amount."""
@@ -233,6 +251,21 @@ def bounds(node: UOp) -> tuple[int, int]:
         found = 0, min(highs) if node.op is Ops.AND else highs[0] << min(highs[1], 64)
     fits = node.dtype == dtypes.weakint or (node.dtype.min <= found[0] and found[1] <= node.dtype.max)
     return (max(found[0], whole[0]), min(found[1], whole[1])) if fits else whole
+
+
+def _largest(node: UOp) -> float:
+    """A bound on the size of a number that is finite."""
+    if node.op is Ops.CONST:
+        return abs(float(node.arg))
+    if not dtypes.is_float(node.dtype):
+        return float(max(map(abs, bounds(node))))
+    if node.dtype == dtypes.float16:
+        return _LARGEST_HALF
+    if node.op in (Ops.CAST, Ops.MUL):
+        return math.prod(map(_largest, node.src))
+    if node.op in (Ops.ADD, Ops.WHERE):
+        return sum(map(_largest, node.src[node.op is Ops.WHERE :]))
+    return math.inf
 
 
 def _with_fewer_casts(value: UOp) -> UOp:

@@ -52,7 +52,7 @@ def note_parts(kernel: UOp, recipe: Recipe | None, renderer: Renderer, compiled:
     if recipe and recipe.parts:
         from autotune.compiler import recipes
 
-        _kernels_of_parts.update(zip(parts.each(compiled), recipes.parts_of(kernel, recipe, renderer)))
+        _kernels_of_parts.update(zip(parts.searched(compiled), recipes.parts_of(kernel, recipe, renderer)))
 
 
 def _compile_and_record(linear: UOp, *args: Any, **kwargs: Any) -> UOp:

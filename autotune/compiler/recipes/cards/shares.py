@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from tinygrad.dtype import dtypes
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.recipes.loops import Unfit, size
+from autotune.compiler.recipes.loops import Unfit, size, unravelled
 from autotune.compiler.recipes.weights import Weights
 
 Terms = tuple[int, ...]  # one for each share of a step
@@ -73,14 +73,6 @@ class Place:
             inner *= size(axis)
         flat = self.step * (self.shares.length // inner) + self.pick([term // inner for term in terms])
         return found | unravelled(flat, outer)
-
-
-def unravelled(flat: UOp, axes: Sequence[UOp]) -> dict[UOp, UOp]:
-    """The position along each axis. The last moves fastest."""
-    found = {}
-    for axis in reversed(axes):
-        found[axis], flat = flat if axis is axes[0] else flat % axis.src[0], flat // axis.src[0]
-    return found
 
 
 def _entry(table: tuple[int, ...], at: UOp) -> UOp:

@@ -3,6 +3,7 @@
 A team of threads goes along a few rows together, each thread with its own share of every step. A thread loads its
 activations once for all of those rows, and applies a scale once to all of its terms that have it. The team's partial
 sums then meet in local memory. Nothing depends on how many threads the card runs in lockstep.
+A row whose sum comes out infinite or NaN is summed again in the plain way, by one thread.
 """
 
 from __future__ import annotations
@@ -19,12 +20,13 @@ from tinygrad.dtype import AddrSpace, dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import AxisType, KernelInfo, UOp
 
+from autotune.compiler.recipes import gpu_repair
 from autotune.compiler.recipes.cards import words
-from autotune.compiler.recipes.cards.shares import Place, Shares, shares_of, unravelled
+from autotune.compiler.recipes.cards.shares import Place, Shares, shares_of
 from autotune.compiler.recipes.cards.unpacking import Unpacker
 from autotune.compiler.recipes.kind import FirstTries, Kind, has_workgroups
-from autotune.compiler.recipes.loops import KernelLoops, Unfit, volume
-from autotune.compiler.recipes.weights import MatrixTimesVector, matrix_times_vector
+from autotune.compiler.recipes.loops import KernelLoops, Unfit, unravelled, volume
+from autotune.compiler.recipes.weights import LARGEST_SAFE_SCALE, MatrixTimesVector, matrix_times_vector
 
 NUMBERS = {
     "rows": (1, 2, 4, 8),  # that a team sums together
@@ -110,13 +112,18 @@ def build(loops: KernelLoops, rows: int, teams: int, threads: int, width: int, u
     first, dealt = products[0], [shares_of(each.weights, width) for each in products]
     reader = words.Words(loops, zip((each.weights for each in products), dealt))
     grid = _Grid(loops, first, rows, teams, threads)
-    totals = {}
+    row, totals = grid.first_row + grid.thread % rows, {}  # the first threads of a team each finish one row
     for product, shares in zip(products, dealt):
         partials = _partial_sums(grid, reader, product, shares, unroll, bool(bits))
-        totals[product.total] = grid.joined(partials).cast(product.total.dtype)
+        total = grid.joined(partials)
+        if product.weights.is_factored:
+            plain = reader.rewritten(product.total).substitute(grid.at(row), walk=True)
+            total = gpu_repair.redone(
+                total, (grid.thread < rows) & gpu_repair.is_not_finite(total), plain, grid.numbers
+            )
+        totals[product.total] = total.cast(product.total.dtype)
 
-    # The first threads of a team each finish one row. The outputs that no product varies with are a loop.
-    row = grid.first_row + grid.thread % rows
+    # The outputs that no product varies with are a loop.
     others = {axis: grid.axis(axis.src[0], AxisType.LOOP) for axis in loops.outputs if axis not in grid.at(row)}
     stand_ins = {total: UOp(Ops.NOOP, total.dtype, arg=at) for at, total in enumerate(totals)}
     store = reader.rewritten(loops.store.substitute(stand_ins, walk=True))
@@ -126,7 +133,7 @@ def build(loops: KernelLoops, rows: int, teams: int, threads: int, width: int, u
     store = buffer.index(index.get_idx().valid(is_ours)).store(store.src[1])
     name = f"workgroups_{volume(first.rows)}_{first.weights.terms}"
     # The tag tells tinygrad to apply no opts.
-    return store.end(*grid.axes, *others.values()).sink(arg=KernelInfo(name=name)).rtag(1)
+    return store.end(*others.values()).sink(arg=KernelInfo(name=name, estimates=gpu_repair.estimates(loops))).rtag(1)
 
 
 def _products(loops: KernelLoops) -> list[MatrixTimesVector]:
@@ -150,16 +157,18 @@ class _Grid:
 
     def __init__(self, loops: KernelLoops, product: MatrixTimesVector, rows: int, teams: int, threads: int) -> None:
         self.rows, self.threads, self._teams, self._row_axes = rows, threads, teams, product.rows
-        self._numbers = itertools.count(1 + max(axis.arg[0] for axis in loops.axes))
-        self.all_rows = functools.reduce(operator.mul, (axis.src[0] for axis in product.rows)).simplify()
-        self.batch = {axis: self.axis(axis.src[0], AxisType.GLOBAL) for axis in product.batch}
+        self.numbers = itertools.count(1 + max(axis.arg[0] for axis in loops.axes))
+        self.all_rows = gpu_repair.count(product.rows)
+        batch = [self.axis(axis.src[0], AxisType.GLOBAL) for axis in product.batch]
         group = self.axis(((self.all_rows + (rows * teams - 1)) // (rows * teams)).simplify(), AxisType.GLOBAL)
         local = self.axis(teams * threads, AxisType.LOCAL)
-        self.thread, self._team, self.axes = local % threads, local // threads, [*self.batch.values(), group, local]
+        *batch, group, self._local = gpu_repair.device_indices([*batch, group, local], loops.renderer)
+        self.batch = dict(zip(product.batch, batch))
+        self.thread, self._team = self._local % threads, self._local // threads
         self.first_row = (group * teams + self._team) * rows
 
     def axis(self, length: UOp | int, kind: AxisType) -> UOp:
-        return UOp.range(length, next(self._numbers), kind)
+        return UOp.range(length, next(self.numbers), kind)
 
     def at(self, row: UOp) -> dict[UOp, UOp]:
         """A row's position along the output axes. One past the end reads the last row again, and is not stored."""
@@ -179,8 +188,8 @@ class _Grid:
     def _shared(self, values: Sequence[UOp]) -> UOp:
         """Local memory, once every thread has put its values there side by side."""
         size = self._teams * self.threads * len(values)
-        memory = UOp.placeholder((size,), dtypes.float32, next(self._numbers), AddrSpace.LOCAL)
-        stores = (memory.index(self.axes[-1] * len(values) + at).store(each) for at, each in enumerate(values))
+        memory = UOp.placeholder((size,), dtypes.float32, next(self.numbers), AddrSpace.LOCAL)
+        stores = (memory.index(self._local * len(values) + at).store(each) for at, each in enumerate(values))
         return memory.after(UOp.group(*stores).barrier())
 
 
@@ -218,13 +227,28 @@ def _share_of_a_row(
     groups = defaultdict(list)
     for terms, code, activation in zip(place.shares.terms, unpacker.codes(by_bits), activations):
         groups[tuple(term - term % (weights.group or weights.terms) for term in terms)].append((code, activation))
-    found = []
+    found, times = [], _in_float16 if _multiplies_in_float16(product) else operator.mul
     for firsts, pairs in groups.items():
-        total = _sum(code * activation for code, activation in pairs)
-        found.append(total if weights.scale is None else total * unpacker.value(weights.scale, firsts))
+        total = _sum(times(code, activation) for code, activation in pairs)
+        if weights.scale is not None:
+            scale = unpacker.value(weights.scale, firsts)
+            # A weight that overflows must not give a finite sum, however small its activation is.
+            total *= (scale.abs() > LARGEST_SAFE_SCALE).where(math.inf, scale) if weights.may_overflow else scale
+        found.append(total)
         if weights.offset is not None:
             found.append(unpacker.value(weights.offset, firsts) * _sum(activation for _, activation in pairs))
     return _sum(found)
+
+
+def _multiplies_in_float16(product: MatrixTimesVector) -> bool:
+    """So that a product overflows where the default's does. For a batch the default may use tensor cores instead."""
+    term = product.total.src[0]
+    term = term.src[0] if term.op is Ops.CAST else term
+    return term.dtype == dtypes.float16 and not product.weights.is_factored and not product.batch
+
+
+def _in_float16(code: UOp, activation: UOp) -> UOp:
+    return (code.cast(dtypes.float16) * activation.cast(dtypes.float16)).cast(dtypes.float32)
 
 
 def _at_most(index: UOp, greatest: UOp) -> UOp:

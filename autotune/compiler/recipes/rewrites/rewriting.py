@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tinygrad.dtype import AddrSpace, dtypes
+from tinygrad.dtype import AddrSpace, DType, dtypes
+from tinygrad.renderer import Estimates
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import AxisType, KernelInfo, UOp
 
-from autotune.compiler.codegen import scratch
+from autotune.compiler.codegen import parts, scratch
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 
 MOST_SCRATCH_BYTES, MOST_PARTS = 256 << 20, 4  # of one kernel
@@ -41,30 +42,51 @@ class Rewrite:
             raise Unfit(f"it takes more than {self._most_parts} parts, or {MOST_SCRATCH_BYTES >> 20} MB of scratch")
         if value.dtype not in dtypes.all or set(axes) != set(value.ranges):
             raise Unfit("the value cannot be stored")
-        slot, device = _FIRST_SCRATCH_SLOT + len(self._calls), self._loops.buffers[0].arg.device
-        place = UOp.param(slot, value.dtype, (room,), device, name=scratch.NAME).index(offset_along(axes))
+        place = self.new_scratch(value.dtype, room).index(offset_along(axes))
         self._add_part(place.store(value), axes)
         return place
+
+    def new_scratch(self, dtype: DType, room: int) -> UOp:
+        """A buffer for the next part to write."""
+        slot, device = _FIRST_SCRATCH_SLOT + len(self._calls), self._loops.buffers[0].arg.device
+        return UOp.param(slot, dtype, (room,), device, name=scratch.NAME)
+
+    def add_repair(self, store: UOp, *loops: UOp) -> None:
+        """Add a part that takes no opts. `loops` go around its store, whose threads are the device's own indices."""
+        params, numbered = _arguments(store)
+        body = store.end(*loops).substitute(numbered, walk=True)
+        ast = body.sink(arg=KernelInfo(parts.REPAIR, estimates=Estimates()), tag=1)
+        self._calls.append(UOp(Ops.CALL, src=(ast, *params)))
 
     def replace(self, node: UOp, by: UOp) -> None:
         """Use `by` in place of `node` in every part that is added from now on."""
         self._instead[node] = by
 
-    def finish(self) -> UOp:
+    def replaced(self, node: UOp) -> UOp:
+        return node.substitute(self._instead, walk=True)
+
+    def finish(self, repairs: Callable[[], None] = lambda: None) -> UOp:
+        """Add what is left of the kernel. `repairs` may add those that come after it."""
         self._add_part(self._loops.store, self._loops.outputs)
+        repairs()
         return UOp(Ops.LINEAR, src=tuple(self._calls))
 
     def _add_part(self, store: UOp, axes: Sequence[UOp]) -> None:
         """Number the part as tinygrad numbers its kernels: output axes first, and the output before the inputs."""
-        store = store.substitute(self._instead, walk=True)
+        store = self.replaced(store)
         nodes = store.toposort()
         reduced = sorted(
             (node for node in nodes if node.op is Ops.RANGE and node not in axes), key=lambda r: r.arg[:-1]
         )
         kinds = [(axis, AxisType.WEAK) for axis in axes] + [(axis, AxisType.REDUCE) for axis in reduced]
         numbered = {axis: axis.replace(arg=(at, kind)) for at, (axis, kind) in enumerate(kinds)}
-        params = [node for node in nodes if node.op is Ops.PARAM and node.arg.addrspace is not AddrSpace.ALU]
-        params = list(dict.fromkeys([store.src[0].buf_uop, *params]))
-        numbered |= {each: each.replace(arg=replace(each.arg, slot=at, name=None)) for at, each in enumerate(params)}
-        ast = store.end(*axes).substitute(numbered, walk=True).sink(arg=KernelInfo())
+        params, in_slots = _arguments(store)
+        ast = store.end(*axes).substitute(numbered | in_slots, walk=True).sink(arg=KernelInfo())
         self._calls.append(UOp(Ops.CALL, src=(ast, *params)))
+
+
+def _arguments(store: UOp) -> tuple[list[UOp], dict[UOp, UOp]]:
+    """A part's buffers with its output first, and what stands for each inside the part."""
+    params = [node for node in store.toposort() if node.op is Ops.PARAM and node.arg.addrspace is not AddrSpace.ALU]
+    params = list(dict.fromkeys([store.src[0].buf_uop, *params]))
+    return params, {each: each.replace(arg=replace(each.arg, slot=at, name=None)) for at, each in enumerate(params)}

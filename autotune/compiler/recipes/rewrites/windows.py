@@ -16,6 +16,7 @@ from tinygrad.uop.ops import AxisType, UOp, graph_rewrite
 
 from autotune.compiler.recipes.kind import FirstTries, Kind, every_device
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size
+from autotune.compiler.recipes.rewrites import weight_repair
 from autotune.compiler.recipes.rewrites.rewriting import Rewrite
 from autotune.compiler.recipes.sliding import Slide, slides_of
 
@@ -56,11 +57,12 @@ def build(loops: KernelLoops, apart: int) -> UOp:
     def axis(length: int, kind: AxisType) -> UOp:
         return UOp.range(length, next(numbers), kind) if length > 1 else UOp.const(0)
 
+    weights, unmasked = list[UOp](), dict[UOp, UOp]()  # of the products, and each one's sum with no mask around it
     for each in gradients:
         turns = [axis(slide.turns, AxisType.REDUCE) for slide in each.slides]
         taps, windows, exist = zip(*(slide.at(slide.position, turn) for slide, turn in zip(each.slides, turns)))
         mask = _all([*exist, *(_term_at(each, test, taps, windows) for test in each.other_tests)])
-        axes = [*each.other_axes, *turns]
+        axes, product = [*each.other_axes, *turns], None
         if apart and each.has_inner_sum:
             own_taps = [axis(slide.taps, AxisType.WEAK) for slide in each.slides]
             own_windows = [axis(slide.windows, AxisType.WEAK) for slide in each.slides]
@@ -68,12 +70,21 @@ def build(loops: KernelLoops, apart: int) -> UOp:
             pairs = zip([*own_taps, *own_windows], [*taps, *windows])
             term = _masked(load.substitute({own: at for own, at in pairs if own.op is Ops.RANGE}, walk=True), mask)
         elif each.term.op is Ops.REDUCE and each.term.arg == each.total.arg and each.term.dtype == each.total.dtype:
-            term, axes = _product(each, taps, windows, mask), [*each.term.src[1:], *axes]
+            (product, its_weights), axes = _product(each, taps, windows, mask), [*each.term.src[1:], *axes]
+            # Without this mask, an infinite weight would meet the other factor's zero, and give NaN.
+            term, weights = mask.where(product, product.const_like(0)), weights + its_weights
         else:
             term = _masked(_term_at(each, each.term, taps, windows), mask)
         axes = [one for one in axes if one.op is Ops.RANGE]
         rewrite.replace(each.total, each.total.replace(src=(term, *axes)) if axes else term)
-    return rewrite.finish()
+        if product is not None:
+            unmasked[each.total] = each.total.replace(src=(product, *axes))
+    if not (weights and weight_repair.suits(loops)):
+        return rewrite.finish()
+    exact = rewrite.replaced(loops.store)
+    for total, quick in unmasked.items():
+        rewrite.replace(total, quick)
+    return rewrite.finish(lambda: weight_repair.add(loops, rewrite, weights, exact, numbers))
 
 
 def _gradients(loops: KernelLoops) -> Iterator[_Gradient]:
@@ -107,17 +118,23 @@ def _set_aside(
     return rewrite.set_aside(term, [*loops.outputs_of(term), *own])
 
 
-def _product(gradient: _Gradient, taps: Sequence[UOp], windows: Sequence[UOp], mask: UOp) -> UOp:
-    """The inner sum's term, for one sum over both. Weights get no mask by position, so `tiles` sees a product."""
+def _product(gradient: _Gradient, taps: Sequence[UOp], windows: Sequence[UOp], mask: UOp) -> tuple[UOp, list[UOp]]:
+    """The inner sum's term, for one sum over both, and its weights at any tap.
+
+    Weights get no mask by position, so `tiles` sees a product.
+    """
     taps_exist = _all([tap < slide.taps for slide, tap in zip(gradient.slides, taps)])
     any_taps = [UOp.range(slide.taps, _FIRST_AXIS - 1 - at) for at, slide in enumerate(gradient.slides)]
     positions, weights, others = {slide.position for slide in gradient.slides}, list[UOp](), list[UOp]()
+    at_any_tap = []
     for factor in _factors(gradient.term.src[0]):
         anywhere = _simplified(_term_at(gradient, factor, any_taps, windows))
         is_weight = not positions & set(anywhere.ranges) and all(map(_is_within_bounds, _loads(anywhere)))
         (weights if is_weight else others).append(_term_at(gradient, factor, taps, windows))
+        at_any_tap += [anywhere] * is_weight
     rest = functools.reduce(operator.mul, others) if others else weights.pop()
-    return functools.reduce(operator.mul, (_masked(each, taps_exist) for each in weights), _masked(rest, mask))
+    product = functools.reduce(operator.mul, (_masked(each, taps_exist) for each in weights), _masked(rest, mask))
+    return product, at_any_tap
 
 
 def _simplified(value: UOp) -> UOp:

@@ -208,6 +208,7 @@ class Lanes:
 def _constant_along_the_sum(weights: Weights) -> Iterator[UOp]:
     """The largest such parts of the weights' expression, but for plain numbers."""
     pending = [each for each in (weights.code, weights.scale, weights.offset) if each is not None]
+    pending += [each for _, each in weights.steps]
     for node in pending:
         if not weights.varies(node):
             yield from () if node.op is Ops.CONST else (node,)

@@ -2,13 +2,14 @@
 
 The activations are worked out once, and laid out in the order in which the weights come out of their bytes. Each row
 then streams from memory. Codes meet the activations as exact floats. A group's scale is applied once, and its offset
-meets the sum of its activations.
+meets the sum of its activations. Where extreme numbers would make that wrong, a row is summed again in the plain way.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import struct
 from collections.abc import Callable, Iterator, Sequence
 
 from tinygrad.dtype import dtypes
@@ -16,13 +17,13 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.kind import FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, volume
-from autotune.compiler.recipes.vector import expressions, sums, tasks, unpacking
+from autotune.compiler.recipes.vector import expressions, repair, sums, tasks, unpacking
 from autotune.compiler.recipes.vector.lanes import Lanes, Row, gathered, shuffled, vector_type
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.compiler.recipes.vector.units import Units
 from autotune.compiler.recipes.vector.unpacking import Step
 from autotune.compiler.recipes.vector.writer import LANES, Blocks, Span, Writer, count, is_clang, vector_unit
-from autotune.compiler.recipes.weights import MatrixTimesVector, matrix_times_vector
+from autotune.compiler.recipes.weights import LARGEST_SAFE_SCALE, MatrixTimesVector, matrix_times_vector
 
 NUMBERS = {
     "lanes": LANES,
@@ -33,6 +34,11 @@ NUMBERS = {
 _BLOCK = 1024
 _LEAST_IN_A_TASK = 16  # outputs, which fill a cache line
 _LEAST_ROWS = 8  # with fewer, laying out the activations does not pay
+# Activations that are smaller may underflow when they are divided by a code's place value. One that is larger swamps
+# the others in its group's sum, even in a row whose weight for it is zero.
+_TINY, _HUGE = 2.0**-80, 2.0**20
+_CLEAR_OF_TINY = 2.0**-60  # beside a number of this size, what such an underflow loses does not show
+_HEADROOM = 2.0**128 / LARGEST_SAFE_SCALE  # a scale that may overflow is multiplied by this, so that it shows
 
 
 def first_tries(loops: KernelLoops) -> FirstTries:
@@ -115,6 +121,7 @@ class _Product:
         self._offset = self._whole_offset(self._loops[0][2].least_code)
         self._group = unpacking.group_length(self._weights, self._length)
         self._groups = 1 << (self._length // self._group - 1).bit_length()  # in a step, as lanes
+        self._needs_ordinary_activations = self._offset is not None or self._loops[0][2].has_place_values
 
     def lay_out_activations(self) -> None:
         code, name, steps = self._code, self._name, self._loops[-1][1]
@@ -126,6 +133,8 @@ class _Product:
                 expressions.result().store(self._product.activation),
                 f"{plain} + {code.position(terms)}",
             )
+        if self._needs_ordinary_activations:
+            self._find_least_trusted(plain)
         code.array(f"{name}_laid", steps * self._length)
         for first, end, step in self._loops:
             with code.scope(f"for (int step = {first}; step < {end}; step++)"):
@@ -146,6 +155,28 @@ class _Product:
                 totals = self._sum_rows(rows, ahead)
                 for at, total in enumerate(totals):
                     code.line(f"if (row + {at} < {count(spans)}) {name}[row + {at}] = {total};")
+        if self._weights.is_factored or self._needs_ordinary_activations:
+            self._repair(spans)
+
+    def _find_least_trusted(self, activations: str) -> None:
+        """The size from which a row's sum can be trusted. It is 0 for ordinary activations, and may be infinite."""
+        code = self._code
+        with code.scope():
+            # Sizes are compared by their bits. Taking 1 off those of a zero makes it the largest.
+            code.line("unsigned least = -1, greatest = 0;")
+            code.ask_for_vectors(str(self._weights.terms), self._weights.terms, 2)
+            with code.scope(f"for (int at = 0; at < {self._weights.terms}; at++)"):
+                code.line(f"unsigned size; __builtin_memcpy(&size, {activations} + at, 4); size &= 0x7fffffff;")
+                code.line("least = LEAST(size - 1, least), greatest = size > greatest ? size : greatest;")
+            is_extreme = f"greatest > {_bits(_HUGE)} || greatest - 1 < {_bits(_CLEAR_OF_TINY)}"
+            least = f"{is_extreme} ? __builtin_inff() : least < {_bits(_TINY)} ? {_CLEAR_OF_TINY.hex()}f : 0.0f"
+            code.line(f"*{code.array(f'{self._name}_trusted', 1)} = {least};")
+
+    def _repair(self, spans: Sequence[Span]) -> None:
+        code, total = self._code, self._product.total
+        least = f"*{self._name}_trusted" if self._needs_ordinary_activations else "0.0f"
+        with code.scope(f"if (__builtin_expect({repair.has_untrusted(code, self._name, count(spans), least)}, 0))"):
+            repair.redo(code, total, spans, repair.is_untrusted(f"*({code.addresses[total]})", least))
 
     def _whole_offset(self, least_code: int) -> UOp | None:
         scale, offset = self._weights.scale, self._weights.offset
@@ -197,6 +228,8 @@ class _Product:
                 for at, row in enumerate(rows):
                     self._add_step(Lanes(row, periods), step, partials[at], f"offsets{at}")
         totals = [_joined(code, " + ".join(each), code.lanes) for each in partials]
+        if self._weights.may_overflow:
+            totals = [f"{total} * {(1 / _HEADROOM).hex()}f" for total in totals]
         if self._offset is None:
             return totals
         return [f"{total} + {_joined(code, f'offsets{at}', self._groups)}" for at, total in enumerate(totals)]
@@ -212,13 +245,18 @@ class _Product:
             for at, text in codes:
                 code.line(f"{next(in_turn)} += {text} * activations[{at}];")
             return
-        scales = unpacking.in_memory(code, lanes.value(weights.scale, firsts), self._groups)
+        headroom = f" * {_HEADROOM.hex()}f" * weights.may_overflow
+        scales = unpacking.in_memory(code, lanes.value(weights.scale, firsts) + headroom, self._groups)
         groups = [[term // self._group for term in terms] for terms in step.vectors]
         for alike, vectors in itertools.groupby(codes, lambda each: groups[each[0]]):
             name = code.fresh_name()
             for at, (vector, text) in enumerate(vectors):
                 code.line(f"{f'{name} +=' if at else f'vector {name} ='} {text} * activations[{vector}];")
             code.line(f"{next(in_turn)} += {name} * {unpacking.spread(code, scales, alike)};")
+
+
+def _bits(number: float) -> str:
+    return f"{int.from_bytes(struct.pack('>f', number), 'big'):#x}u"
 
 
 def _joined(code: Writer, vector: str, lanes: int) -> str:

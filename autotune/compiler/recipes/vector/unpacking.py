@@ -61,9 +61,13 @@ class Step:
         """This is taken off each code, and belongs to the offset."""
         return 0 if self.small is None or self.weights.table is not None else bounds(self.small)[0]
 
+    @property
+    def has_place_values(self) -> bool:
+        return self.small is not None and self.weights.table is None
+
     def place_value(self, vector: int) -> int:
         """How many times too large that vector's codes are. A code is converted where it lies, which saves a shift."""
-        if self.small is None or self.weights.table is not None:
+        if not self.has_place_values:
             return 1
         _, shift, mask = self._field(self._loads[vector // _BYTES_IN_A_LANE])
         place = 1 << 8 * (vector % _BYTES_IN_A_LANE) + shift
@@ -180,18 +184,16 @@ def bytes_of(weights: Weights, terms: int) -> int:
 
 
 def unpack_in_order(row: Row, periods: str, count: int, to: str) -> None:
-    """Write some whole periods of weights to memory as floats."""
+    """Write some whole periods of weights to memory as floats. Each is scaled and offset in the kernel's own order."""
     code, weights, lanes = row.code, row.weights, Lanes(row, periods)
     width, group = math.gcd(count, code.lanes), group_length(weights, count)
     firsts, vectors = first_of_each_group(weights, count), pieces(range(count), width)
-    scales, offsets = (
-        None if node is None else in_memory(code, lanes.value(node, firsts), len(firsts))
-        for node in (weights.scale, weights.offset)
-    )
+    steps = [(op, in_memory(code, lanes.value(node, firsts), len(firsts))) for op, node in weights.steps]
     for terms in vectors:
         text = lanes.value(weights.code, terms)
-        for operator, numbers in (("*", scales), ("+", offsets)):
-            text += f" {operator} {gathered(code, numbers, [term // group for term in terms])}" if numbers else ""
+        for op, numbers in steps:
+            other = gathered(code, numbers, [term // group for term in terms])
+            text = f"({text} {'*' if op is Ops.MUL else '+'} {other})"
         code.line(f"*({lanes.type(dtypes.float32, width)}*)({to} + {terms[0]}) = {text};")
 
 

@@ -1,0 +1,69 @@
+"""Terms that a sum leaves out. Multiplying by a zero in their place gives NaN where the other factor is infinite."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Iterator
+
+from tinygrad.codegen.opt.postrange import apply_opts
+from tinygrad.dtype import dtypes
+from tinygrad.renderer import Renderer
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import UOp
+
+from autotune.compiler.kernel import inspection
+from autotune.compiler.opts import apply, axis_of, from_native
+
+
+def unmasked(term: UOp) -> tuple[UOp, list[UOp]]:
+    """A term without its mask, and the tests that make up that mask."""
+    if term.op is Ops.WHERE and term.src[2].op is Ops.CONST and term.src[2].arg == 0:
+        return term.src[1], list(term.src[0].split_uop(Ops.AND))
+    return term, []
+
+
+def masked(value: UOp, tests: Iterable[UOp]) -> UOp:
+    value, own = unmasked(value)
+    tests = dict.fromkeys([*own, *tests])
+    return functools.reduce(operator.and_, tests).where(value, value.const_like(0)) if tests else value
+
+
+def like_the_default(ast: UOp, renderer: Renderer) -> UOp:
+    """A simplified kernel, with a mask on the terms that tinygrad's default drops.
+
+    A padded convolution multiplies its weights by the padding's zeros. But the default unrolls a small image whole, and
+    tinygrad then takes each such product for zero, whatever the weight.
+    """
+    sums = (node for node in ast.toposort() if node.op is Ops.REDUCE and node.arg[0] is Ops.ADD)
+    padded = {total: tests for total in sums if dtypes.is_float(total.dtype) and (tests := list(_padding(total)))}
+    unrolled = _unrolled_axes(ast, renderer) if padded else set()
+    changed = {
+        total: total.replace(src=(masked(total.src[0], known), *total.src[1:]))
+        for total, tests in padded.items()
+        if (known := [test for test in tests if all(axis.arg[:-1] in unrolled for axis in test.ranges)])
+    }
+    return ast.substitute(changed, walk=True)
+
+
+def _padding(total: UOp) -> Iterator[UOp]:
+    """The tests that make a factor of a sum's product zero, for some of its terms."""
+    product = total.src[0].src[0] if total.src[0].op is Ops.CAST else total.src[0]
+    for factor in product.split_uop(Ops.MUL) if product.op is Ops.MUL else ():
+        tests = filter(_is_of_position, unmasked(factor.src[0] if factor.op is Ops.CAST else factor)[1])
+        yield from (test for test in tests if any(axis in test.ranges for axis in total.src[1:]))
+
+
+def _unrolled_axes(ast: UOp, renderer: Renderer) -> set[tuple[int, ...]]:
+    """The axes of which the default leaves no loop."""
+    state, left = inspection.scheduler(ast, renderer), dict[tuple[int, ...], int]()
+    for opt in from_native(apply_opts(ast, renderer).arg.applied_opts):
+        if opt.op in ("UPCAST", "UNROLL") and isinstance(opt.arg, int):
+            length = int((axis := axis_of(state, opt)).vmax) + 1
+            left[axis.arg[:-1]] = left.get(axis.arg[:-1], length) // (opt.arg or length)
+        apply(state, opt)
+    return {axis for axis, length in left.items() if length == 1}
+
+
+def _is_of_position(test: UOp) -> bool:
+    return all(node.op not in (Ops.INDEX, Ops.PARAM) for node in test.toposort())
