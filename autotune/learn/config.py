@@ -79,7 +79,7 @@ def source_of(given: Any) -> WorkloadSource:
             words = given["program"]
             return source_of(shlex.split(words) if isinstance(words, str) else words)
         except ValueError as error:
-            raise UsageError(f"malformed program {given['program']!r}: {error}") from None
+            raise UsageError(f"malformed program: {error}") from None
     if isinstance(given, Mapping) and "onnx" in given:
         _refuse_unknown(given, ("onnx", "shape"))
         shapes = given.get("shape", [])

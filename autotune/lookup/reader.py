@@ -134,7 +134,16 @@ class Reader:
                 reply.put(error)
         self._send(client, counts)
         if self._embedded is not None:
+            self._migrate()
             self._embedded.close()
+
+    def _migrate(self) -> None:
+        """Opening a `Connection` brings the store up to date. It is left to the end, so that no lookup waits."""
+        with contextlib.suppress(Exception):
+            if not self._away and settings.redis_url(None) is None and embedded.has_data():
+                from autotune.db.connection import Connection
+
+                Connection().close()
 
     def _recover(self, client: Any) -> Any:
         """Try Redis again, while nobody waits for it."""

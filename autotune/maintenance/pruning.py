@@ -70,7 +70,8 @@ def carry_out(store: Store, planned: Plan) -> set[str]:
             store.delete_kernel(record.kernel)
     for each in planned.submissions:
         if each.id in still_open:
-            submissions.overwrite(replace(each, name=workload_names.PRUNED))
+            entries = tuple(replace(entry, line="") for entry in each.entries)  # a line names the script too
+            submissions.overwrite(replace(each, name=workload_names.PRUNED, entries=entries))
         else:
             submissions.delete(each.id)
     pruned, names = {record.kernel for record in planned.records}, set(planned.names)

@@ -18,6 +18,7 @@ from autotune.db.connection import Connection
 from autotune.db.embedded import Embedded
 from autotune.db.migrations import names
 from autotune.fleet.submissions import Submissions
+from autotune.lookup.reader import Reader
 from autotune.search import policy
 from autotune.store import Store
 from autotune.types import Search, Terms, digest
@@ -110,6 +111,16 @@ def test_opening_the_embedded_store_erases_the_arguments_and_keeps_the_rest(home
             "retune of good.py",
         }
         assert store.redis.ttl(expiring) > 0
+
+
+def test_a_lookup_does_so_too(home):
+    server = Embedded()
+    fill(redis.Redis(unix_socket_path=server.address))
+    server.close()
+    reader = Reader(None)
+    reader.read(["aa"])
+    reader.close()
+    assert files_with_a_secret(home) == []
 
 
 def test_a_later_opening_reads_nothing_until_an_earlier_release_writes_again(store):

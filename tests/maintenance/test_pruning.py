@@ -20,7 +20,7 @@ GOOD, BAD = "good.py 11111111", "bad.py 22222222"
 
 
 def workload(name, *kernels):
-    return Workload(name, tuple(Entry(each.key, 1, "sum", "8") for each in kernels), kernels)
+    return Workload(name, tuple(Entry(each.key, 1, "sum", "8", line=f"{name}:1") for each in kernels), kernels)
 
 
 def tuned(store, name, *kernels, target=HARDWARE):

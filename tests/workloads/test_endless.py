@@ -38,7 +38,7 @@ def test_a_program_that_ignores_signals_is_stopped_with_its_children_and_its_ker
 def test_capture_for_submits_what_ran_and_shows_progress(server, cli, tmp_path):
     shutil.copy(PROGRAMS / "endless.py", tmp_path)  # a name is cut at 80 characters, which full paths can use up
     result = cli("submit", "--capture-for", "8s", "--", "python", "endless.py", "running")
-    assert result.progress[0].startswith("capturing `python endless.py running`: ")
+    assert result.progress[0].startswith("capturing `endless.py`: ")
     assert len(server.client.keys("autotune:1:kernel:*")) == 1
 
 
