@@ -9,6 +9,7 @@ import sys
 import quick_start
 
 quick_start.install()
+quick_start.install_outside_pytest()
 if "autotune.measure.runner:Runner" in sys.orig_argv:
     from tinygrad.device import Compiled
 
