@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.programs.quick import quick_start
+from tests.programs.quick import made_up_clock, quick_start
 
 _SCRATCH = tempfile.TemporaryDirectory(prefix="autotune-tests-")
 # Without bytecode files, each of the hundreds of processes that the tests start would compile the package again.
@@ -21,7 +21,8 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its other threads spin, on cores tha
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 tempfile.tempdir = None
 os.environ["PYTHONPATH"] = str(Path(quick_start.__file__).parent)
-os.environ[quick_start.FOLDER_VARIABLE] = tempfile.mkdtemp()
+if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share the folder of the process that starts them
+    os.environ[quick_start.FOLDER_VARIABLE] = tempfile.mkdtemp()
 quick_start.install()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and so would children
 if (_POCL := Path(sys.prefix, "tools", "pocl")).is_dir():
@@ -94,6 +95,15 @@ def fuzz(monkeypatch):
 
     monkeypatch.setattr(opts, "ROOT", importing_from(opts.ROOT)["PYTHONPATH"])
     return opts.fuzz
+
+
+@pytest.fixture
+def candidates_win(monkeypatch):
+    """Every right candidate is timed at half of the default's time, here and in the commands that the test starts."""
+    from autotune.measure.sandbox import Sandbox
+
+    monkeypatch.setenv(made_up_clock.VARIABLE, "0.5")
+    monkeypatch.setattr(Sandbox, "_call", made_up_clock.timing(Sandbox._call, 0.5))
 
 
 @pytest.fixture(scope="module")

@@ -40,6 +40,11 @@ def importing_from(folder):
     return {"PYTHONPATH": f"{folder}{os.pathsep}{PROGRAMS / 'quick'}"}
 
 
+def with_constants(module, **values):
+    """The environment in which a process has other numbers for some of a module's constants, such as its pauses."""
+    return {"CONSTANTS": " ".join(f"{module.__name__}:{name}:{value}" for name, value in values.items())}
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -30,14 +30,15 @@ def test_tensors_are_submitted_followed_and_tuned(server, cli):
 def test_the_loop_runs_on_while_redis_stalls(server):
     async def main():
         async with autotune.Producer(server.url) as producer:
-            server.client.client_pause(500)
-            submitting, turns = asyncio.create_task(producer.submit(matmul())), 0
-            while not submitting.done():
-                turns += 1
-                await asyncio.sleep(0.001)
-            return turns
+            server.client.client_pause(600_000, all=False)  # of writes
+            submitting = asyncio.create_task(producer.submit(matmul()))
+            while not server.client.info()["blocked_clients"]:
+                assert not submitting.done()  # a blocking submit would have timed out before this turn came
+                await asyncio.sleep(0.01)
+            server.client.client_unpause()
+            return (await (await submitting).report()).state
 
-    assert asyncio.run(main()) > 10  # a blocking submit would allow one
+    assert asyncio.run(main()) == "waiting"
 
 
 def test_cancelling_ends_a_wait(server):

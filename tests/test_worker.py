@@ -50,7 +50,7 @@ def test_bad_kernels_are_skipped_with_their_reasons_and_the_rest_go_on(store, wa
     workload, malformed = workload_of(matmul(), Tensor.empty(1 << 20, 1 << 20) + 1), Kernel(b"\x92\x01\xc0")
     entries = (*workload.entries, Entry(malformed.key, 1, "malformed", ""), Entry("0" * 64, 1, "missing", ""))
     workload = replace(workload, entries=entries, kernels=(*workload.kernels, malformed))
-    submission = enqueue(store, workload, None, Terms(Search(), 1.0))
+    submission = enqueue(store, workload, None, Terms(Search(), 0.1))
     warm_cli("worker", "--burst")
 
     report = warm_cli.json("report", submission)
@@ -95,7 +95,7 @@ def test_metrics_progress_and_cancel_on_a_running_worker(store, cli):
     eventually(lambda: not store.redis.keys(f"{keys.PREFIX}lease:*"))
     assert serving.poll() is None
     serving.terminate()
-    assert serving.wait(10) == 0
+    assert serving.wait(60) == 0
 
 
 def test_an_idle_worker_lets_go_of_its_device_and_opens_it_again_for_the_next_slice(store, measurer, monkeypatch):

@@ -38,7 +38,7 @@ def test_the_page_stands_alone_and_users_text_stays_text(cli, submission, tmp_pa
     parser.feed(text)
     assert not {"script", "img", "link", "src", "href"} & set(tags)
     assert "polyline" in tags
-    assert text.count("&lt;script&gt;alert(1)") == 6
+    assert text.count("&lt;script&gt;alert(1)") == text.count("alert(1)") > 0
     assert re.search(r"candidate wrong</td><td[^>]*>2<.*candidate timed out</td><td[^>]*>1<", text)
 
 

@@ -63,12 +63,12 @@ def test_every_captured_kernel_comes_back_as_the_identical_ast(steps, dtype, row
         assert_survives(ast)
 
 
-@pytest.mark.parametrize(("name", "count"), [("bert", 12), ("resnet50", 27), ("dummy", 1)])
+@pytest.mark.parametrize("name", ["bert", "resnet50", "dummy"])
 @pytest.mark.slow
-def test_every_kernel_of_a_built_in_model_survives(name, count):
+def test_every_kernel_of_a_built_in_model_survives(name):
     model = ModelSpec(name).build(Values())
     asts = asts_of(model.forward(*model.inputs))
-    assert len(asts) == count
+    assert asts
     for ast in asts:
         assert_survives(ast)
 

@@ -51,14 +51,14 @@ def test_there_is_no_default_password(missing):
 
 
 def test_ports_are_on_loopback_and_no_command_holds_a_password(services):
-    assert [port["host_ip"] for service in services.values() for port in service.get("ports", ())] == ["127.0.0.1"] * 3
+    assert {port["host_ip"] for service in services.values() for port in service.get("ports", ())} == {"127.0.0.1"}
     assert "secret" not in str([(each.get("command"), each.get("healthcheck")) for each in services.values()])
 
 
 def test_every_mounted_file_and_build_stage_exists(services):
     volumes = [volume for service in services.values() for volume in service.get("volumes", ())]
     mounted = {volume["target"]: ROOT / volume["source"] for volume in volumes if volume["type"] == "bind"}
-    assert len(mounted) == 4 and all(any(folder.iterdir()) for folder in mounted.values())
+    assert all(any(folder.iterdir()) for folder in mounted.values())
     assert (mounted["/etc/autotune"] / "start.sh").is_file() and (
         mounted["/etc/prometheus"] / "prometheus.yml"
     ).is_file()

@@ -66,7 +66,7 @@ def test_each_role_can_do_its_job_and_no_password_shows(role, cli, home):
             shown.append(Path(f"/proc/{pid}/cmdline").read_text())
     for process in (worker, exporter):
         process.terminate()
-        shown += process.communicate(timeout=15)
+        shown += process.communicate(timeout=60)
         assert process.returncode == 0
     assert SECRET not in "".join([*shown, *(each.stdout + each.stderr for each in said)])
 

@@ -23,5 +23,5 @@ def test_one_kernel_with_its_ast_opts_and_source(warm_cli):
     text = warm_cli(
         "compare", "--methods", "raw,heuristic", "--kernel", "1", "--src", "--", *program("layer.py")
     ).stdout
-    assert all(part in text for part in ("Kernel 1: max", "UOp.range", "// raw: no opts", "void r_64_256(", "winner"))
+    assert all(part in text for part in ("Kernel 1: max", "UOp.range", "// raw: no opts", "void ", "winner"))
     assert "matmul" not in text

@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[2]
 DUMMY = ("--model", "dummy")
 
 
+@pytest.mark.usefixtures("candidates_win")
 def test_bert_is_tuned_and_then_runs_on_its_records_with_the_same_output(cli, warm_cli, home, tmp_path):
     size = ("--seq-len", "16")
     tuning = cli.start("tune", "--model", "bert", *size, "--budget", "10m")
@@ -44,20 +45,20 @@ def test_a_tuned_workload_is_searched_again_only_for_a_larger_budget_another_str
     def searches(*flags):
         return warm_cli.json("tune", *DUMMY, *flags)["trials"] > 0
 
-    first = warm_cli.json("tune", *DUMMY, "--budget", "0.5s")
+    first = warm_cli.json("tune", *DUMMY, "--budget", "0.2s")
     assert first["trials"] > 0
-    assert not searches("--budget", "0.5s")
     assert not searches("--budget", "0.2s")
+    assert not searches("--budget", "0.1s")
     assert searches("--budget", first["targets"][0]["spent_s"] + 0.1)  # a round of trials may have run past its budget
-    assert searches("--budget", "0.5s", "--strategy", "beam")
-    assert not searches("--budget", "0.5s", "--strategy", "beam")
+    assert searches("--budget", "0.2s", "--strategy", "beam")
+    assert not searches("--budget", "0.2s", "--strategy", "beam")
     with Connection() as connection:
         [record] = (store := Store(connection.redis)).all_records()
         planted = changed(
             record, recipe=None, opts_s=0.0, verdict=Verdict.TUNED, opts=OPTS, tuned_s=record.default_s / 2
         )
         assert store.replace_record(planted, store.records([record.pair])[0][1])
-    assert searches("--budget", "0.5s", "--force")
+    assert searches("--budget", "0.2s", "--force")
     [after] = warm_cli.json("store ls")
     assert {"kernel", "target", "opts", "default_s", "tuned_s"} <= set(after)
     assert after["verdict"] == "tuned"  # --force drops the trials, and keeps a record until it is beaten
@@ -78,28 +79,26 @@ def test_ctrl_c_keeps_what_was_found_and_the_next_run_resumes(cli, warm_cli, hom
     assert resumed["targets"][0]["kernels"][0]["trials"] == stopped["trials"] + resumed["trials"] > stopped["trials"]
 
 
-def tuned_until_a_record_wins(cli, *workload):
-    """However slow the machine. Returns the report's one kernel."""
-    tuning = cli.start("tune", "--json", "--budget", "10m", *workload)
-    with Connection() as connection:
-        eventually(lambda: list(Store(connection.redis).all_records()), 180)
-        use_up_budgets(Store(connection.redis))
-    [kernel] = json.loads(tuning.communicate(timeout=120)[0])["targets"][0]["kernels"]
+def tuned_kernel(cli, *workload):
+    """The least budget buys one candidate. Returns the report's one kernel."""
+    [kernel] = cli.json("tune", "--budget", "0.01s", *workload)["targets"][0]["kernels"]
     assert kernel["state"] == "tuned"
     return kernel
 
 
+@pytest.mark.usefixtures("candidates_win")
 def test_a_symbolic_jitted_program_is_tuned_and_stays_right_at_every_size(cli):
-    kernel = tuned_until_a_record_wins(cli, "--", *program("growing.py"))
+    kernel = tuned_kernel(cli, "--", *program("growing.py"))
     assert (kernel["calls"], kernel["shape"]) == (7, "128x128 / <=96")
     result = cli.run(*program("growing.py"))
     assert (result.stdout, result.stats["tuned"], result.stats["errors"]) == ("right\n", 1, 0)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.usefixtures("candidates_win")
 def test_other_dtypes_are_tuned_and_give_the_same_output(cli, dtype, tmp_path):
     size = ("--dtype", dtype, "--batch-size", "8")
-    assert tuned_until_a_record_wins(cli, *DUMMY, *size)["shape"] == "8x256 / 256"
+    assert tuned_kernel(cli, *DUMMY, *size)["shape"] == "8x256 / 256"
     model = [sys.executable, ROOT / "examples" / "run_model.py", "dummy", *size, "--save"]
     subprocess.run([*model, tmp_path / "plain.npy"], check=True, capture_output=True)
     stats = cli.run(*model, tmp_path / "tuned.npy").stats

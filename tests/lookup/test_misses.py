@@ -1,15 +1,21 @@
 import subprocess
 import sys
 
-from tests.support import free_port, program
+from autotune.db.connection import Connection
+from autotune.store import Store
+from tests.support import eventually, free_port, program, use_up_budgets
 
 
-def test_misses_are_submitted_once_with_their_counts_and_the_next_run_hits(warm_cli):
+def test_misses_are_submitted_once_with_their_counts_and_the_next_run_hits(warm_cli, candidates_win):
     for note in ("submitted 2 for tuning", "2 submitted but not tuned yet;"):
         assert note in warm_cli.run(*program("layer.py", "jit"), flags=["--submit-misses"]).stderr
     [waiting] = warm_cli.json("status")
     assert (waiting["workload"], waiting["state"]) == ("misses of layer.py", "waiting")
-    warm_cli("worker", "--burst")
+    worker = warm_cli.start("worker", "--burst")
+    with Connection() as connection:
+        eventually(lambda: list(Store(connection.redis).all_records()))
+        use_up_budgets(Store(connection.redis))
+    assert worker.wait(60) == 0
     assert [kernel["calls"] for kernel in warm_cli.json("report", waiting["id"])["targets"][0]["kernels"]] == [5, 5]
     last = warm_cli.run(*program("layer.py"), flags=["--submit-misses"]).stderr
     assert last.startswith("autotune: 2 of 2 kernels hit, ")

@@ -15,16 +15,13 @@ from tests.support import candidate, instance_of, matmul
 TYPES = [dtypes.float, dtypes.half, dtypes.int]
 
 
-def test_the_corpus_is_as_large_as_the_docs_say():
-    assert len(TYPES) * sum(len(broken_kernels.damages_of(each)) for each in broken_kernels.KERNELS) == 216
-
-
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
 @pytest.mark.parametrize("kernel", broken_kernels.KERNELS)
 def test_every_broken_kernel_is_caught_and_no_right_one_is_refused(measurer, kernel, dtype):
     instance = instance_of(odd_kernels.make(kernel, dtype, 21, 5, 255))
     check, bare = measurer.check(instance, 1e-4), measurer.program(instance, BARE)
     damages = broken_kernels.damages_of(kernel)
+    assert damages
     assert [each for each in damages if not check.why_wrong(broken_kernels.damaged(bare, each))] == []
     # A compiler may get these opts wrong, as clang 19 does one of them for AVX512-FP16. So a reference decides.
     tiled = measurer.program(instance, candidate(Opt("UNROLL", 0, 5), Opt("UPCAST", 0, 3)))

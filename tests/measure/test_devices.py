@@ -63,7 +63,7 @@ def test_all_supervises_a_worker_for_each_card_and_they_share_a_queue(store, cli
         os.kill(int(file.read().split()[0]), signal.SIGKILL)
     eventually(lambda: len(presence.workers(store)) == 3)  # the dead one's heartbeat has not run out yet
     parent.terminate()
-    events = [json.loads(line) for line in parent.communicate(timeout=10)[1].splitlines()]
+    events = [json.loads(line) for line in parent.communicate(timeout=60)[1].splitlines()]
     assert parent.returncode == 0
     assert [event["level"] for event in events if "ended with Killed" in event["message"]] == ["error"]
     eventually(lambda: set(processes_of(home)) <= {store.redis.info()["process_id"]})

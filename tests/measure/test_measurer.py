@@ -13,9 +13,11 @@ from tinygrad import Tensor, dtypes
 from autotune.compiler.device.devices import DeviceName
 from autotune.measure import outputs, pool
 from autotune.measure.measurer import Measurer, Untunable
+from autotune.measure.sandbox import Sandbox
 from autotune.program import KernelInstance
 from autotune.types import BARE, DEFAULT, Kernel, Opt, Outcome, Trial
 from tests.broken_kernels import edited
+from tests.programs.quick import made_up_clock
 from tests.support import candidate, convolution, eventually, instance_of, matmul, symbolic
 
 TILE, PAIRS = candidate(Opt("UPCAST", 0, 4), Opt("UPCAST", 1, 4)), candidate(Opt("UPCAST", 0, 2))
@@ -162,11 +164,14 @@ def test_no_binary_is_measured_twice(measurer):
     assert measurer.trial(instance, whole.candidate, [default, earlier], default, seconds).ratio == 123.0
 
 
-def test_the_default_does_not_beat_itself_and_beats_the_bare_kernel(measurer):
-    instance = instance_of(matmul(64, 256, 256))
+@pytest.mark.parametrize(("share", "wins"), [(0.5, True), (1.0, False), (2.0, False)])
+def test_a_finalist_wins_only_if_it_is_faster_and_the_default_never_beats_itself(measurer, monkeypatch, share, wins):
+    monkeypatch.setattr(Sandbox, "_call", made_up_clock.timing(Sandbox._call, share))
+    instance = instance_of(matmul())
     _, default, seconds = measurer.baseline(instance)
     assert not measurer.judge(instance, default.candidate, None, seconds).won
-    assert not measurer.judge(instance, BARE, None, seconds).won
+    result = measurer.judge(instance, BARE, None, seconds)
+    assert (result.won, result.ratios) == (wins, pytest.approx((share,)))
 
 
 def test_a_kernel_too_large_for_memory_is_skipped_with_that_reason(measurer):

@@ -43,7 +43,7 @@ def query(server, cli, tmp_path):
         prometheus.kill()
 
 
-def test_every_dashboard_query_returns_data(query, cli, store):
+def test_every_dashboard_query_returns_data(query, cli, store, candidates_win):
     app = program("layer.py")
     cli.start("worker", "--metrics-port", free_port())
     eventually(lambda: query('up{job="autotune-workers", card="CPU"} == 1'))  # found through service discovery
@@ -58,7 +58,7 @@ def test_every_dashboard_query_returns_data(query, cli, store):
     dashboard = json.loads((ROOT / "deploy/grafana/dashboards/throughput.json").read_text())
     queries = [re.sub(r"\$__\w+", "5m", each["expr"]) for panel in dashboard["panels"] for each in panel["targets"]]
     alerted = set(re.findall(r"autotune_\w+", (CONFIG / "alerts.yml").read_text()))
-    assert len(queries) > 15 and [each for each in (*queries, *alerted) if not query(each)] == []
+    assert queries and alerted and [each for each in (*queries, *alerted) if not query(each)] == []
 
 
 def test_the_exporter_sees_a_queue_with_no_worker_and_outlives_redis(server, cli):

@@ -1,5 +1,6 @@
 """Which kernels get which kinds, and that whatever a record says, the result is right code or a refusal."""
 
+import contextlib
 import pickle
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from autotune.measure.cases import Case, Fill
 from autotune.measure.loaded import LoadedKernel
 from autotune.types import BARE, Candidate, Opt, Recipe
 from tests import broken_kernels, odd_kernels
+from tests.fuzz.opts import PAIRS_PER_KERNEL
 from tests.support import ROOT, instance_of, matmul
 
 TILES = Recipe.of("tiles", side=0, lanes=8, vectors=2, rows=6, width=32, height=64, depth=64, pack=0)
@@ -148,13 +150,21 @@ def test_a_number_that_is_left_out_has_its_default():
 
 @pytest.mark.parametrize(("device", "kernels"), [("CPU", 4), ("CL", 1)])
 def test_random_recipes_are_right_and_stay_within_their_buffers(fuzz, device, kernels):
-    pairs = fuzz(device, range(kernels), False, "tests.fuzz.recipes:RecipeFuzzer")
-    assert {pair.verdict for pair in pairs} - {"did not run"} == {"right"}  # in capitals, it would be a recipe's fault
+    """Seeds for which no recipe fits do not count, so no change of the generators leaves it little to try."""
+    pairs = fuzz(device, range(10 * kernels), False, "tests.fuzz.recipes:RecipeFuzzer")
+    with contextlib.closing(pairs):
+        tried = (pair for pair in pairs if pair.verdict != "did not run")  # in capitals, it would be a recipe's fault
+        for _ in range(kernels * PAIRS_PER_KERNEL):
+            assert (pair := next(tried)).verdict == "right", pair
 
 
 def test_the_fuzzer_s_bounds_check_sees_an_array_that_is_too_small(measurer):
-    program = measurer.program(instance_of(matmul()), Candidate.of(TILES))
-    lowered = pickle.loads(broken_kernels.edited(program, r"aligned \+ (\d+)\);", r"aligned + \1 + 4096);").payload)
-    script = "import pickle, sys; from tests.fuzz import recipes as f; "
-    script += "f.run_with_bounds_checked(pickle.load(sys.stdin.buffer), [{}])"
-    assert subprocess.run([sys.executable, "-c", script], input=pickle.dumps(lowered), cwd=ROOT).returncode < 0
+    """A kernel runs on its own buffers, and then on those of a kernel with one row fewer."""
+    ours, smaller = (
+        pickle.loads(measurer.program(instance_of(matmul(rows)), Candidate.of(TILES)).payload) for rows in (32, 31)
+    )
+    programs = pickle.dumps([ours, ours.replace(src=(ours.src[0], smaller.src[1], *ours.src[2:]))])
+    script = "import pickle, sys; from tests.fuzz.recipes import run_with_bounds_checked as run\n"
+    script += "for each in pickle.load(sys.stdin.buffer): run(each, [{}]); print('within', flush=True)"
+    done = subprocess.run([sys.executable, "-c", script], input=programs, cwd=ROOT, stdout=subprocess.PIPE)
+    assert (done.stdout, done.returncode < 0) == (b"within\n", True)
