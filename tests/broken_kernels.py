@@ -59,6 +59,14 @@ WORKGROUP_DAMAGES = {  # of OpenCL source
     "skips its last workgroup": (r"get_group_id\(0\)", "(get_group_id(0) % (get_num_groups(0) - 1))"),
     "takes the wrong byte of a word": (r">>24u", ">>16u"),
 }
+ROUNDING_DAMAGES = {  # by type. Each moves a value by a bit or two, which no tolerance can see
+    "float32": {
+        "regroups a product": (r"\((val\d+)\*(val\d+)\*(val\d+)\)", r"(\1*(\2*\3))"),
+        "takes a factor into a sum": (r"\((val\d+\*val\d+)\*(val\d+)\)", r"((\1+1.0f)*\2-\2)"),
+    },
+    "float16": {"rounds half of a product": (r"\((val\d+\*val\d+)\*(val\d+)\)", r"((__fp16)(\1)*\2)")},
+    "bfloat16": {"rounds towards zero": (r"\+32767u", "")},
+}
 DAMAGES = [*REDUCED_LOOP, *OUTPUT_LOOP]
 KERNELS = ["sum", "max", "min", "argmax", "count", "all", "hinge", "product", "matmul with bias", "comparison"]
 UNHARMED_BY_REPEATS = {"max", "min", "argmax", "all"}
@@ -93,6 +101,12 @@ def out_of_lockstep(program):
 def of_workgroups(program):
     """By name, each way to damage a kernel on CL whose threads share their sums."""
     return {name: edited(program, *damage, compile_=str.encode) for name, damage in WORKGROUP_DAMAGES.items()}
+
+
+def of_rounding(program, dtype, compile_=None):
+    """By name, each way to round a product of three loads otherwise. `program` has no opts."""
+    damages = ROUNDING_DAMAGES[dtype].items()
+    return {name: edited(program, *damage, everywhere=True, compile_=compile_) for name, damage in damages}
 
 
 def of_unpacking(program):

@@ -23,6 +23,7 @@ _OWN_CODEGEN_SOURCES = ("codegen/*.py", "kernel/*.py", "recipes/**/*.py", "opts.
 NEEDED = {
     "codegen": "do_to_program to_program_cache to_program_key multi_pm pm_flatten_range pm_load_collapse pm_mops "
     "pm_simplify_ranges pm_split_ranges sym",
+    "codegen.gpudims": "pm_add_gpudims",
     "codegen.opt": "KernelOptError Opt OptOps tc",
     "codegen.opt.postrange": "Scheduler.apply_opt Scheduler.convert_loop_to_global Scheduler.real_axis apply_opts",
     "device": "Buffer BufferSpec Compiler MultiBuffer TinyELF",
@@ -38,7 +39,7 @@ NEEDED = {
     "renderer": "Estimates Renderer",
     "renderer.cstyle": "ClangRenderer.render_dtype",
     "schedule": "create_linear_with_vars",
-    "tensor": "Tensor._apply_uop run_linear transform_to_call",
+    "tensor": "Tensor._apply_uop all_tensors run_linear transform_to_call",
     "uop": "GroupOp Ops.BINARY Ops.CALL Ops.FLOORDIV Ops.LINEAR Ops.PARAM Ops.PROGRAM Ops.SOURCE Ops.STACK",
     "uop.ops": "AxisType KernelInfo.opts_to_apply ParamArg PatternMatcher ProgramInfo UOp buffers exec_alu "
     "graph_rewrite sym_infer RewriteContext.unified_rewrite RewriteContext.walk_rewrite UOpMetaClass",

@@ -57,6 +57,8 @@ class Check:
             cases = cases[found[0] + 1 :]
         if not sandbox.keeps_nans(instance, program, default, self._limit(1)):
             return "it loses NaNs that the default keeps"
+        if wrong := sandbox.fault_in_rounding(instance, program, default, self._limit(8)):
+            return wrong
         if program.has_tasks and (wrong := sandbox.fault_in_tasks(instance, program, self._limit(8))):
             return wrong
         return "" if sandbox.keeps_its_inputs(instance, program, self._limit(1)) else "it writes to an input"

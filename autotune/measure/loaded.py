@@ -52,7 +52,10 @@ class LoadedKernel:
     def run(self, program: Program, case: Case) -> tuple[Outputs, float]:
         self.put(case)
         seconds = self.buffers.launch(program, self.values(case.size))
-        return [inputs.as_numbers(self._read(slot), slot.dtype) for slot in self.buffers.slots if slot.written], seconds
+        return self.outputs(), seconds
+
+    def outputs(self) -> Outputs:
+        return [inputs.as_numbers(self._read(slot), slot.dtype) for slot in self.buffers.slots if slot.written]
 
     def inputs_are_intact(self, case: Case) -> bool:
         """Whether they still hold this case, which was the last to be put in."""

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from autotune.compiler.device import launch, limits
-from autotune.measure import choose_cases, task_check
+from autotune.measure import choose_cases, same_bits, task_check
 from autotune.measure.cases import USUAL, Case, Fill, Size
 from autotune.measure.loaded import LoadedKernel, Outputs
 from autotune.program import DeviceInfo, KernelInstance, Program
@@ -109,6 +109,9 @@ class Runner:
                 return True
             kernel.distrust_inputs()
         return False
+
+    def fault_in_rounding(self, instance: KernelInstance, program: Program, default: Program) -> str:
+        return same_bits.why_wrong(self._loaded(instance), program, default)
 
     def fault_in_tasks(self, instance: KernelInstance, program: Program) -> str:
         return task_check.why_wrong(self._loaded(instance), program, self._threads)

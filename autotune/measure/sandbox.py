@@ -145,6 +145,9 @@ class Sandbox:
     def keeps_its_inputs(self, instance: KernelInstance, program: Program, limit_s: float) -> bool:
         return self._call("keeps_its_inputs", instance, program, timeout=limit_s)
 
+    def fault_in_rounding(self, instance: KernelInstance, program: Program, default: Program, limit_s: float) -> str:
+        return self._call("fault_in_rounding", instance, program, default, timeout=limit_s)
+
     def fault_in_tasks(self, instance: KernelInstance, program: Program, limit_s: float) -> str:
         return self._call("fault_in_tasks", instance, program, timeout=limit_s)
 

@@ -102,6 +102,8 @@ class SpotCheck:
             yield "it loses NaNs that the default keeps"
         if not runner.keeps_its_inputs(instance, program):
             yield "it writes to an input"
+        self._allow(runs=_MOST_SLOWDOWN)
+        yield runner.fault_in_rounding(instance, program, default)
         if program.has_tasks:
             self._allow(runs=_MOST_SLOWDOWN)
             yield runner.fault_in_tasks(instance, program)

@@ -25,13 +25,18 @@ _Counts = Mapping[UOp, tuple[int, WeightBuffers]]  # each kernel of a step, with
 
 def of_tensors(tensors: Iterable[Tensor]) -> list[Sighting]:
     """The kernels that realizing these tensors would run. The tensors are left as they were."""
+    linear, values = schedule_of(tensors)
+    return _sightings(_count(linear), flags.current(), values)
+
+
+def schedule_of(tensors: Iterable[Tensor]) -> tuple[UOp, dict[str, int]]:
+    """The calls that realizing them would make, and their variables' values."""
     pending = [t.uop for t in tensors if not t.uop.is_virtual and not t.uop.has_buffer_identity()]
     if not pending:
-        return []
+        return UOp(Ops.LINEAR), {}
     # Tensor.linear_with_vars would point the tensors at buffers that nothing has filled.
     with Context(CAPTURING=0, NO_MEMORY_PLANNER=1, SPEC=0):
-        linear, values = create_linear_with_vars(tensor.transform_to_call(UOp.sink(*pending))[0])
-    return _sightings(_count(linear), flags.current(), values)
+        return create_linear_with_vars(tensor.transform_to_call(UOp.sink(*pending))[0])
 
 
 @contextlib.contextmanager
@@ -129,7 +134,7 @@ def _count(linear: UOp) -> _Counts:
     calls = [call for call in linear.src if call.op is Ops.CALL and call.src[0].op is Ops.SINK]
     written, from_outside, slots = set[UOp](), set[UOp](), dict[UOp, tuple[int, ...]]()
     for call in calls:
-        arguments, outputs = realize.get_call_arg_uops(call), _written_slots(call.src[0])
+        arguments, outputs = realize.get_call_arg_uops(call), written_slots(call.src[0])
         ours = {at: each for at, each in enumerate(arguments) if at not in outputs and each.base not in written}
         from_outside.update(ours.values())
         written.update(each.base for at, each in enumerate(arguments) if at in outputs)
@@ -140,7 +145,7 @@ def _count(linear: UOp) -> _Counts:
 
 
 @functools.cache
-def _written_slots(ast: UOp) -> set[int]:
+def written_slots(ast: UOp) -> set[int]:
     targets = (node.src[0].buf_uop for node in ast.toposort() if node.op is Ops.STORE)
     return {each.arg.slot for each in targets if each.op is Ops.PARAM}
 

@@ -10,7 +10,7 @@ from tinygrad.dtype import Invalid
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-_ARITHMETIC: dict[Ops, Callable[..., Any]] = {
+ARITHMETIC: dict[Ops, Callable[..., Any]] = {
     Ops.ADD: np.add, Ops.MUL: np.multiply, Ops.FLOORDIV: np.floor_divide, Ops.FLOORMOD: np.mod, Ops.MAX: np.maximum,
     Ops.CMPLT: np.less, Ops.CMPNE: np.not_equal, Ops.CMPEQ: np.equal, Ops.AND: np.bitwise_and, Ops.OR: np.bitwise_or,
     Ops.XOR: np.bitwise_xor, Ops.WHERE: np.where, Ops.CAST: np.asarray,
@@ -19,7 +19,7 @@ _LEAVES = Ops.CONST, Ops.RANGE, Ops.PARAM
 
 
 def can_evaluate(index: UOp) -> bool:
-    return all(node.op in _ARITHMETIC or node.op in _LEAVES for node in index.toposort())
+    return all(node.op in ARITHMETIC or node.op in _LEAVES for node in index.toposort())
 
 
 def evaluate(index: UOp, position: Mapping[UOp, np.ndarray], values: Mapping[str, int]) -> np.ndarray:
@@ -33,5 +33,5 @@ def evaluate(index: UOp, position: Mapping[UOp, np.ndarray], values: Mapping[str
         elif node.op is Ops.PARAM:
             known[node] = values.get(node.arg.name, 0)
         else:
-            known[node] = _ARITHMETIC[node.op](*(known[source] for source in node.src))
+            known[node] = ARITHMETIC[node.op](*(known[source] for source in node.src))
     return np.asarray(known[index], np.int64)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from tinygrad import codegen
 from tinygrad.codegen.opt import KernelOptError
-from tinygrad.codegen.opt.postrange import Scheduler
+from tinygrad.codegen.opt.postrange import Scheduler, apply_opts
 from tinygrad.dtype import dtypes
 from tinygrad.helpers import USE_TC
 from tinygrad.renderer import Renderer
@@ -22,6 +22,8 @@ from autotune.compiler.kernel import padding
 from autotune.structure import Access, Axis, KernelStructure
 from autotune.types import Bindings, Opt
 
+# The axes of which the default writes several iterations out in one loop body, each with the turns that its loop keeps.
+Upcasts = dict[tuple[int, ...], int]
 _COSTS = {Ops.EXP2: 25, Ops.LOG2: 25, Ops.SIN: 40, Ops.POW: 50, Ops.THREEFRY: 80, Ops.SQRT: 5, Ops.RECIPROCAL: 5}
 _TC_AXIS_CHOICES = 9  # three output axes by three reduce axes, as in a convolution
 
@@ -41,6 +43,16 @@ def scheduler(ast: UOp, renderer: Renderer) -> Scheduler:
     result = Scheduler(simplified(ast), renderer)
     result.convert_loop_to_global()
     return result
+
+
+def default_upcasts(ast: UOp, renderer: Renderer) -> Upcasts:
+    state, left = scheduler(ast, renderer), Upcasts()
+    for opt in opts.from_native(apply_opts(simplified(ast), renderer).arg.applied_opts):
+        if opt.op in ("UPCAST", "UNROLL") and isinstance(opt.arg, int):
+            length = int((axis := opts.axis_of(state, opt)).vmax) + 1
+            left[axis.arg[:-1]] = left.get(axis.arg[:-1], length) // (opt.arg or length)
+        opts.apply(state, opt)
+    return left
 
 
 def read(ast: UOp, renderer: Renderer, bindings: Bindings) -> KernelStructure:

@@ -14,6 +14,7 @@ from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.kernel import index_arrays, inspection, packed_bytes
+from autotune.compiler.kernel.compared import Compared
 
 _NEED_SMALL_POSITIVE = (
     Ops.CDIV,
@@ -61,6 +62,7 @@ class Operands:
         self.restricted = {slot for node in nodes if node.op in _NEED_SMALL_POSITIVE for slot in _slots(node.src[1])}
         self.packed = packed_bytes.packed_buffers(ast)
         self.use_of_halves: UseOfHalves = _use_of_halves(nodes) if self.packed else "computed"
+        self.compared = Compared(ast)
         self.has_integer_sum = any(node.arg[0] is Ops.ADD and dtypes.is_int(node.dtype) for node in reductions)
         self.has_product = any(node.arg[0] is Ops.MUL for node in reductions)
         self.has_maximum = any(node.arg[0] is Ops.MAX for node in reductions)

@@ -12,8 +12,9 @@ from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import AxisType, UOp
 
 from autotune.compiler.codegen import nans
-from autotune.compiler.kernel import inspection
-from autotune.compiler.recipes import indices, masks
+from autotune.compiler.kernel import flags, inspection
+from autotune.compiler.recipes import indices, masks, rounding
+from autotune.types import Flags
 
 COSTLY = Ops.EXP2, Ops.LOG2, Ops.SIN, Ops.POW, Ops.SQRT, Ops.RECIPROCAL, Ops.THREEFRY
 _LONGEST_AXIS = 1 << 30  # so that a loop's counter and its step fit an int
@@ -106,11 +107,18 @@ class KernelLoops:
         return sum(volume(node.ranges) for node in work)
 
 
-@functools.lru_cache(maxsize=64)
 def loops_of(ast: UOp, renderer: Renderer, keeps_nans: bool, closely: bool = False) -> KernelLoops:
-    ast = inspection.simplified(ast)
-    # On a GPU a mask would rule tensor cores out for a rewrite's parts.
-    ast = ast if renderer.has_local else masks.like_the_default(ast, renderer)
+    return _loops_of(ast, renderer, keeps_nans, closely, flags.current())
+
+
+@functools.lru_cache(maxsize=64)
+def _loops_of(kernel: UOp, renderer: Renderer, keeps_nans: bool, closely: bool, _flags: Flags) -> KernelLoops:
+    ast = inspection.simplified(kernel)
+    upcasts = functools.cache(functools.partial(inspection.default_upcasts, kernel, renderer))
+    if not rounding.is_a_part(kernel):
+        ast = rounding.like_the_default(ast, renderer, upcasts)
+    if not renderer.has_local:  # on a GPU a mask would rule tensor cores out for a rewrite's parts
+        ast = masks.like_the_default(ast, upcasts)
     return KernelLoops(ast, renderer, keeps_nans, closely)
 
 

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from tinygrad.codegen.opt.postrange import apply_opts
 from tinygrad.dtype import dtypes
-from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.kernel import inspection
-from autotune.compiler.opts import apply, axis_of, from_native
+from autotune.compiler.kernel.inspection import Upcasts
 
 
 def unmasked(term: UOp) -> tuple[UOp, list[UOp]]:
@@ -29,7 +26,7 @@ def masked(value: UOp, tests: Iterable[UOp]) -> UOp:
     return functools.reduce(operator.and_, tests).where(value, value.const_like(0)) if tests else value
 
 
-def like_the_default(ast: UOp, renderer: Renderer) -> UOp:
+def like_the_default(ast: UOp, upcasts: Callable[[], Upcasts]) -> UOp:
     """A simplified kernel, with a mask on the terms that tinygrad's default drops.
 
     A padded convolution multiplies its weights by the padding's zeros. But the default unrolls a small image whole, and
@@ -37,7 +34,7 @@ def like_the_default(ast: UOp, renderer: Renderer) -> UOp:
     """
     sums = (node for node in ast.toposort() if node.op is Ops.REDUCE and node.arg[0] is Ops.ADD)
     padded = {total: tests for total in sums if dtypes.is_float(total.dtype) and (tests := list(_padding(total)))}
-    unrolled = _unrolled_axes(ast, renderer) if padded else set()
+    unrolled = {axis for axis, turns in upcasts().items() if turns == 1} if padded else set()
     changed = {
         total: total.replace(src=(masked(total.src[0], known), *total.src[1:]))
         for total, tests in padded.items()
@@ -52,17 +49,6 @@ def _padding(total: UOp) -> Iterator[UOp]:
     for factor in product.split_uop(Ops.MUL) if product.op is Ops.MUL else ():
         tests = filter(_is_of_position, unmasked(factor.src[0] if factor.op is Ops.CAST else factor)[1])
         yield from (test for test in tests if any(axis in test.ranges for axis in total.src[1:]))
-
-
-def _unrolled_axes(ast: UOp, renderer: Renderer) -> set[tuple[int, ...]]:
-    """The axes of which the default leaves no loop."""
-    state, left = inspection.scheduler(ast, renderer), dict[tuple[int, ...], int]()
-    for opt in from_native(apply_opts(ast, renderer).arg.applied_opts):
-        if opt.op in ("UPCAST", "UNROLL") and isinstance(opt.arg, int):
-            length = int((axis := axis_of(state, opt)).vmax) + 1
-            left[axis.arg[:-1]] = left.get(axis.arg[:-1], length) // (opt.arg or length)
-        apply(state, opt)
-    return {axis for axis, length in left.items() if length == 1}
 
 
 def _is_of_position(test: UOp) -> bool:

@@ -25,18 +25,19 @@ from autotune.compiler.serving.choices import Choice, Chooser
 from autotune.compiler.serving.first_use import FirstUse
 from autotune.compiler.serving.known_kernel import KnownKernel
 from autotune.compiler.serving.offers import Answer, Question, RecordSource
+from autotune.compiler.serving.recomputed import RecomputedSums
 from autotune.errors import FormatError, one_line
 from autotune.types import DEFAULT, Flags, Target
 
 _stock = realize.lower_and_compile
-_MISALIGNED = Answer(cause="on a misaligned view")
+_MISALIGNED, _RECOMPUTED = "on a misaligned view", "whose sums are worked out twice and compared"
 
 
 class _Use(NamedTuple):
     ast: UOp
     device: str
     flags: Flags
-    is_misaligned: bool
+    why_default: str
 
 
 class Hook:
@@ -44,6 +45,7 @@ class Hook:
         self.source, self._nearby, self._live, self._exact = source, nearby, live, exact
         self.first_use = FirstUse(source.say)
         self.known: dict[_Use, KnownKernel | None] = {}  # None for one that cannot be tuned
+        self._recomputed = RecomputedSums()
         self.misses_expire = True  # off where a background thread looks them up again
 
     def compile(self, linear: UOp, inputs: Mapping[int, int]) -> tuple[UOp, list[KnownKernel], list[KnownKernel]]:
@@ -70,11 +72,11 @@ class Hook:
         """Look kernels up, and yield those whose answer has changed. This touches nothing of tinygrad's."""
         groups: defaultdict[Target, list[KnownKernel]] = defaultdict(list)
         for known in kernels:
-            if not known.is_misaligned:
+            if not known.why_default:
                 groups[known.target].append(known)
-            elif known.answer != _MISALIGNED:
-                known.answer = _MISALIGNED
-                yield known, _MISALIGNED
+            elif known.answer != (answer := Answer(cause=known.why_default)):
+                known.answer = answer
+                yield known, answer
         for where, group in groups.items():
             sizes = tuple(layers.layer_of(known.kernel) for known in group) if self._nearby else ()
             question = Question(where, tuple(known.kernel.key for known in group), sizes, not self._exact, self._live)
@@ -95,10 +97,12 @@ class Hook:
     def _kernels(self, linear: UOp, inputs: Mapping[int, int]) -> dict[UOp, KnownKernel]:
         calls = [call for call in linear.src if call.op is Ops.CALL and call.src[0].op is Ops.SINK]
         active, found = flags.current() if calls else (), {}
+        self._recomputed.look_at(linear)
         for call in calls:
             device = to_tuple(call.device)[0]
             is_misaligned = alignment.matters_on(device) and alignment.has_misaligned_view(call, inputs)
-            if (use := _Use(call.src[0], device, active, is_misaligned)) not in self.known:
+            why_default = _MISALIGNED if is_misaligned else _RECOMPUTED * (call.src[0] in self._recomputed.kernels)
+            if (use := _Use(call.src[0], device, active, why_default)) not in self.known:
                 self.known[use] = _meet(use)
             if known := self.known[use]:
                 found[call] = known
@@ -143,9 +147,7 @@ def load(device: str, program: UOp) -> None:
 def _meet(use: _Use) -> KnownKernel | None:
     if codec.is_tunable(use.ast):
         with contextlib.suppress(FormatError):  # no record can exist for a kernel that the codec refuses
-            return KnownKernel(
-                use.ast, use.device, target.of_device(use.device).with_flags(use.flags), use.is_misaligned
-            )
+            return KnownKernel(use.ast, use.device, target.of_device(use.device).with_flags(use.flags), use.why_default)
     return None
 
 

@@ -18,10 +18,10 @@ FIRST_PAUSE_S, LONGEST_PAUSE_S = 2.0, 20.0  # between two lookups of one kernel
 class KnownKernel:
     """There is one for each device and set of flags that the kernel has run under."""
 
-    def __init__(self, ast: UOp, device: str, target: Target, is_misaligned: bool) -> None:
+    def __init__(self, ast: UOp, device: str, target: Target, why_default: str) -> None:
         """Raises FormatError for a kernel that the codec refuses."""
         self.ast, self.device, self.target = ast, device, target
-        self.is_misaligned = is_misaligned  # its calls take misaligned views, so only the default is safe
+        self.why_default = why_default  # why only the default is safe for its calls, or ""
         self.kernel = codec.encode(ast)
         self.choice = Choice(ast)
         self.answer: Answer | None = None  # the last one that was acted on

@@ -11,6 +11,7 @@ from tinygrad.uop import Ops
 from tinygrad.uop.ops import AxisType, KernelInfo, UOp
 
 from autotune.compiler.codegen import parts, scratch
+from autotune.compiler.recipes import rounding
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 
 MOST_SCRATCH_BYTES, MOST_PARTS = 256 << 20, 4  # of one kernel
@@ -73,7 +74,7 @@ class Rewrite:
 
     def _add_part(self, store: UOp, axes: Sequence[UOp]) -> None:
         """Number the part as tinygrad numbers its kernels: output axes first, and the output before the inputs."""
-        store = self.replaced(store)
+        store = rounding.as_a_part(self.replaced(store))
         nodes = store.toposort()
         reduced = sorted(
             (node for node in nodes if node.op is Ops.RANGE and node not in axes), key=lambda r: r.arg[:-1]

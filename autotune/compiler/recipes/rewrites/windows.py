@@ -14,6 +14,7 @@ from tinygrad.dtype import Invalid, dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import AxisType, UOp, graph_rewrite
 
+from autotune.compiler.recipes import rounding
 from autotune.compiler.recipes.kind import FirstTries, Kind, every_device
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size
 from autotune.compiler.recipes.rewrites import weight_repair
@@ -96,7 +97,7 @@ def _gradients(loops: KernelLoops) -> Iterator[_Gradient]:
         if any(slide.turns < size(slide.repeat) for slide in slides):
             other_axes = [axis for axis in axes if all(axis is not slide.repeat for slide in slides)]
             other_tests = [test for test in tests if all(test not in slide.forms for slide in slides)]
-            yield _Gradient(total, term, slides, other_axes, other_tests)
+            yield _Gradient(total, rounding.kept_apart(term, axes), slides, other_axes, other_tests)
 
 
 def _term_at(gradient: _Gradient, term: UOp, taps: Sequence[UOp], windows: Sequence[UOp]) -> UOp:

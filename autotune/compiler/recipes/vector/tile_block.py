@@ -81,7 +81,8 @@ class Block:
                 for vectors in self._each_tile():
                     cells = self._cells(name, vectors, narrow.words)
                     narrow.tile(vectors)
-                    self._keep(cells, terms)
+                    self._add_earlier_blocks(cells, terms)
+                    self._keep(cells)
 
     @contextlib.contextmanager
     def _with_vectors(self, name: str, product: Product) -> Iterator[list[Span]]:
@@ -154,7 +155,9 @@ class Block:
         return cells
 
     def _tile(self, name: str, unpacked: UOp | None, terms: Sequence[Span], vectors: int) -> None:
+        """It goes on from the earlier blocks' sums, so that terms are added one by one, as the default adds them."""
         code, pitch, cells = self.code, self._pitch, self._cells(name, vectors)
+        self._add_earlier_blocks(cells, terms)
         with code.each(terms):
             term = code.position(terms)
             code.line(f"const vector *vectors = (vector*)({packing.VECTORS} + {term} * {pitch} + column);")
@@ -166,14 +169,16 @@ class Block:
                     with code.at(self.down, f"row + {row}"):
                         code.call(f"{name}_rows", expressions.result().store(unpacked), "&number")
                 code.line(" ".join(f"tile{row}_{at} += number * vectors[{at}];" for at in range(vectors)))
-        self._keep(cells, terms)
+        self._keep(cells)
 
-    def _keep(self, cells: Mapping[str, str], terms: Sequence[Span]) -> None:
-        """Add a tile to what earlier blocks of terms have left in memory."""
+    def _add_earlier_blocks(self, cells: Mapping[str, str], terms: Sequence[Span]) -> None:
+        """Add to a tile what earlier blocks of terms have left in memory."""
         code = self.code
         if later := " || ".join(span.first for span in terms if span.first != "0"):
             with code.scope(f"if ({later})"):
                 for cell, memory in cells.items():
                     code.line(f"{cell} += {memory};")
+
+    def _keep(self, cells: Mapping[str, str]) -> None:
         for cell, memory in cells.items():
-            code.line(f"{memory} = {cell};")
+            self.code.line(f"{memory} = {cell};")

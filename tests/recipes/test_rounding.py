@@ -1,0 +1,51 @@
+"""Recipes give the default's bits where a program may compare them, so that the check has no cause to refuse them."""
+
+import numpy as np
+import pytest
+from tinygrad import Tensor
+
+from autotune.compiler.device import launch
+from autotune.measure import inputs
+from autotune.measure.loaded import LoadedKernel
+from autotune.types import DEFAULT, Candidate, Recipe
+from tests.support import instance_of
+
+E = Tensor.empty
+TILES = Recipe.of("tiles", lanes=8, vectors=2, rows=4, depth=64)
+COLUMNS = Recipe.of("columns", lanes=8, vectors=2)
+ROWS = Recipe.of("rows", lanes=8, rows=4)
+KERNELS = {
+    "a shared product in a sum": (lambda: E(6, 20) + E(6, 1) * E(6, 1), COLUMNS),
+    "a shared product in a difference": (lambda: E(6, 20) - E(6, 1) * E(6, 1), COLUMNS),
+    "a shared product in a product": (lambda: (E(6, 20) * (E(6, 1) * E(6, 1))).max(1), ROWS),
+    "a shared divisor in float16": (lambda: E(6, 20, dtype="half") / (E(6, 1, dtype="half") + 3), COLUMNS),
+    "a product in several blocks": (lambda: E(13, 200) @ E(200, 27), TILES),
+    "a convolution": (lambda: E(1, 12, 9, 9).conv2d(E(10, 12, 3, 3), padding=1), TILES),
+}
+
+
+def outputs(measurer, instance, candidate, numbers):
+    kernel = LoadedKernel(launch.KernelBuffers("CPU", instance))
+    for slot in kernel.buffers.slots:
+        kernel.buffers.write(slot, inputs.as_raw(numbers(slot), slot.dtype).view(np.uint8).data)
+    kernel.buffers.launch(measurer.program(instance, candidate), {})
+    return kernel.outputs()[0]
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_it_has_the_default_s_bits(measurer, name):
+    def numbers(slot):
+        return np.random.default_rng(slot.index).standard_normal(slot.size)
+
+    instance, recipe = instance_of(KERNELS[name][0]()), KERNELS[name][1]
+    ours, theirs = (outputs(measurer, instance, each, numbers) for each in (Candidate.of(recipe), DEFAULT))
+    np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("recipe", [TILES, COLUMNS, ROWS], ids=lambda recipe: recipe.kind)
+def test_equal_rows_and_columns_tie_in_a_vector_s_body_and_in_its_remainder(measurer, recipe):
+    def numbers(slot):
+        return np.resize(np.random.default_rng(slot.index).standard_normal(75), slot.size)
+
+    instance = instance_of((E(13, 75) @ E(27, 75).T * 0.1).tanh())
+    assert len(set(outputs(measurer, instance, Candidate.of(recipe), numbers)[: 13 * 27])) == 1
