@@ -1,6 +1,7 @@
 """Each benchmark at its smallest size. No figure is judged here."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -9,17 +10,21 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
+from autotune import settings
 from autotune.cost import rankers
 from autotune.db import exports
 from bench.card import __main__ as card
-from tests.support import DUMMY, ROOT
+from tests.support import DUMMY, ROOT, with_constants
 
 pytestmark = pytest.mark.slow
+SHORT_SEARCHES = with_constants(settings, DEFAULT_BUDGET_S=0.1)
 
 
 def bench(name, *args):
     command = [sys.executable, "-m", f"bench.{name}", *map(str, args)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        command, cwd=ROOT, capture_output=True, text=True, timeout=300, env=os.environ | SHORT_SEARCHES
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 

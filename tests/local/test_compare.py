@@ -2,7 +2,7 @@ from tests.support import program
 
 
 def test_each_method_gets_a_time_or_says_why_not(warm_cli, home):
-    result = warm_cli.json("compare", "--budget", "1s", "--", *program("layer.py"))
+    result = warm_cli.json("compare", "--budget", "0.2s", "--", *program("layer.py"))
     assert [kernel["label"] for kernel in result["kernels"]] == ["matmul", "max"]
     for rows, winner in [
         *((k["methods"], k["winner"]) for k in result["kernels"]),

@@ -31,7 +31,7 @@ def is_right_in_a_fresh_process(path, device):
 
 
 def test_it_tunes_validates_runs_and_saves_a_jit_that_keeps_its_state(cli, warm_cli, saved, tmp_path):
-    result = cli.json("replay", saved, "--budget", "1.5s", "--validate", "--run", "-o", "new.pkl")
+    result = cli.json("replay", saved, "--budget", "0.3s", "--validate", "--run", "-o", "new.pkl")
     assert [(row["label"], row["calls"], row["valid"]) for row in result["kernels"]] == [
         ("elementwise", 1, True),
         ("matmul", 2, True),
