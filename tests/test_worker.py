@@ -64,7 +64,7 @@ def test_bad_kernels_are_skipped_with_their_reasons_and_the_rest_go_on(store, wa
 
 def test_with_no_device_every_target_tunes_it_and_programs_on_each_hit(server, warm_cli):
     program = [sys.executable, PROGRAMS / "layer.py"]
-    submission = warm_cli("submit", "--budget", "2s", "--", *program).stdout.strip()
+    submission = warm_cli("submit", "--budget", "0.1s", "--", *program).stdout.strip()
     assert "waiting for a worker" in warm_cli("status", submission).stdout
     for device in ("CPU", "CL"):
         warm_cli("worker", "--device", device, "--burst")

@@ -87,21 +87,21 @@ def tuned_kernel(cli, *workload):
 
 
 @pytest.mark.usefixtures("candidates_win")
-def test_a_symbolic_jitted_program_is_tuned_and_stays_right_at_every_size(cli):
-    kernel = tuned_kernel(cli, "--", *program("growing.py"))
+def test_a_symbolic_jitted_program_is_tuned_and_stays_right_at_every_size(warm_cli):
+    kernel = tuned_kernel(warm_cli, "--", *program("growing.py"))
     assert (kernel["calls"], kernel["shape"]) == (7, "128x128 / <=96")
-    result = cli.run(*program("growing.py"))
+    result = warm_cli.run(*program("growing.py"))
     assert (result.stdout, result.stats["tuned"], result.stats["errors"]) == ("right\n", 1, 0)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.usefixtures("candidates_win")
-def test_other_dtypes_are_tuned_and_give_the_same_output(cli, dtype, tmp_path):
+def test_other_dtypes_are_tuned_and_give_the_same_output(warm_cli, dtype, tmp_path):
     size = ("--dtype", dtype, "--batch-size", "8")
-    assert tuned_kernel(cli, *DUMMY, *size)["shape"] == "8x256 / 256"
+    assert tuned_kernel(warm_cli, *DUMMY, *size)["shape"] == "8x256 / 256"
     model = [sys.executable, ROOT / "examples" / "run_model.py", "dummy", *size, "--save"]
     subprocess.run([*model, tmp_path / "plain.npy"], check=True, capture_output=True)
-    stats = cli.run(*model, tmp_path / "tuned.npy").stats
+    stats = warm_cli.run(*model, tmp_path / "tuned.npy").stats
     assert (stats["tuned"], stats["errors"]) == (1, 0)
     plain, tuned = (np.load(tmp_path / name) for name in ("plain.npy", "tuned.npy"))
     np.testing.assert_allclose(tuned, plain, rtol=0.02, atol=0.02 * plain.std())

@@ -17,8 +17,8 @@ from autotune.types import Kernel, Outcome, Search, Trial
 
 lowerer, found = Lowerer(), []
 lowerer.use("NULL", pickle.dumps(Device["NULL"].renderer))
-for dtype in (dtypes.half, dtypes.int):
-    x = Tensor.empty(512, 1024, dtype=dtype) @ Tensor.empty(768, 1024, dtype=dtype).T
+for dtype, terms in ((dtypes.half, 32), (dtypes.int, 62)):  # lowering takes time in proportion to what is unrolled
+    x = Tensor.empty(512, terms, dtype=dtype) @ Tensor.empty(768, terms, dtype=dtype).T
     instance = KernelInstance(Kernel(capture.of_tensors([x])[0].data))
     problem = Problem(
         History(ScoredSpace(lowerer.structure(instance)), [Trial((), Outcome.TIMED, 1.0)], 1e-2), Search()
