@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import struct
 from collections.abc import Callable, Iterator, Sequence
 
 from tinygrad.dtype import dtypes
@@ -17,7 +16,7 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.kind import FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, volume
-from autotune.compiler.recipes.vector import expressions, repair, sums, tasks, unpacking
+from autotune.compiler.recipes.vector import expressions, row_repair, sums, tasks, unpacking
 from autotune.compiler.recipes.vector.lanes import Lanes, Row, gathered, shuffled, vector_type
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.compiler.recipes.vector.units import Units
@@ -34,10 +33,6 @@ NUMBERS = {
 _BLOCK = 1024
 _LEAST_IN_A_TASK = 16  # outputs, which fill a cache line
 _LEAST_ROWS = 8  # with fewer, laying out the activations does not pay
-# Activations that are smaller may underflow when they are divided by a code's place value. One that is larger swamps
-# the others in its group's sum, even in a row whose weight for it is zero.
-_TINY, _HUGE = 2.0**-80, 2.0**20
-_CLEAR_OF_TINY = 2.0**-60  # beside a number of this size, what such an underflow loses does not show
 _HEADROOM = 2.0**128 / LARGEST_SAFE_SCALE  # a scale that may overflow is multiplied by this, so that it shows
 
 
@@ -134,7 +129,7 @@ class _Product:
                 f"{plain} + {code.position(terms)}",
             )
         if self._needs_ordinary_activations:
-            self._find_least_trusted(plain)
+            row_repair.find_least_trusted(code, name, self._weights.terms)
         code.array(f"{name}_laid", steps * self._length)
         for first, end, step in self._loops:
             with code.scope(f"for (int step = {first}; step < {end}; step++)"):
@@ -156,27 +151,7 @@ class _Product:
                 for at, total in enumerate(totals):
                     code.line(f"if (row + {at} < {count(spans)}) {name}[row + {at}] = {total};")
         if self._weights.is_factored or self._needs_ordinary_activations:
-            self._repair(spans)
-
-    def _find_least_trusted(self, activations: str) -> None:
-        """The size from which a row's sum can be trusted. It is 0 for ordinary activations, and may be infinite."""
-        code = self._code
-        with code.scope():
-            # Sizes are compared by their bits. Taking 1 off those of a zero makes it the largest.
-            code.line("unsigned least = -1, greatest = 0;")
-            code.ask_for_vectors(str(self._weights.terms), self._weights.terms, 2)
-            with code.scope(f"for (int at = 0; at < {self._weights.terms}; at++)"):
-                code.line(f"unsigned size; __builtin_memcpy(&size, {activations} + at, 4); size &= 0x7fffffff;")
-                code.line("least = LEAST(size - 1, least), greatest = size > greatest ? size : greatest;")
-            is_extreme = f"greatest > {_bits(_HUGE)} || greatest - 1 < {_bits(_CLEAR_OF_TINY)}"
-            least = f"{is_extreme} ? __builtin_inff() : least < {_bits(_TINY)} ? {_CLEAR_OF_TINY.hex()}f : 0.0f"
-            code.line(f"*{code.array(f'{self._name}_trusted', 1)} = {least};")
-
-    def _repair(self, spans: Sequence[Span]) -> None:
-        code, total = self._code, self._product.total
-        least = f"*{self._name}_trusted" if self._needs_ordinary_activations else "0.0f"
-        with code.scope(f"if (__builtin_expect({repair.has_untrusted(code, self._name, count(spans), least)}, 0))"):
-            repair.redo(code, total, spans, repair.is_untrusted(f"*({code.addresses[total]})", least))
+            row_repair.repair(code, name, self._weights, spans, self._needs_ordinary_activations)
 
     def _whole_offset(self, least_code: int) -> UOp | None:
         scale, offset = self._weights.scale, self._weights.offset
@@ -253,10 +228,6 @@ class _Product:
             for at, (vector, text) in enumerate(vectors):
                 code.line(f"{f'{name} +=' if at else f'vector {name} ='} {text} * activations[{vector}];")
             code.line(f"{next(in_turn)} += {name} * {unpacking.spread(code, scales, alike)};")
-
-
-def _bits(number: float) -> str:
-    return f"{int.from_bytes(struct.pack('>f', number), 'big'):#x}u"
 
 
 def _joined(code: Writer, vector: str, lanes: int) -> str:

@@ -56,19 +56,7 @@ class Block:
             for vectors in self._each_tile():
                 self._tile(name, in_place, terms, vectors)
         if masks.unmasked(product.total.src[0])[1]:
-            self._repair_nans(name, product.total)
-
-    def _repair_nans(self, name: str, total: UOp) -> None:
-        """A masked term was multiplied by zero, which gives NaN if its other factor is not finite."""
-        code = self.code
-        with code.scope():
-            code.line("int has_nan = 0;")
-            with code.scope(f"for (int row = 0; row < {count(self.down)}; row++)"):
-                code.ask_for_vectors(count(self.across), most(self.across))
-                with code.scope(f"for (int column = 0; column < {count(self.across)}; column++)"):
-                    code.line(f"has_nan |= {repair.is_nan(f'{name}[row * {self._pitch} + column]')};")
-            with code.scope("if (__builtin_expect(has_nan, 0))"):
-                repair.redo(code, total, [*self.down, *self.across], repair.is_nan(f"*({code.addresses[total]})"))
+            repair.redo_nans(code, product.total, self.down, self.across, self._pitch)
 
     def multiply_integers(self, product: Product, bits: int) -> None:
         code, name = self.code, self._array_for(product.total)

@@ -134,6 +134,19 @@ class Writer:
         self._depth -= 1
         self.line("}")
 
+    @contextlib.contextmanager
+    def rare_function(self, name: str, parameters: Sequence[str]) -> Iterator[str]:
+        """The lines in here become a function that returns a float, and takes no registers from the kernel's loops.
+
+        It takes the kernel's buffers, and then these parameters. Gives the call of it, with variables of those names.
+        """
+        outer, self._lines, self._depth = (self._lines, self._depth), [], 1
+        parameters = [*self._buffer_parameters(), *parameters]
+        yield f"{name}({', '.join(each.split()[-1] for each in parameters)})"
+        head = f"__attribute__((noinline)) {self._attribute} static float {name}({', '.join(parameters)}) {{"
+        self.helpers[name] = "\n".join([head, *self._lines, "}"])
+        self._lines, self._depth = outer
+
     def array(self, name: str, floats: int) -> str:
         """A scratch array. Those that are asked for under one name share their memory."""
         self._arrays[name] = max(self._arrays.get(name, 0), floats)
@@ -229,19 +242,18 @@ class Writer:
             yield
 
     def source(self, kind: str) -> VectorSource:
-        loops, renderer = self.loops, self.loops.renderer
+        loops = self.loops
         if (needed := 4 * sum(self._arrays.values())) > MOST_SCRATCH_BYTES:
             raise Unfit(f"its blocks take {needed} bytes of scratch, and the limit is {MOST_SCRATCH_BYTES}")
         name = "_".join([kind, *(str(size(axis)) for axis in loops.axes), "kernel"])
-        assert isinstance(renderer, ClangRenderer)
-        parameters = [f"{renderer.render_dtype(each.dtype)}* restrict {self.name(each)}" for each in loops.buffers]
+        parameters = self._buffer_parameters()
         parameters += [f"const long long {self.name(each)}" for each in loops.variables]
         source = [
             '#pragma clang diagnostic ignored "-Wpass-failed"',  # a loop that stays scalar is no news to the user
             "#define LEAST(a, b) ((a) < (b) ? (a) : (b))",
             f"typedef float vector __attribute__((ext_vector_type({self.lanes})));",
             *self.helpers.values(),
-            *self._functions(f"__attribute__((min_vector_width({32 * self.lanes})))", name, parameters),
+            *self._functions(self._attribute, name, parameters),
         ]
         slots, output = tuple(each.arg.slot for each in loops.buffers), loops.store.src[0].buf_uop
         read = tuple(
@@ -249,6 +261,15 @@ class Writer:
         )
         text, variables = "\n".join(source) + "\n", tuple(each.arg.name for each in loops.variables)
         return VectorSource(name, text, slots, (output.arg.slot,), read, variables, loops.operations())
+
+    @property
+    def _attribute(self) -> str:
+        return f"__attribute__((min_vector_width({32 * self.lanes})))"
+
+    def _buffer_parameters(self) -> list[str]:
+        renderer = self.loops.renderer
+        assert isinstance(renderer, ClangRenderer)
+        return [f"{renderer.render_dtype(each.dtype)}* restrict {self.name(each)}" for each in self.loops.buffers]
 
     def _functions(self, attribute: str, name: str, parameters: Sequence[str]) -> list[str]:
         arrays = (f"  float {array}[{floats}] __attribute__((aligned(64)));" for array, floats in self._arrays.items())
