@@ -17,6 +17,9 @@ class Fill(IntEnum):
     WIDE = 3  # zeros, large values, and values around the kernel's own thresholds
     NOT_FINITE = 4  # the same with infinities and NaNs, for a kernel that responds to nothing else
     NAN = 5  # every float, as in a model that has diverged
+    INFINITE = 6  # these three are signed values with a few infinities, one huge activation, or tiny activations
+    HUGE = 7
+    TINY = 8
 
 
 class Needles(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from autotune.measure import needles, outputs
+from autotune.measure import extremes, needles, outputs
 from autotune.measure.cases import USUAL, Case, Fill, Needles, Size
 from autotune.measure.loaded import LoadedKernel, Outputs
 
@@ -36,7 +36,7 @@ def choose(kernel: LoadedKernel, run: Callable[[Case], Outputs]) -> list[Case]:
         return case.size == "usual" and kernel.error(run(case), run(USUAL), case) > 1
 
     if not buffers.operands.read or any(map(responds, cases[1:])):
-        return cases
+        return cases + extremes.cases(buffers.operands, buffers.keeps_subnormals)
     return [*cases, Case(Fill.NOT_FINITE)] if responds(Case(Fill.NOT_FINITE)) else []
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from autotune.compiler.device.launch import KernelBuffers, Slot
-from autotune.measure import inputs, needles, outputs
+from autotune.measure import extremes, inputs, needles, outputs
 from autotune.measure.cases import Case, Fill, Size
 from autotune.program import Program
 
@@ -72,10 +72,12 @@ class LoadedKernel:
     def tolerance(self, case: Case) -> float:
         exact = outputs.tolerance(self.buffers.float_types, self.buffers.operands.use_of_halves)
         tf32 = _TF32_TOLERANCE if dict(self.buffers.instance.flags).get("ALLOW_TF32") else 0
-        return exact and max(exact, tf32, _WIDE_TOLERANCE if case.fill >= Fill.WIDE else 0)
+        wide = extremes.TOLERANCE if case.fill is Fill.TINY else _WIDE_TOLERANCE if case.fill >= Fill.WIDE else 0
+        return exact and max(exact, tf32, wide)
 
     def error(self, ours: Outputs, theirs: Outputs, case: Case) -> float:
         """In units of the kernel's tolerance."""
+        ours, theirs = (extremes.rescaled(each, case.fill) for each in (ours, theirs))
         return max(map(outputs.error, ours, theirs), default=0.0) / (self.tolerance(case) or 1)
 
     def _source(self, slot: Slot, case: Case) -> tuple[Hashable, Callable[[], np.ndarray]]:
@@ -85,6 +87,10 @@ class LoadedKernel:
             return "unwritten", lambda: inputs.unwritten(slot)
         if slot.index in operands.restricted:
             return "restricted", lambda: inputs.fill(slot, Fill.POSITIVE)
+        if case.fill in extremes.FILLS:
+            if extremes.changes(slot, operands, case.fill):
+                return case, lambda: extremes.fill(slot, case.fill)
+            return self._source(slot, case._replace(fill=Fill.SIGNED))
         if chosen and (load := operands.reduced_loads[chosen.load]).slot == slot.index:
             return case, lambda: needles.fill(slot, load, chosen, self.values(case.size))
         if (layout := operands.packed.get(slot.index)) and (layout.floats or slot.dtype[-1] == "8" or case.fill):

@@ -77,6 +77,7 @@ class KernelBuffers:
         by_slot = {each.arg.slot: each for each in params}
         self._params = [by_slot.get(slot, params[0]) for slot in range(max(by_slot) + 1)]  # a call's arguments
         self.float_types = float_types(ast)
+        self.keeps_subnormals = native.is_cpu(self._device)  # a GPU may take them for zero
         self.bounds = {variable.expr: _bounds(variable) for variable in ast.variables()}
 
         self.bytes = needed = sum(p.max_numel() * p.dtype.itemsize for p in params)

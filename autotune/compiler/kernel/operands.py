@@ -66,6 +66,9 @@ class Operands:
         self.has_integer_sum = any(node.arg[0] is Ops.ADD and dtypes.is_int(node.dtype) for node in reductions)
         self.has_product = any(node.arg[0] is Ops.MUL for node in reductions)
         self.has_maximum = any(node.arg[0] is Ops.MAX for node in reductions)
+        sums = [node for node in reductions if node.arg[0] is Ops.ADD and dtypes.is_float(node.dtype)]
+        self.summed = {slot for node in sums for slot in _slots(node.src[0])}  # the buffers that feed a sum of floats
+        self.activations = next((slot for node in sums if (slot := _activations(node)) is not None), None)
         self._axes = [node for node in nodes if node.op is Ops.RANGE]
         self._outputs = [list(node.src[0].ranges) for node in nodes if node.op is Ops.STORE]
 
@@ -116,6 +119,19 @@ class Operands:
             return sum(axis in load.ranges for axis in reduced), math.prod(int(axis.vmax) + 1 for axis in load.ranges)
 
         return ReducedLoad(max(loads, key=reach), reduced) if loads else None
+
+
+def _activations(total: UOp) -> int | None:
+    """In a sum over integer weights, the buffer of float32 that changes the most from term to term."""
+
+    def terms(load: UOp) -> int:
+        return math.prod(int(axis.vmax) + 1 for axis in total.src[1:] if axis in load.ranges)
+
+    loads = [load for load in _loads(total.src[0]) if terms(load) > 1]
+    floats = [load for load in loads if load.dtype == dtypes.float32]
+    if not floats or not any(dtypes.is_int(load.dtype) for load in loads):
+        return None
+    return int(max(floats, key=lambda load: (terms(load), -load.src[0].max_numel())).src[0].arg.slot)
 
 
 def _use_of_halves(nodes: Iterable[UOp]) -> UseOfHalves:
