@@ -16,13 +16,14 @@ _SCRATCH = tempfile.TemporaryDirectory(prefix="autotune-tests-")
 for _name in ("AUTOTUNE_REDIS_URL", "BEAM", "JITBEAM", "CC", "DEBUG", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(_name, None)
 os.environ |= {"DEV": "CPU", "CACHEDB": f"{_SCRATCH.name}/cache.db", "TMPDIR": _SCRATCH.name, "PARALLEL": "0"}
-os.environ |= {"AUTOTUNE_HOME": f"{_SCRATCH.name}/home", "POCL_CACHE_DIR": f"{_SCRATCH.name}/pocl"}
+os.environ["AUTOTUNE_HOME"] = f"{_SCRATCH.name}/home"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its other threads spin, on cores that the tests need
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 tempfile.tempdir = None
 os.environ["PYTHONPATH"] = str(Path(quick_start.__file__).parent)
-if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share the folder of the process that starts them
+if "PYTEST_XDIST_WORKER" not in os.environ:  # the workers share the folders of the process that starts them
     os.environ[quick_start.FOLDER_VARIABLE] = tempfile.mkdtemp()
+    os.environ["POCL_CACHE_DIR"] = tempfile.mkdtemp()
 quick_start.install()
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and so would children
 if (_POCL := Path(sys.prefix, "tools", "pocl")).is_dir():

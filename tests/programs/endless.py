@@ -14,5 +14,5 @@ weight = Tensor.empty(32, 32).realize()
 step = TinyJit(lambda x: (x @ weight).realize())
 for count in range(1 << 62):
     step(Tensor.empty(8, 32).realize())
-    if count == 10:
+    if count == 12:
         Path(sys.argv[1]).touch()

@@ -25,7 +25,7 @@ def test_a_program_that_ignores_signals_is_stopped_with_its_children_and_its_ker
     async def until_it_runs(tasks, **options):
         assert options.pop("timeout") == 30  # counted here from when the program is under way, however slow the machine
         await asyncio.to_thread(eventually, flag.exists)
-        return await wait(tasks, timeout=1.5, **options)
+        return await wait(tasks, timeout=0.1, **options)
 
     monkeypatch.setattr(asyncio, "wait", until_it_runs)
     monkeypatch.setattr(watching, "_GRACE_S", 0.2)

@@ -56,7 +56,7 @@ def test_it_gives_the_calls_that_the_app_makes_and_runs_nothing(model):
     assert heavy and heavy <= set(made[0]) - set(made[-2])
 
 
-def test_the_app_says_the_same_words_on_tuned_kernels(warm_cli, tmp_path, monkeypatch):
+def test_the_app_says_the_same_words_on_tuned_kernels(warm_cli, tmp_path, monkeypatch, candidates_win):
     monkeypatch.setenv("NOOPT", "1")  # tinygrad takes a minute to compile the defaults of these kernels
     gguf_files.write(tmp_path / "model.gguf", gguf_files.Shape(256, 256, 1, 320), "Q8_0")
     report = warm_cli.json("tune", "--gguf", "model.gguf", "--max-context", CONTEXT, "--budget", "1s")
