@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 
 from autotune import similarity
 from autotune.compiler import version
 from autotune.compiler.serving.offers import Answer, Offer
+from autotune.db.migrations.targets import stands_for
 from autotune.store import EVERY_TARGET, KernelRecords, read_record, readable
 from autotune.types import DEFAULT, Pair, Record, Target, Verdict, Verified
 
@@ -18,18 +19,20 @@ SIMILAR_MARGIN = 1.5  # the least speed-up that counts on a similar target too. 
 
 def pick(kernel: str, target: Target, stored: KernelRecords, similar: bool = False) -> tuple[list[Record], Answer]:
     """The records to try, best first, and what they offer. Raises FormatError if the target's own is damaged."""
-    for name in target.names:
-        if (data := stored.records.get(name.key, stored.records.get(EVERY_TARGET))) is not None:
-            record = read_record(data, Pair(kernel, name.key))
-            return [record], Answer(offers_of(record, target))
-    others = of_family(kernel, target, stored.records)
+    if (data := stored.records.get(target.key, stored.records.get(EVERY_TARGET))) is not None:
+        record = read_record(data, Pair(kernel, target.key))
+        return [record], Answer(offers_of(record, target))
+    records = records_in(stored, kernel)
+    if renamed := [each for each in records if stands_for(each.target, target)]:
+        return renamed[:1], Answer(offers_of(renamed[0], target))
+    others = of_family(records, target)
     if others and _same_generator(others[0].target, target):
         return others[:1], Answer(offers_of(others[0], target))
     # Another tinygrad build's record serves if it names its code, and that comes out the same here.
     by_offers = {offers_of(each, target): each for each in others if each.plain.code}
     chosen = list(by_offers.items())[:_MOST_BUILDS]
-    cause = _why_missing(target, stored)
-    if similar and (winners := _similar_winners(kernel, target, stored.records)):
+    cause = _why_missing(target, records, stored.submitted)
+    if similar and (winners := _similar_winners(records, target)):
         wide = [(offers, each) for each in winners if (offers := _similar_offers(each, target))]
         chosen += wide[:_MOST_SIMILAR]
         cause += "" if chosen else f" where it gained under {SIMILAR_MARGIN:g}x"
@@ -37,11 +40,14 @@ def pick(kernel: str, target: Target, stored: KernelRecords, similar: bool = Fal
     return [record for _, record in chosen], Answer(offers, cause)
 
 
-def of_family(kernel: str, target: Target, held: Mapping[str, bytes]) -> list[Record]:
+def records_in(stored: KernelRecords, kernel: str) -> list[Record]:
+    return [each for data in stored.records.values() if (each := readable(Record, data)) and each.kernel == kernel]
+
+
+def of_family(records: Sequence[Record], target: Target) -> list[Record]:
     """The records of targets that differ in tinygrad's build at most, the likeliest to serve first."""
-    records = [record for data in held.values() if (record := readable(Record, data))]
     return sorted(
-        (each for each in records if each.kernel == kernel and each.target.family == target.family),
+        (each for each in records if each.target.family == target.family),
         key=lambda each: (not _same_generator(each.target, target), each.verdict is Verdict.UNSEARCHED, -each.created),
     )
 
@@ -71,14 +77,13 @@ def _is_wide(candidate: Verified, record: Record) -> bool:
     return 0 < candidate.seconds * SIMILAR_MARGIN <= record.default_s
 
 
-def _similar_winners(kernel: str, target: Target, held: Mapping[str, bytes]) -> list[Record]:
+def _similar_winners(records: Sequence[Record], target: Target) -> list[Record]:
     """The tuned records of similar targets that name their code, the likeliest to serve well first."""
-    records = [record for data in held.values() if (record := readable(Record, data))]
     return sorted(
         (
             each
             for each in records
-            if each.kernel == kernel and each.winners and each.candidates[0].code and each.default_s > 0
+            if each.winners and each.candidates[0].code and each.default_s > 0
             if each.target.family != target.family and similarity.is_similar(each.target, target)
         ),
         key=lambda each: (
@@ -100,8 +105,7 @@ def _same_generator(theirs: Target, ours: Target) -> bool:
     return version.same_generator(theirs.tinygrad, ours.tinygrad)
 
 
-def _why_missing(target: Target, stored: KernelRecords) -> str:
-    others = [record.target for data in stored.records.values() if (record := readable(Record, data))]
-    if not others:
-        return "submitted but not tuned yet" if stored.submitted else "never submitted"
-    return f"tuned only for {target.unlike(others)}"
+def _why_missing(target: Target, records: Sequence[Record], was_submitted: bool) -> str:
+    if not records:
+        return "submitted but not tuned yet" if was_submitted else "never submitted"
+    return f"tuned only for {target.unlike(each.target for each in records)}"

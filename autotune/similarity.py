@@ -22,7 +22,7 @@ def is_similar(theirs: Target, ours: Target) -> bool:
         return False
     if theirs.arch != ours.arch and ours.device != "CL":  # CL's is a list of extensions, which grows with the driver
         return False
-    return any(_set_up(theirs) == _set_up(name) and _same_hardware(theirs, name) for name in ours.names)
+    return _set_up(theirs) == _set_up(ours) and _same_hardware(theirs, ours)
 
 
 def runs_binaries_of(theirs: Target, ours: Target) -> bool:
@@ -45,7 +45,7 @@ def _same_hardware(theirs: Target, ours: Target) -> bool:
         return True
     if theirs.instructions and ours.instructions:
         return _main_instructions(theirs) == _main_instructions(ours)
-    # Earlier releases stored no instructions. The numbers name a CPU's design, whatever a cloud calls it.
+    # One of them lists no instructions. The numbers name a CPU's design, whatever a cloud calls it.
     return _design(theirs) == _design(ours)
 
 

@@ -14,7 +14,6 @@ from autotune.errors import UsageError
 STRATEGIES = ("guided", "beam", "mcts", "rl", "random")  # each is a module of autotune.search; the default first
 MOST_PRIORITY = 1000
 FIRST_PROMISE = 0.4  # the share of a kernel's time that its first second of search is taken to save
-NAMING_VERSION = 2  # of the rules for workloads' names. A stored document that holds names states it
 CHECK_VERSION = 4  # of the output check. It goes up whenever the check learns to see another kind of fault
 _WORTH_A_RACE = 0.98
 SORTS = OPTS, RECIPES = 0, 1  # of candidates. A record holds the best opts, and the best recipe if that beats them
@@ -44,35 +43,25 @@ Opts = tuple[Opt, ...]
 
 Numbers = tuple[tuple[str, int], ...]  # each with its name, sorted
 
-# Version 1 of records stored these kinds' numbers by position, and reports still show them that way.
-POSITIONAL = {
-    "tiles": ("side", "lanes", "vectors", "rows", "width", "height", "depth", "pack"),
-    "rows": ("lanes", "rows"),
-    "columns": ("axis", "lanes", "vectors", "block", "depth"),
-    "transpose": ("side",),
-}
-
 
 @dataclass(frozen=True)
 class Recipe:
     """A way to build a kernel that opts cannot say. It is only data: compiler/recipes checks it and makes the code."""
 
     kind: str
-    version: int  # of the kind's generator
     numbers: Numbers = ()  # one that is left out has its kind's default
     parts: tuple[Candidate, ...] = ()  # for a kind that makes several kernels: opts, or a recipe with no parts itself
 
+    def __post_init__(self) -> None:
+        if any(part.recipe and part.recipe.parts for part in self.parts):
+            raise ValueError("a recipe's part has parts of its own")
+
     @classmethod
-    def of(cls, kind: str, version: int = 1, parts: Iterable[Candidate] = (), **numbers: int) -> Recipe:
-        return cls(kind, version, tuple(sorted(numbers.items())), tuple(parts))
+    def of(cls, kind: str, parts: Iterable[Candidate] = (), **numbers: int) -> Recipe:
+        return cls(kind, tuple(sorted(numbers.items())), tuple(parts))
 
     def with_numbers(self, **numbers: int) -> Recipe:
         return replace(self, numbers=tuple(sorted((dict(self.numbers) | numbers).items())))
-
-    @property
-    def positional(self) -> tuple[int, ...]:
-        given = dict(self.numbers)
-        return tuple(given[name] for name in POSITIONAL.get(self.kind, ()) if name in given)
 
     @property
     def has_tasks(self) -> bool:
@@ -80,12 +69,10 @@ class Recipe:
         return bool(dict(self.numbers).get("grain")) or any(each.recipe.has_tasks for each in self.parts if each.recipe)
 
     def is_of_a_kind_with(self, other: Recipe | None) -> bool:
-        ours = self.kind, self.version, len(self.parts)
-        return other is not None and ours == (other.kind, other.version, len(other.parts))
+        return other is not None and (self.kind, len(self.parts)) == (other.kind, len(other.parts))
 
     def __str__(self) -> str:
-        named = (f"{name}={value}" for name, value in self.numbers if name not in POSITIONAL.get(self.kind, ()))
-        numbers = ",".join([*map(str, self.positional), *named])
+        numbers = ",".join(f"{name}={value}" for name, value in self.numbers)
         return f"{self.kind}({numbers})".removesuffix("()") + "".join(f" [{part}]" for part in self.parts)
 
 
@@ -157,14 +144,7 @@ class Target:
     compiler: str
     tinygrad: str
     flags: Flags = ()
-    # Other pairs of model and compiler under which this device's records may be stored. Only an open device has any.
-    aliases: tuple[tuple[str, str], ...] = field(default=(), compare=False, repr=False)
     instructions: str = field(default="", compare=False, repr=False)  # a CPU's extensions, with spaces between them
-
-    @property
-    def names(self) -> tuple[Target, ...]:
-        """The targets whose records are this one's own, in order of preference."""
-        return self, *(replace(self, model=model, compiler=compiler) for model, compiler in self.aliases)
 
     @cached_property
     def key(self) -> str:
@@ -311,7 +291,7 @@ class Outcome(StrEnum):
 class Trial:
     """One try of a candidate. A kernel's first trial is its default. If a candidate has several, the last counts."""
 
-    FORMAT: ClassVar[int] = 1
+    FORMAT: ClassVar[int] = 2
 
     opts: Opts
     outcome: Outcome
@@ -352,9 +332,9 @@ class Verified(NamedTuple):
 class Record:
     """The best verified candidates of one kernel on one target."""
 
-    FORMAT: ClassVar[int] = 1
+    FORMAT: ClassVar[int] = 2
 
-    kernel: str
+    kernel: str  # db/export_index.py finds a record by this field and by `layer`
     target: Target
     verdict: Verdict
     # Fastest first. The last is plain opts, and unless the record is tuned, those are tinygrad's default ones.
@@ -368,7 +348,7 @@ class Record:
     host: str = ""
     driver: str = ""
     created: float = 0.0
-    check: int = 1  # the version of the output check that it passed. Records that name none passed the first
+    check: int = 1  # the version of the output check that it passed
     layer: str = ""  # these two are from compiler/kernel/layers.py
     sizes: tuple[int, ...] = ()
     calls: int = 1  # these five are as in the workload that it was tuned for
@@ -380,6 +360,10 @@ class Record:
     work: Work | None = None
     shares: tuple[float, ...] = ()  # how its best recipe's time divides among the parts
     generators: str = ""  # those of the last worker that raced it, or found its code to be what was raced
+
+    def __post_init__(self) -> None:
+        if not self.candidates:
+            raise ValueError("a record has no candidate")
 
     @property
     def pair(self) -> Pair:
@@ -427,7 +411,7 @@ class Record:
 class Withdrawal:
     """A record that failed a check. It is remembered so that its copies can be found, and imports of it refused."""
 
-    FORMAT: ClassVar[int] = 1
+    FORMAT: ClassVar[int] = 2
 
     record: Record
     kernel: Kernel
@@ -486,7 +470,7 @@ class Terms:
 
 @dataclass(frozen=True)
 class Submission:
-    FORMAT: ClassVar[int] = 1
+    FORMAT: ClassVar[int] = 2
 
     id: str
     name: str
@@ -503,7 +487,6 @@ class Submission:
     retune: bool = False  # only kernels that lack a record are wanted, and each starts from another target's winner
     origin: Target | None = None  # the target of the machine that submitted it, where that is known
     insists: bool = False  # its kernels are searched even if they are settled, or seem to be at the device's limit
-    naming: int = NAMING_VERSION
 
     @cached_property
     def workload_key(self) -> str:
@@ -525,7 +508,7 @@ class Standing(NamedTuple):
 class Progress:
     """Where the search of one kernel on one target stands. Only the holder of its lease writes it."""
 
-    FORMAT: ClassVar[int] = 1
+    FORMAT: ClassVar[int] = 2
 
     started: float
     default: Record | None = None  # the record that it gets if nothing faster is found

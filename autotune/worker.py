@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 
 from autotune.errors import AutotuneError, FormatError
+from autotune.fleet import presence
 from autotune.fleet.consumer import Abandoned, Consumer, Outlook
 from autotune.fleet.health import Health
 from autotune.fleet.lease import Lease, LeaseHolder, LeaseLost
@@ -65,6 +66,8 @@ class Worker:
                 self._store, self._submissions, measurer, histories, self.metrics, proposers, lambda: consumer.stopping
             )
             log.info("serving %s", self._hardware)
+            if mixed := presence.of_another_release(self._store):
+                log.getChild("cautions").warning("%s", mixed)
             consumer.serve()
         return consumer.stopping
 

@@ -1,13 +1,10 @@
 """Stored searches for the tests to start from, and ways to act on them without starting a process."""
 
-from dataclasses import replace
-
 from click.testing import CliRunner
 from tinygrad import Tensor
 
 from autotune.cli.store import store as store_command
 from autotune.db import keys
-from autotune.db.stored_forms import StoredProgress
 from autotune.fleet import status
 from autotune.fleet.lease import Lease
 from autotune.fleet.slices.baseline import first_progress
@@ -17,7 +14,7 @@ from autotune.program import KernelInstance
 from autotune.search.trials import leader
 from autotune.types import Opt, Outcome, Pair, Search, Terms, Trial, Verdict, digest
 from autotune.worker import Worker
-from tests.support import changed, workload_of
+from tests.support import changed, progress_of, workload_of
 
 SEARCH = Search()
 MISCOMPILED = Opt("PADTO", 1, 8), Opt("UNROLL", 0, 8)  # on the sum below, it drops the last five elements
@@ -48,13 +45,11 @@ class StoredSum:
         """Store trials with these ratios. With a holder, it is a finished search of the last release."""
         trials = [self.first, *(Trial(opts, Outcome.TIMED, ratio, digest(opts)) for opts, ratio in ratios.items())]
         best = leader(trials).ratio
-        state = StoredProgress(
-            self.store.now(), self.default, "", len(ratios), best, best if holder else 1, {SEARCH.key: 0}
-        )
+        state = {"trials": len(ratios), "leader": best, "judged": best if holder else 1, "promise": {SEARCH.key: 0}}
         lease = Lease(self.store, self.pair, self.default.target, ())
         assert lease.acquire()
-        lease.save(state.loaded(), self.first, self.structure)
-        lease.rewrite(replace(state, **progress).loaded(), trials)
+        lease.save(progress_of(self.store.now(), self.default, **state), self.first, self.structure)
+        lease.rewrite(progress_of(self.store.now(), self.default, **state | progress), trials)
         lease.release()
         if holder:
             self.hold(holder)

@@ -17,10 +17,10 @@ import redis
 from tinygrad import Tensor, Variable, dtypes
 
 from autotune.compiler.kernel import capture
+from autotune.compiler.serving.offers import Question
 from autotune.db import keys
-from autotune.db.stored_forms import StoredRecord
 from autotune.program import KernelInstance
-from autotune.types import Candidate, Kernel, Pair, Target
+from autotune.types import Candidate, Kernel, Pair, Progress, Record, Standing, Target, Verified
 from autotune.workloads.tally import Tally
 
 DUMMY = ("--model", "dummy")
@@ -198,13 +198,31 @@ class Commands:
             process.stderr.close()
 
 
-def record_of(*stored_fields, **named):
-    """A record, from its fields as they are stored: kernel, target, verdict, opts, default_s, tuned_s, ..."""
-    return StoredRecord(*stored_fields, **named).loaded()
+def record_of(kernel, target, verdict, opts, default_s, tuned_s, *rest, **fields):
+    """A record with these opts. It takes the same further fields as `changed`."""
+    plain = Verified(Candidate(opts), tuned_s)
+    return changed(Record(kernel, target, verdict, (plain,), default_s, *rest), **fields)
 
 
-def changed(record, **stored_fields):
-    return replace(StoredRecord.of(record), **stored_fields).loaded()
+def changed(record, **fields):
+    """Beside a record's own fields, it takes those of its candidates, as `flat` names them."""
+    best, plain = record.candidates[0], record.plain
+    flat = {"opts": record.opts, "code": plain.code, "opts_s": plain.seconds, "binaries": (plain.binary, best.binary)}
+    flat |= {"recipe": record.best.recipe, "recipe_code": best.code, "tuned_s": best.seconds}
+    opts, code, opts_s, binaries, recipe, recipe_code, tuned_s = (fields.pop(*each) for each in flat.items())
+    candidates = [Verified(Candidate.of(recipe), tuned_s, recipe_code, binaries[1])] if recipe else []
+    candidates.append(Verified(Candidate(opts), opts_s if recipe else tuned_s, code, binaries[0]))
+    return replace(record, candidates=tuple(candidates), **fields)
+
+
+def progress_of(started, default, leader=1.0, judged=1.0, recipe_leader=1.0, recipe_judged=1.0, **fields):
+    standings = Standing(leader, judged), Standing(recipe_leader, recipe_judged)
+    return Progress(started, default, standings=standings, **fields)
+
+
+def best_offers(resolver, target, *kernels):
+    answers = resolver.offers(Question(target, kernels))
+    return [answer.offers[0].candidate if answer.offers else answer.cause for answer in answers]
 
 
 def candidate(*opts):

@@ -16,7 +16,7 @@ def tuned(measurer, tensor, *candidates, **target):
     instance = instance_of(tensor)
     programs = [measurer.served(instance, each) for each in candidates]
     verified = tuple(Verified(each.candidate, 1.0, each.binary, each.compiled) for each in programs)
-    where = replace(measurer.device.target, aliases=(), **target)
+    where = replace(measurer.device.target, **target)
     record = Record(instance.kernel.key, where, Verdict.TUNED, verified, 4.0, check=CHECK_VERSION)
     return instance.kernel, with_layer(record, instance.kernel)
 

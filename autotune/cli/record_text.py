@@ -24,7 +24,7 @@ class Shown:
 
     @property
     def parts(self) -> list[tuple[Candidate, float | None]]:
-        """A rewrite's parts, each with its time. An earlier release kept their shares only in the winner's trial."""
+        """A rewrite's parts, each with its time. A record that lacks their shares takes its trial's."""
         record = self.record
         parts = record.best.recipe.parts if record.best.recipe else ()
         timed = (trial.shares for trial in reversed(self.trials) if trial.candidate == record.best)
@@ -75,7 +75,9 @@ def full_json(shown: Shown) -> dict[str, Any]:
 
 
 def as_json(record: Record) -> dict[str, Any]:
-    return wire.fields(record) | {"target": str(record.target), **_candidate_json(record.opts, record.best)}
+    found = {name: value for name, value in wire.fields(record).items() if name != "candidates"}
+    times = {"tuned_s": record.tuned_s, "opts_s": record.plain.seconds if record.best.recipe else 0.0}
+    return found | times | {"target": str(record.target), **_candidate_json(record.opts, record.best)}
 
 
 def date(when: float) -> str:

@@ -22,7 +22,6 @@ _DOING = {
     "search": "searching",
     "promote": "checking and racing a finalist of",
     "sick": "nothing: its device is sick",
-    "unknown": "unknown: its release does not say",
 }
 
 
@@ -94,6 +93,8 @@ def workers(url: str | None, as_json: bool) -> None:
     """List the live workers, each with its target and what it is doing."""
     with _fleet(url) as (store, submissions):
         listed, now = presence.workers(store), store.now()
+        if mixed := presence.of_another_release(store):
+            click.echo(f"autotune: {mixed}", err=True)
         names = {each.id: each.name for each in submissions.all()}
     listed.sort(key=lambda each: (str(each.target), each.host, each.device, each.pid))
     found = [_worker_json(each, now, names) for each in listed]
@@ -107,7 +108,7 @@ def workers(url: str | None, as_json: bool) -> None:
 
 
 def _worker_json(worker: presence.Presence, now: float, workload_names: dict[str, str]) -> dict[str, Any]:
-    activity = worker.activity or presence.Activity(phase="unknown")
+    activity = worker.activity
     return {
         "host": worker.host,
         "pid": worker.pid or None,

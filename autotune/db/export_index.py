@@ -60,7 +60,7 @@ class ExportIndex:
     def _items_by(self, pattern: bytes) -> dict[bytes, list[int]]:
         """The items in which each value of the pattern's group stands. A chance match only costs a decode."""
         found, items = defaultdict(list), self._items
-        for match in re.compile(pattern, re.DOTALL).finditer(self._body, items[0], items[-1]):
+        for match in re.compile(pattern, re.DOTALL).finditer(self._body.data, items[0], items[-1]):
             found[match[1]].append(match.start())
         return found
 
@@ -69,11 +69,11 @@ class ExportIndex:
         return self._decode(Item, self._items[at - 1], self._items[at]).record
 
     def _decode(self, kind: type[T], start: int, end: int) -> T:
-        return wire.decode(kind, self._body[start:end])
+        return wire.decode(kind, self._body.part(start, end))
 
     def _bounds(self, field: str) -> list[int]:
         """Where each element of one of the export's lists starts, and where the last ends."""
-        reader = msgpack.Unpacker(io.BytesIO(self._body), max_buffer_size=exports.LARGEST_BYTES)
+        reader = msgpack.Unpacker(io.BytesIO(self._body.data), max_buffer_size=exports.LARGEST_BYTES)
         try:
             for _ in range(reader.read_map_header()):
                 if reader.unpack() == field:

@@ -12,7 +12,7 @@ from autotune.db import wire
 from autotune.errors import AutotuneError, FormatError
 from autotune.structure import KernelStructure
 from autotune.system import files
-from autotune.types import NAMING_VERSION, Kernel, Progress, Record, Trial
+from autotune.types import Kernel, Progress, Record, Trial
 
 T = TypeVar("T")
 _MAGIC = b"autotune store\n"
@@ -25,18 +25,17 @@ class Item:
     record: Record
     settled: dict[str, float] = field(default_factory=dict)  # the budget that each search has had
     trials: tuple[Trial, ...] = ()
-    anatomy: KernelStructure | None = None  # the stored name of its structure
+    structure: KernelStructure | None = None
     progress: Progress | None = None
 
 
 @dataclass(frozen=True)
 class Export:
-    FORMAT: ClassVar[int] = 1
+    FORMAT: ClassVar[int] = 2
 
     items: tuple[Item, ...]
     kernels: tuple[Kernel, ...]
     workloads: dict[str, tuple[str, ...]]  # the kernel keys of each, by name
-    naming: int = NAMING_VERSION
 
 
 def write(path: Path, export: Export) -> None:
@@ -51,7 +50,7 @@ def read(path: Path) -> Export:
     return _read(path, lambda data: wire.unpack(Export, data))
 
 
-def read_body(path: Path) -> bytes:
+def read_body(path: Path) -> wire.Body:
     """An export's document, checked but not decoded."""
     return _read(path, lambda data: wire.checked_body(Export, data))
 

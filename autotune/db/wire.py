@@ -13,20 +13,31 @@ import types
 import typing
 import zlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgpack
 
 from autotune.db import migrations
-from autotune.db.stored_forms import FORMS
 from autotune.errors import FormatError, one_line
 
 T = TypeVar("T")
-_DAMAGE = ValueError, TypeError, msgpack.UnpackException
+_DAMAGE = ValueError, TypeError, LookupError, AttributeError, RecursionError, msgpack.UnpackException
+UPGRADE = "a fleet's workers and clients must all run one release of autotune, so upgrade them together"
+
+
+class Body(NamedTuple):
+    """What `pack` wrapped, or a part of it."""
+
+    data: bytes
+    format: int  # the one that it is stored in
+    todays_format: int  # of the type that it was stored as
+
+    def part(self, start: int, end: int) -> Body:
+        return self._replace(data=self.data[start:end])
 
 
 def version_of(kind: type) -> int:
-    """Each stored type declares its own, so that a change to one leaves the others readable to earlier releases."""
+    """Each stored type declares its own, so that a change to one needs no migration of the others."""
     return typing.cast(Any, kind).FORMAT
 
 
@@ -40,39 +51,42 @@ def unpack(kind: type[T], data: bytes) -> T:
     return decode(kind, checked_body(kind, data))
 
 
-def checked_body(kind: type, data: bytes) -> bytes:
-    """What `pack` wrapped, once its checksum and version have been tested."""
+def checked_body(kind: type, data: bytes) -> Body:
+    """What `pack` wrapped, once its checksum and format have been tested."""
     try:
         version, checksum, body = msgpack.unpackb(data)
         if zlib.crc32(body) != checksum:
             raise ValueError("its checksum does not match")
     except _DAMAGE as error:
         raise _damaged(kind, error) from None
-    if version != (ours := version_of(kind)):
-        raise FormatError(f"a stored {_name(kind)} has format {version!r} and this autotune reads {ours}; upgrade it")
-    return body
+    if version not in range(1, 1 + (ours := version_of(kind))):
+        raise FormatError(f"a stored {_name(kind)} has format {version!r}, and this autotune reads {ours}; {UPGRADE}")
+    return Body(body, int(version), ours)
 
 
-def decode(kind: type[T], body: bytes) -> T:
-    """Read a body, or a part of one."""
+def decode(kind: type[T], body: Body) -> T:
     try:
-        return _reader(typing.cast(Any, kind))(msgpack.unpackb(body))
-    except (*_DAMAGE, KeyError, AttributeError) as error:  # a migration meets fields before they are checked
+        fields = migrations.upgraded(kind.__name__, msgpack.unpackb(body.data), body.format, body.todays_format)
+        return _reader(typing.cast(Any, kind))(fields)
+    except _DAMAGE as error:
         raise _damaged(kind, error) from None
 
 
-def is_newer(kind: type, data: bytes) -> bool:
-    """Whether these bytes are whole, and in a format of a later release."""
+def format_of(data: bytes) -> int:
+    """The format that these bytes are in, or 0 if they are damaged."""
     try:
         version, checksum, body = msgpack.unpackb(data)
-        return zlib.crc32(body) == checksum and version > version_of(kind)
+        return int(version) if zlib.crc32(body) == checksum else 0
     except _DAMAGE:
-        return False
+        return 0
+
+
+def is_newer(kind: type, data: bytes) -> bool:
+    """Whether a later release wrote these bytes."""
+    return format_of(data) > version_of(kind)
 
 
 def fields(value: Any) -> dict[str, Any]:
-    if form := FORMS.get(value.__class__):
-        value = form.of(value)
     return {name: getattr(value, name) for name in _field_names(value.__class__)}
 
 
@@ -109,9 +123,6 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
     if origin is dict:
         item = _reader(args[1])
         return lambda value: {key: item(part) for key, part in _expect(value, dict).items()}
-    if kind in FORMS:
-        stored = _reader(FORMS[kind])
-        return lambda value: stored(value).loaded()
     if dataclasses.is_dataclass(kind):
         return _dataclass_reader(kind)
     if issubclass(kind, tuple):
@@ -126,14 +137,14 @@ def _reader(kind: Any) -> Callable[[Any], Any]:
 
 def _dataclass_reader(kind: Any) -> Callable[[Any], Any]:
     """Unknown fields are dropped and missing ones take their default, so a release can add one."""
-    hints = typing.get_type_hints(kind)
-    known = {name: (hints[name], _reader(hints[name])) for name in _field_names(kind)}
-
-    migrated = migrations.DOCUMENTS.get(kind.__name__, lambda fields: fields)
+    known: dict[str, tuple[Any, Callable[[Any], Any]]] = {}
 
     def read(value: Any) -> Any:
+        if not known:  # no sooner, since a type may hold itself
+            hints = typing.get_type_hints(kind)
+            known.update({name: (hints[name], _reader(hints[name])) for name in _field_names(kind)})
         given = {}
-        for name, part in migrated(_expect(value, dict)).items():
+        for name, part in _expect(value, dict).items():
             if field := known.get(name):
                 given[name] = part if type(part) is field[0] else field[1](part)
         return kind(**given)

@@ -104,7 +104,7 @@ def read(store: Store, submission: Submission, hardware: Target) -> list[KernelS
     for index, (entry, pair, progress, (record, record_bytes), mark, lease) in enumerate(rows):
         own_s, shared_s = (float(seconds or 0) if record and not submission.force else 0.0 for seconds in mark)
         if record and record.verdict is Verdict.UNSEARCHED:
-            own_s = 0.0  # earlier releases also marked kernels that got no trial
+            own_s = 0.0  # whatever its mark says, it has had too little for a verdict
         settled, progress = max(own_s, shared_s) >= submission.budget_s, current(progress, submission)
         if submission.retune and record:
             settled = record.created < submission.created or bool(progress and progress.carried)

@@ -55,7 +55,7 @@ class Planner:
                     if new := [one for m in each.members if (one := states[m.entry]).pair not in taken]:
                         taken.update(one.pair for one in new)
                         members = [Member(one.index, tuple(payers[one.entry.kernel, one.entry.flags])) for one in new]
-                        chosen.append(each.with_members(members))
+                        chosen.append(replace(each, members=tuple(members)))
             jobs.enqueue(self.queue, chosen)
             return unfinished
         finally:

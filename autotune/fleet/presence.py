@@ -31,7 +31,7 @@ class Activity:
 
 @dataclass(frozen=True)
 class Presence:
-    FORMAT: ClassVar[int] = 1
+    FORMAT: ClassVar[int] = 2
 
     target: Target
     device: str  # with its index
@@ -39,11 +39,21 @@ class Presence:
     metrics: str = ""  # where Prometheus can reach it, as HOST:PORT
     sick: bool = False  # its device fails a known kernel, so it takes no work
     pid: int = 0
-    activity: Activity | None = None  # None from a worker of an earlier release
+    activity: Activity = Activity()
 
 
 def workers(store: Store) -> list[Presence]:
-    return [found for _, data in _listed(store) if (found := readable(Presence, data))]
+    """Those of this release. Any other could not read its jobs."""
+    ours = (data for _, data in _listed(store) if data and wire.format_of(data) == Presence.FORMAT)
+    return [found for data in ours if (found := readable(Presence, data))]
+
+
+def of_another_release(store: Store) -> str:
+    """What to tell the user if there are such workers."""
+    formats = [wire.format_of(data) for _, data in _listed(store) if data]
+    count = sum(each not in (0, Presence.FORMAT) for each in formats)
+    some = "1 worker runs" if count == 1 else f"{count} workers run"
+    return f"{some} another release, and cannot take this one's work: {wire.UPGRADE}" if count else ""
 
 
 def live_targets(store: Store) -> Counter[Target]:

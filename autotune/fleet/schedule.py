@@ -35,25 +35,16 @@ class Member:
 
 @dataclass(frozen=True)
 class Slice:
-    FORMAT: ClassVar[int] = 1
+    FORMAT: ClassVar[int] = 2
 
     submission: str
-    entry: int
+    members: tuple[Member, ...]  # only a search has more than one
     phase: Phase
     seconds: float = 0.0
     least_rate: float = 0.0  # it ends early once a second of search is expected to save the model fewer seconds
     ahead: tuple[int, ...] = ()  # the entries whose defaults will be timed next, for idle compile processes
-    payers: tuple[str, ...] = ()
-    others: tuple[Member, ...] = ()  # searched together with `entry`. Release 0.1.0 searches that one alone
     continues: bool = False  # the same worker will probably search on, so candidates may stay in its pool
     one_each: bool = False  # each kernel gets its first candidate, and no more
-
-    @property
-    def members(self) -> tuple[Member, ...]:
-        return Member(self.entry, self.payers), *self.others
-
-    def with_members(self, members: Sequence[Member]) -> Slice:
-        return replace(self, entry=members[0].entry, payers=members[0].payers, others=tuple(members[1:]))
 
 
 def major(states: Sequence[KernelState]) -> list[KernelState]:
@@ -82,7 +73,7 @@ def next_slices(
         return [
             Slice(
                 submission.id,
-                index,
+                (Member(index),),
                 Phase.BASELINE,
                 ahead=tuple(untimed[at + 1 : at + 1 + MOST_MEMBERS] if is_alone else ()),
             )
@@ -111,7 +102,9 @@ def next_slices(
     affordable = math.ceil(left_s / seconds) if seconds else 1
     searches = searches[: max(0, affordable - len({each.lease for each in states if each.leased}))]
     finalists.sort(key=lambda each: -each.model_seconds)
-    return searches or [Slice(submission.id, each.index, Phase.PROMOTE) for each in finalists if not each.leased]
+    return searches or [
+        Slice(submission.id, (Member(each.index),), Phase.PROMOTE) for each in finalists if not each.leased
+    ]
 
 
 def _awaiting_a_first_recipe(submission: Submission, states: Sequence[KernelState]) -> list[KernelState]:
@@ -163,8 +156,8 @@ def _searches(
         least_rate = max(least_rate, left_out[0][0] / 2)
     free = [Member(each.index) for _, each in rated if not each.leased]
     count = math.ceil(len(free) / math.ceil(len(rated) / workers)) if free else 0
-    blank = Slice(submission.id, 0, Phase.SEARCH, seconds, least_rate, one_each=bool(awaiting))
-    return [blank.with_members(free[first::count]) for first in range(count)]
+    blank = Slice(submission.id, (), Phase.SEARCH, seconds, least_rate, one_each=bool(awaiting))
+    return [replace(blank, members=tuple(free[first::count])) for first in range(count)]
 
 
 def _promotion_seconds(state: KernelState) -> float:

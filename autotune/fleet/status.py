@@ -70,7 +70,7 @@ class Report:
     speedup: float  # the least among its targets
     refused: tuple[str, ...]
     targets: tuple[TargetReport, ...]
-    caution: str = ""  # why its records will not serve the machine that submitted it
+    caution: str = ""  # why its records will not serve the machine that submitted it, or that the fleet is mixed
 
     @property
     def ended(self) -> bool:
@@ -94,7 +94,7 @@ def report(store: Store, submissions: Submissions, submission_id: str) -> Report
         speedup=min((target.speedup for target in targets), default=1.0),
         refused=submission.refused,
         targets=targets,
-        caution=_caution(submission, ledger),
+        caution=presence.of_another_release(store) or _caution(submission, ledger),
     )
 
 
@@ -193,7 +193,7 @@ def _kernel(each: KernelState, submission: Submission) -> KernelReport:
 
 
 def _with_rates(kernel: KernelReport, each: KernelState, peaks: Peaks | None) -> KernelReport:
-    """An earlier release's record has no count of its bytes, until its kernel is searched again."""
+    """A record that has no count of its bytes gets none, until its kernel is searched again."""
     default = each.progress.default if each.progress else None
     work = next((record.work for record in (each.record, default) if record and record.work), None)
     if not (work and work.bytes and kernel.tuned_s):

@@ -236,7 +236,7 @@ class Submissions:
         return sorted(found, key=lambda submission: submission.created)
 
     def _tidy(self, ids: Collection[bytes]) -> None:
-        """Unlist those that have expired, and give an expiry to those that lack one, as release 0.1 left them."""
+        """Unlist those that have expired, and give an expiry to those that have ended and lack one."""
         names, pipeline = [each.decode(errors="replace") for each in ids], self._redis.pipeline(transaction=False)
         for name in names:
             pipeline.ttl(keys.submission(name))

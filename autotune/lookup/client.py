@@ -19,7 +19,6 @@ from autotune.types import Target, Workload
 # The parent keeps its own limits, the longest for an embedded Redis that is loading. This is for a frozen parent.
 _FIRST_REPLY_S, _REPLY_S = 70.0, 5.0
 _LONGEST_PAUSE_S = 600.0
-_NO_TARGET = None  # release 0.2.0 reads a target here in any request that it does not know, and then ignores it
 
 
 class Client:
@@ -40,13 +39,13 @@ class Client:
         self._ask("problem", problem, kernel, wait=False)
 
     def say(self, news: str) -> None:
-        self._ask("say", _NO_TARGET, news, wait=False)
+        self._ask("say", news, wait=False)
 
     def add_file(self, path: str) -> bool:
         """Have the parent read it. Returns False if it cannot, and raises FormatError for a bad file."""
         if os.path.exists(path) and not os.path.isfile(path):
             return False  # a pipe may be open in this process alone
-        if problem := self._ask("add_file", _NO_TARGET, os.path.realpath(path).encode(errors="surrogateescape")):
+        if problem := self._ask("add_file", os.path.realpath(path).encode(errors="surrogateescape")):
             raise FormatError(problem.decode())
         return problem is not None
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from autotune.compiler.serving.offers import Reply, Runs
+from autotune.compiler.serving.offers import Question, Reply, Runs
 from autotune.db import wire
 from autotune.errors import AutotuneError
-from autotune.lookup import older_hooks
 from autotune.lookup.resolver import Resolver
 from autotune.types import Target, Workload
 
@@ -15,20 +14,20 @@ from autotune.types import Target, Workload
 def answer(resolver: Resolver, method: str, *args: Any) -> Any:
     match method:
         case "offers":
-            return wire.pack(Reply(tuple(resolver.offers(older_hooks.read_question(*args)))))
+            return wire.pack(Reply(tuple(resolver.offers(wire.unpack(Question, *args)))))
         case "report":
             return resolver.report([Runs(*each) for each in args[0]])
         case "problem":
             return resolver.failed(*args)
         case "say":
-            return resolver.say(args[-1])
+            return resolver.say(args[0])
         case "stats":
             return resolver.stats()
         case "submit":
             return resolver.submit(wire.unpack(Target, args[0]), wire.unpack(Workload, args[1]))
         case "add_file":
-            return _why_not_added(resolver, args[-1].decode(errors="surrogateescape"))
-    return older_hooks.answer(resolver, method, *args)
+            return _why_not_added(resolver, args[0].decode(errors="surrogateescape"))
+    raise ValueError(f"unknown request {method!r}")
 
 
 def _why_not_added(resolver: Resolver, path: str) -> bytes:

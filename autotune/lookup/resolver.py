@@ -161,7 +161,7 @@ class Resolver:
         keys = list({kernel for kernels in closest for kernel in kernels})
         offers: dict[str, list[Offer]] = {}
         for key, held, kernel in zip(keys, self._in_redis(keys), self._kernels(keys)):
-            records = picking.of_family(key, target, self._with_files(key, held).records)
+            records = picking.of_family(picking.records_in(self._with_files(key, held), key), target)
             if records and kernel.data:
                 gains = (
                     o

@@ -94,7 +94,7 @@ def _merge_trials(store: Store, item: Item, kernel: Kernel, record_failure: Tria
     """Take the item's trials if the store has none. Returns how many of them had to be marked as wrong."""
     pair, target, progress = item.record.pair, item.record.target, item.progress
     # Ratios chain through one list's own references, so trials are taken only where there are none.
-    if not (item.trials and item.anatomy and progress) or store.has_history(pair):
+    if not (item.trials and item.structure and progress) or store.has_history(pair):
         return 0
     trials = list(item.trials)
     failures = [known_failure(kernel, each.candidate, target) for each in trials[1:] if each.outcome is Outcome.TIMED]
@@ -102,5 +102,5 @@ def _merge_trials(store: Store, item: Item, kernel: Kernel, record_failure: Tria
         trials = with_failure(trials, failure)
     if record_failure or leader(trials) != leader(item.trials):
         progress = reopened(progress, trials)
-    store.start_history(item.record, trials, item.anatomy, progress)
+    store.start_history(item.record, trials, item.structure, progress)
     return sum(before.outcome is not after.outcome for before, after in zip(item.trials, trials))

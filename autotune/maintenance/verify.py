@@ -10,6 +10,7 @@ from enum import StrEnum
 
 from autotune.compiler.codegen.miscompiles import known_failure
 from autotune.compiler.device.devices import DeviceName
+from autotune.db.migrations.targets import stands_for
 from autotune.errors import FormatError
 from autotune.fleet.lease import LEASE_S, Lease, LeaseLost
 from autotune.fleet.slices.recheck import Inconclusive, failure_of, what_passes
@@ -62,7 +63,7 @@ def check_on(measurer: Measurer, store: Store, records: Sequence[Record]) -> Ite
     """Check these records on the measurer's device."""
     device_lock = DeviceLock(measurer.device)
     for record in records:
-        if record.target.with_flags(()) not in measurer.device.target.names:
+        if not stands_for(record.target.with_flags(()), measurer.device.target):
             yield _for_another_target(record)
             continue
         try:

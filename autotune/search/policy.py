@@ -18,7 +18,6 @@ from autotune.errors import FormatError, one_line
 from autotune.search import actions
 from autotune.search.actions import Observer, View
 from autotune.space.moves import Variant
-from autotune.types import NAMING_VERSION
 
 FORMAT_VERSION = 1
 SHIPPED_FILE = "cpu_policy.safetensors"
@@ -102,7 +101,7 @@ class Policy:
 
     def to_bytes(self) -> bytes:
         described = {"format": FORMAT_VERSION, "feature_version": actions.VERSION, **asdict(self.origin)}
-        described["naming"] = NAMING_VERSION
+        described["naming"] = earlier_names.NAMING_VERSION
         described |= {"layers": self.layers, "depth": self.depth, "curve": [asdict(point) for point in self.curve]}
         return safetensors.numpy.save(dict(self.tensors), {name: json.dumps(each) for name, each in described.items()})
 

@@ -93,12 +93,21 @@ def test_workers_are_listed_with_what_they_do(command, store):
         Heartbeat(store, replace(idle, host="b")) as second,
         second.doing(busy),
         Heartbeat(store, replace(idle, host="c", sick=True)),
-        Heartbeat(store, Presence(HARDWARE, "CPU", "of an earlier release")),
     ):
         listed, text = command.json("workers"), command("workers").stdout
-    assert [each["state"] for each in listed] == ["idle", "search", "sick", "unknown"]
+    assert [each["state"] for each in listed] == ["idle", "search", "sick"]
     assert (listed[1]["target"], listed[1]["pid"], listed[1]["for_s"] >= 60) == (str(HARDWARE), 7, True)
     assert f"searching 3fa2b1c9 matmul 8x8 and 1 more, of bert ({submission.id}), for " in text
+
+
+def test_a_worker_of_another_release_is_not_counted_on_and_is_pointed_out(command, store, monkeypatch):
+    with monkeypatch.context() as other_release:
+        other_release.setattr(Presence, "FORMAT", 1)
+        Heartbeat(store, Presence(HARDWARE, "CPU", "a"))._beat()
+    submission, joined = Submissions(store).add(Workload("b", (Entry("aa", 1, "", ""),), ()), None, Terms(Search()))
+    assert joined == []
+    for said in (command("workers").stderr, command("status", submission.id).stdout):
+        assert "1 worker runs another release" in said and "upgrade them together" in said
 
 
 def test_an_export_is_listed_with_no_redis(command, home):

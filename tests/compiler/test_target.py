@@ -11,6 +11,7 @@ from tinygrad.runtime.autogen import cuda
 from tinygrad.runtime.support import hcq
 
 from autotune.compiler.device import launch, target
+from autotune.db.migrations.targets import stands_for
 from autotune.measure.device_lock import DeviceLock
 from autotune.program import DeviceInfo
 from tests.support import HARDWARE
@@ -18,11 +19,6 @@ from tests.support import HARDWARE
 
 def stand_in(class_name, **attributes):
     return type(class_name, (), attributes)()
-
-
-def both_names(device):
-    """Today's target, and the former one or None."""
-    return (*target.of_device(device).names, None)[:2]
 
 
 @pytest.fixture
@@ -47,7 +43,7 @@ def amd(plug_in, monkeypatch):
             iface.pci_dev = SimpleNamespace(read_config=lambda offset, size: {(2, 2): device_id}[offset, size])
         drivers = {"is_am": lambda _: driver != "KFD", "is_usb": lambda _: driver == "USB"}
         plug_in("AMD", arch=arch, iface=iface, cu_cnt=units, xccs=dies, **drivers)
-        return both_names("AMD")
+        return target.of_device("AMD")
 
     return targets
 
@@ -59,23 +55,24 @@ def cpu(monkeypatch):
             for name, value in settings.items():
                 patch.setenv(name, value)
             target._describe.cache_clear()
-            return both_names("CPU")
+            return target.of_device("CPU")
 
     yield targets
     target._describe.cache_clear()
 
 
 def test_a_radeon_is_one_target_under_every_driver_and_keeps_its_released_names(amd):
-    (kernel_driver, renamed), (own_driver, former) = amd("KFD"), amd("PCI")
-    assert kernel_driver == own_driver == amd("USB")[0] and renamed is None
-    assert (own_driver.model, former.model) == ("gfx1100 96 CUs, device 0x744c", "gfx1100 96 CUs, device 0x0")
+    radeon = amd("KFD")
+    assert radeon == amd("PCI") == amd("USB") and radeon.model == "gfx1100 96 CUs, device 0x744c"
+    assert stands_for(replace(radeon, model="gfx1100 96 CUs, device 0x0"), radeon)
+    assert not stands_for(replace(radeon, model="gfx1100 84 CUs, device 0x0"), radeon)
 
 
 def test_an_mi300x_is_one_target_under_both_drivers_and_a_partition_of_it_is_another(amd):
-    whole, former = amd("KFD", "gfx942", 0x74A1, units=38, dies=8)
-    assert whole == amd("PCI", "gfx942", 0x74A1, units=40, dies=8)[0]
-    assert whole != amd("KFD", "gfx942", 0x74A1, units=38, dies=1)[0]
-    assert former == replace(whole, model="gfx942 38 CUs, device 0x74a1")
+    whole, partition = (amd("KFD", "gfx942", 0x74A1, units=38, dies=dies) for dies in (8, 1))
+    assert whole == amd("PCI", "gfx942", 0x74A1, units=40, dies=8) and not stands_for(partition, whole)
+    assert stands_for(replace(whole, model="gfx942 38 CUs, device 0x74a1"), whole)
+    assert not stands_for(replace(whole, model="gfx942 38 CUs, device 0x74a5"), whole)
 
 
 @pytest.mark.parametrize(
@@ -87,21 +84,21 @@ def test_a_gpu_s_setting_makes_a_target_only_there_and_off_its_default(amd, cpu,
     monkeypatch.setenv(name, default)
     assert amd("PCI", dies=8) == plain
     monkeypatch.setenv(name, other)
-    assert [each.compiler for each in amd("PCI", dies=8)] == [f"built-in {name}={other}"] * 2
+    assert amd("PCI", dies=8).compiler == f"built-in {name}={other}"
     assert cpu() == plain_cpu
 
 
 def test_a_setting_at_its_default_makes_no_new_target(cpu):
-    plain, former = cpu()
-    assert former is None and "=" not in plain.compiler
-    assert cpu(TUPLE_ORDER="1") == (plain, None)
-    assert cpu(ALIGNED="1") == (plain, replace(plain, compiler=f"{plain.compiler} ALIGNED=1"))
+    assert "=" not in (plain := cpu()).compiler
+    assert cpu(TUPLE_ORDER="1") == cpu(ALIGNED="1") == plain
+    assert stands_for(replace(plain, compiler=f"{plain.compiler} ALIGNED=1"), plain)
 
 
 @pytest.mark.parametrize(("name", "value"), [("ALIGNED", "0"), ("TUPLE_ORDER", "0"), ("OCCUPANCY_FLOOR", "lots")])
 def test_any_other_value_does(cpu, name, value):
-    plain, _ = cpu()
-    assert cpu(**{name: value}) == (replace(plain, compiler=f"{plain.compiler} {name}={value}"), None)
+    plain, other = cpu(), cpu(**{name: value})
+    assert other == replace(plain, compiler=f"{plain.compiler} {name}={value}")
+    assert not (stands_for(other, plain) or stands_for(plain, other))
 
 
 @pytest.mark.parametrize(

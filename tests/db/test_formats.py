@@ -16,17 +16,20 @@ from autotune.cost import rankers
 from autotune.cost.scored_space import ScoredSpace
 from autotune.db import exports, wire
 from autotune.fleet.jobs import Msgpack
-from autotune.fleet.schedule import Slice
-from autotune.lookup import older_hooks
+from autotune.fleet.schedule import Member, Slice
+from autotune.fleet.submissions import Submissions
 from autotune.lookup.resolver import Resolver
 from autotune.program import KernelInstance
 from autotune.search import policy
 from autotune.search.actions import Observer
 from autotune.space.moves import Move
-from autotune.types import BARE, Candidate, Kernel, Outcome, Peaks, Recipe, Sighting, Trial
-from tests.support import SAMPLES, free_port, instance_of
+from autotune.types import Kernel, Peaks, Record, Sighting, Withdrawal
+from tests.records import in_process
+from tests.support import SAMPLES, best_offers, free_port, instance_of
 
 FIRST = SAMPLES / "1"
+EVERY_KIND = SAMPLES / "every-kind-1"  # 98d47dd stored one record of each kind, on CPU and CL
+FIRST_KINDS = {"tiles", "rows", "columns", "packed", "workgroups", "split", "hoist", "transpose", "unpack", "windows"}
 EXPECTED = json.loads((FIRST / "expected.json").read_text())
 
 
@@ -67,9 +70,7 @@ def test_the_local_copy(home):
     shutil.copytree(FIRST / "home", home)
     [item] = exports.read(FIRST / "export").items
     resolver = Resolver(f"redis://127.0.0.1:{free_port()}")
-    assert older_hooks.find(resolver, item.record.target, [item.record.kernel]) == {
-        item.record.kernel: item.record.plain.candidate
-    }
+    assert best_offers(resolver, item.record.target, item.record.kernel) == [item.record.best]
     resolver.close()
 
 
@@ -81,7 +82,7 @@ def test_a_program_s_origin():
 def test_a_policy_checkpoint():
     trained = policy.load((FIRST / "policy.safetensors").read_bytes())
     [item] = exports.read(FIRST / "export").items
-    [variant], _ = trained.roll_out([observer := Observer(item.anatomy)])
+    [variant], _ = trained.roll_out([observer := Observer(item.structure)])
     logits, _ = trained(observer.view(()).observation[None])
     assert [list(move) for move in variant] == EXPECTED["policy"]["plan"]
     assert logits[0, :40].tolist() == pytest.approx(EXPECTED["policy"]["logits"], abs=1e-4)
@@ -92,7 +93,7 @@ def test_a_ranker():
     """This sample has three trees, fitted on the trials of the export's kernel."""
     [item] = exports.read(FIRST / "export").items
     ranker = rankers.load((SAMPLES / "ranker-1" / "ranker.safetensors").read_bytes())
-    guesses = ScoredSpace(item.anatomy, ranker).describe([(), (Move("UPCAST", 0, 4), Move("UPCAST", 1, 8))])[0][:, 0]
+    guesses = ScoredSpace(item.structure, ranker).describe([(), (Move("UPCAST", 0, 4), Move("UPCAST", 1, 8))])[0][:, 0]
     assert len(ranker.roots) == 3
     assert guesses.tolist() == pytest.approx(json.loads((SAMPLES / "ranker-1" / "expected.json").read_text()))
 
@@ -107,28 +108,70 @@ def test_the_same_layer_still_has_the_same_key():
     assert instance_of(layer).kernel.key == EXPECTED["records"][0]["kernel"]
 
 
-@pytest.mark.parametrize("sample", ["recipes/version-1", "recipes/with-tasks", "recipes-1/export", "tasks-1/export"])
-def test_every_stored_recipe_still_gives_right_code(measurer, sample):
+@pytest.mark.parametrize(
+    "sample", ["recipes/version-1", "recipes/with-tasks", "recipes-1/export", "tasks-1/export", "every-kind-1/export"]
+)
+def test_every_stored_recipe_still_gives_right_code(measurer_of, sample):
     export = exports.read(SAMPLES / sample)
     kernels = {kernel.key: kernel for kernel in export.kernels}
     assert export.items
     for record in (item.record for item in export.items):
         instance = KernelInstance.of(kernels[record.kernel], record.entry)
-        assert measurer.verify(instance, record.best, record.default_s) is None, record.best
+        assert measurer_of(record.target.device).verify(instance, record.best, record.default_s) is None, record.best
 
 
 def test_a_vector_kernel_s_kept_source():
     assert wire.unpack(VectorSource, (SAMPLES / "source-1" / "rows").read_bytes()).written == (0,)
 
 
-def test_a_recipe_s_numbers_are_stored_by_name_and_also_where_the_last_release_reads_them():
-    rows = Recipe.of("rows", rows=4, lanes=8, later=3)
-    trial = Trial((), Outcome.TIMED, recipe=Recipe.of("transpose", 1, (Candidate.of(rows), BARE), side=1))
-    stored = msgpack.unpackb(wire.checked_body(Trial, wire.pack(trial)))["recipe"]
-    assert (stored["named"], stored["numbers"]) == ({"side": 1}, [1])
-    assert stored["parts"][0] == {
-        "opts": [],
-        "recipe": ["rows", 1, [8, 4]],
-        "named": {"lanes": 8, "later": 3, "rows": 4},
+def test_the_first_recipes_get_names_for_their_numbers():
+    recipes = {
+        item.record.best.kind: item.record.best.recipe for item in exports.read(SAMPLES / "recipes/version-1").items
     }
-    assert (wire.unpack(Trial, wire.pack(trial)), str(rows)) == (trial, "rows(8,4,later=3)")
+    assert [name for name, _ in recipes["rows"].numbers] == ["lanes", "rows"]
+    assert dict(recipes["tiles"].numbers).keys() == {
+        "side",
+        "lanes",
+        "vectors",
+        "rows",
+        "width",
+        "height",
+        "depth",
+        "pack",
+    }
+
+
+@pytest.mark.parametrize("source", ["redis.msgpack", "export"])
+def test_a_store_with_every_kind_of_recipe_shows_what_its_release_showed(server, store, source):
+    if source == "export":
+        in_process("import", EVERY_KIND / source)
+    else:
+        for command in msgpack.unpackb((EVERY_KIND / source).read_bytes()):
+            server.client.execute_command(*command)
+        assert [each.name for each in Submissions(store).all()] == ["tensors"] * len(FIRST_KINDS)
+    expected, found = (
+        json.loads((EVERY_KIND / "expected.json").read_text()),
+        json.loads(in_process("show", "--json").stdout),
+    )
+    assert {each["kind"] for each in found} == FIRST_KINDS
+    assert holds(found, documented(expected))
+    for record in store.all_records():
+        [progress] = store.progress([record.pair])
+        assert (progress.default.kernel, store.trials(record.pair)[-1].candidate) == (record.kernel, record.best)
+        assert progress.standings[1].judged < 1 or record.tuned_s >= record.default_s
+        assert wire.unpack(Record, wire.pack(record)) == record
+
+
+def documented(shown):
+    """A recipe is shown by its numbers' values, in an order that has changed. Its hashes are no longer shown."""
+    if isinstance(shown, dict):
+        hidden = {"recipe", "code", "recipe_code", "binaries"}
+        return {name: documented(value) for name, value in shown.items() if name not in hidden}
+    return list(map(documented, shown)) if isinstance(shown, list) else shown
+
+
+def test_a_search_slice_and_a_withdrawal():
+    members = wire.unpack(Slice, (EVERY_KIND / "slice").read_bytes()).members
+    assert members == (Member(3, ("ba9876543210",)), Member(1))
+    withdrawal = wire.unpack(Withdrawal, (EVERY_KIND / "withdrawal").read_bytes())
+    assert (withdrawal.record.kernel, withdrawal.record.best.kind) == (withdrawal.kernel.key, "split")

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import zlib
 
 import msgpack
@@ -14,6 +15,9 @@ from tests.support import HARDWARE, record_of
 
 RECORD = record_of(
     "k", HARDWARE, Verdict.TUNED, (Opt("TC", 0, (-1, 2, 1)), Opt("UPCAST", 1, 4), Opt("NOLOCALS")), 2.0, 1.0
+)
+NESTED = functools.reduce(
+    lambda part, _: {"opts": [], "recipe": {"kind": "split", "parts": [part]}}, "ab", {"opts": []}
 )
 
 
@@ -34,16 +38,26 @@ def test_a_field_from_a_later_release_is_ignored():
     assert wire.unpack(Record, repacked(added_later=1)) == RECORD
 
 
-@pytest.mark.parametrize("changes", [{"opts": "UPCAST"}, {"opts": [["UPCAST", 1]]}, {"tuned_s": "1"}, {"verdict": "x"}])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"candidates": [[{"opts": opts}, 1.0, "", ""]]} for opts in ("UPCAST", [["UPCAST", 1]])),
+        {"candidates": [[NESTED, 1.0, "", ""]]},
+        {"candidates": []},
+        {"default_s": "1"},
+        {"verdict": "x"},
+        {"version": 1},
+    ],
+)
 def test_a_field_of_the_wrong_type_is_refused(changes):
     with pytest.raises(FormatError, match="damaged"):
         wire.unpack(Record, repacked(**changes))
 
 
 def test_a_later_format_is_named_and_never_overwritten(store):
-    with pytest.raises(FormatError, match=r"format 2 .* upgrade"):
-        wire.unpack(Record, repacked(version=2))
-    store.redis.hset("autotune:1:records:k", HARDWARE.key, repacked(version=2))
+    with pytest.raises(FormatError, match=r"format 3.* upgrade"):
+        wire.unpack(Record, repacked(version=3))
+    store.redis.hset("autotune:1:records:k", HARDWARE.key, repacked(version=3))
     [(_, seen)] = store.records([Pair("k", HARDWARE.key)])
     assert not store.replace_record(RECORD, seen)
 
@@ -51,7 +65,7 @@ def test_a_later_format_is_named_and_never_overwritten(store):
 def test_a_new_format_of_records_leaves_trials_readable_to_this_release(monkeypatch):
     trial = Trial(RECORD.opts, Outcome.TIMED, 0.5)
     with monkeypatch.context() as later_release:
-        later_release.setattr(Record, "FORMAT", 2)
+        later_release.setattr(Record, "FORMAT", 3)
         packed_record, packed_trial = wire.pack(RECORD), wire.pack(trial)
     assert wire.is_newer(Record, packed_record)
     assert wire.unpack(Trial, packed_trial) == trial

@@ -48,6 +48,6 @@ def test_trials_that_were_corrected_are_not_taken_from_memory(store):
 def test_a_history_reaches_another_process_whole(store):
     history = HistoryCache(store, HARDWARE).history(*searched(store, 64))
     sent = replace(history, same_target=False, taught_the_ranker=True)
-    sent = sent.with_trials([*history.trials, TRIAL, replace(TRIAL, opts=(), recipe=Recipe("rows", 1, ()))])
+    sent = sent.with_trials([*history.trials, TRIAL, replace(TRIAL, opts=(), recipe=Recipe("rows", ()))])
     assert all(getattr(sent, each.name) != each.default for each in fields(sent))  # so a new field cannot be left out
     assert pickle.loads(pickle.dumps(sent)) == sent

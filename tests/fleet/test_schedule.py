@@ -1,17 +1,16 @@
 from dataclasses import replace
 
-from autotune.db.stored_forms import StoredProgress
 from autotune.fleet.kernel_states import REAL_SEARCH_TRIALS, KernelState
 from autotune.fleet.schedule import Phase, major, next_slices
 from autotune.types import Entry, Pair, Search, Submission, Verdict
-from tests.support import HARDWARE, record_of
+from tests.support import HARDWARE, progress_of, record_of
 
 SUBMISSION = Submission("s", "test", (), None, Search(), 60.0, patient=True, force=False, created=0.0)
 
 
 def kernel(index, seconds, calls=1, leased=False, settled=False, **progress):
     default = seconds and record_of(str(index), HARDWARE, Verdict.UNSEARCHED, (), seconds, seconds)
-    state = StoredProgress(0.0, default, **progress).loaded() if seconds else None
+    state = progress_of(0.0, default, **progress) if seconds else None
     lease = str(index).encode() if leased else b""
     return KernelState(index, Entry(str(index), calls, "", ""), Pair(str(index), ""), state, None, b"", settled, lease)
 

@@ -102,7 +102,7 @@ class RecipeFuzzer(opts.Fuzzer):
             kind = recipes.KINDS[name]
             with contextlib.suppress(Unfit):
                 numbers = {each: self._random_number(each, allowed, rng) for each, allowed in kind.numbers.items()}
-                recipes.written(ast, recipe := Recipe(name, 1).with_numbers(**numbers), renderer)
+                recipes.written(ast, recipe := Recipe(name).with_numbers(**numbers), renderer)
                 asts = recipes.parts_of(ast, recipe, renderer)
                 return replace(recipe, parts=tuple(self._random_part(each, rng) for each in asts))
         return None

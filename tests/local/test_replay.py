@@ -58,7 +58,7 @@ def test_buffers_that_replay_adds_are_never_taken_for_the_loading_program_s_own(
     """The scratch, the intermediate results and that program's inputs all have the same size."""
     target = measurer_of("CL").device.target
     for origin in (wire.unpack(Sighting, path.read_bytes()) for path in (home / "programs").iterdir()):
-        recipe = Recipe.of("transpose", 1, (BARE, BARE), side=1) if origin.label == "matmul" else None
+        recipe = Recipe.of("transpose", (BARE, BARE), side=1) if origin.label == "matmul" else None
         store.replace_record(record_of(Kernel(origin.data).key, target, Verdict.TUNED, (), 2, 1, recipe=recipe), b"")
     result = warm_cli.json("replay", saved, "--device", "CL", "-o", "moved.pkl")
     assert [row["kind"] for row in result["kernels"]] == ["opts", "transpose", "transpose"]

@@ -98,7 +98,7 @@ def test_a_window_of_nans_gives_what_stock_tinygrad_gives(cli, released, tmp_pat
 
 @pytest.mark.parametrize(
     "candidate",
-    [BARE, Candidate.of(Recipe.of("rows")), Candidate.of(Recipe.of("split", 1, (BARE, BARE)))],
+    [BARE, Candidate.of(Recipe.of("rows")), Candidate.of(Recipe.of("split", (BARE, BARE)))],
     ids=str,
 )
 def test_a_maximum_of_sums_keeps_its_nans_too(measurer, candidate):

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import pytest
 
+from autotune.compiler.serving.offers import MISSED, Runs
 from autotune.db import keys
 from autotune.fleet.submissions import Submissions
-from autotune.lookup import older_hooks
 from autotune.lookup.resolver import Resolver
 from autotune.types import CHECK_VERSION, Candidate
 from tests.records import ALSO_RIGHT, MISCOMPILED, RIGHT, StoredSum, in_process
-from tests.support import PROGRAMS, eventually, program
+from tests.support import PROGRAMS, best_offers, eventually, program
 
 SPELLED_OUT = {"ALIGNED": "1"}  # a default, which the first release put in the target's name
 
@@ -76,11 +76,10 @@ def test_a_miss_counts_once_and_is_submitted_for_today_s_target(store, measurer,
 def test_today_s_name_goes_first_and_the_fleet_counts_each_lookup_once(kernel, former, server, measurer):
     kernel.hold(RIGHT, target=former)
     record, resolver = kernel.hold(ALSO_RIGHT), Resolver(server.url)
-    assert older_hooks.find(
-        resolver,
-        replace(measurer.device.target, aliases=((former.model, former.compiler),)),
-        [record.kernel, "another"],
-    ) == {record.kernel: Candidate(ALSO_RIGHT)}
+    assert best_offers(resolver, record.target, record.kernel) == [Candidate(ALSO_RIGHT)]
+    resolver.report(
+        [Runs(key, record.target.key, "CPU", state, "") for key, state in (("a", "tuned"), ("b", MISSED))] * 2
+    )
     resolver.close()
     eventually(lambda: server.client.hgetall(keys.LOOKUPS) == {b"hit:CPU": b"1", b"miss:CPU": b"1"})
 

@@ -15,7 +15,7 @@ from autotune.types import BARE, CHECK_VERSION, Candidate, Opt, Recipe, Record, 
 from tests.support import Serving, changed, gated, instance_of, program, record_of
 
 TILES = Recipe.of("tiles", side=0, lanes=8, vectors=2, rows=6, width=32, height=64, depth=64, pack=0)
-SPLIT = Recipe("split", 1, (), (Candidate((Opt("UPCAST", 0, 4), Opt("UPCAST", 1, 8))), Candidate.of(TILES)))
+SPLIT = Recipe("split", (), (Candidate((Opt("UPCAST", 0, 4), Opt("UPCAST", 1, 8))), Candidate.of(TILES)))
 BOTH = pytest.mark.parametrize(
     ("recipe", "runs"), [(TILES, ["tiles"]), (SPLIT, ["r", "tiles"])], ids=["tiles", "split"]
 )
@@ -145,7 +145,6 @@ def test_the_store_names_the_kind_and_keeps_the_opts_for_other_readers(hold, war
     [listed] = warm_cli.json("store ls")
     assert (listed["kind"], listed["recipe"], listed["opts"]) == ("split", str(SPLIT), ["UPCAST(0,2)"])
     assert (
-        "tuned: split [UPCAST(0,4) UPCAST(1,8)] [tiles(0,8,2,6,32,64,64,0)]\nbest opts: UPCAST(0,2)"
-        in warm_cli("store", "show").stdout
+        f"tuned: split [UPCAST(0,4) UPCAST(1,8)] [{TILES}]\nbest opts: UPCAST(0,2)" in warm_cli("store", "show").stdout
     )
-    assert (wire.version_of(Record), wire.unpack(Record, wire.pack(record))) == (1, record)
+    assert wire.unpack(Record, wire.pack(record)) == record

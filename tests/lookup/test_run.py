@@ -16,11 +16,11 @@ import pytest
 
 from autotune.compiler import version
 from autotune.db import keys
-from autotune.lookup import older_hooks, reader
+from autotune.lookup import reader
 from autotune.lookup.resolver import Resolver
 from autotune.types import Opt, Recipe, Verdict
 from tests.records import LISTED, MISCOMPILED, StoredSum
-from tests.support import HARDWARE, ROOT, changed, free_port, importing_from, program
+from tests.support import HARDWARE, ROOT, best_offers, changed, free_port, importing_from, program
 
 OUR_BIN = Path(sys.executable).parent
 
@@ -136,10 +136,9 @@ def test_a_slow_redis_is_given_up_on_after_one_allowance_for_all_reads(server):
     with socket.create_server(("127.0.0.1", port := free_port())) as listener:
         threading.Thread(target=delay, args=(listener,), daemon=True).start()
         resolver = Resolver(f"redis://127.0.0.1:{port}")
-        for index in range(50):
-            older_hooks.find(resolver, HARDWARE, [str(index)])
+        causes = [best_offers(resolver, HARDWARE, str(index))[0] for index in range(50)]
         resolver.close()
-    assert resolver.stats()["causes"]["not in the local copy"] >= 45
+    assert causes.count("not in the local copy") >= 45
 
 
 @pytest.fixture

@@ -200,7 +200,7 @@ def unpacked(tensor, renderer):
 def test_an_unpacked_prompt_is_as_exact_as_float32_on_cl(measurer_of):
     tensor = layer("Q4_0", "prompt", rows=18, blocks=3, tokens=9)
     recipe = unpacked(tensor, OPENCL)
-    assert error_on(measurer_of("CL"), tensor, Recipe.of("unpack", 1, (BARE,) * len(recipe.parts))) < 0.1
+    assert error_on(measurer_of("CL"), tensor, Recipe.of("unpack", (BARE,) * len(recipe.parts))) < 0.1
 
 
 @pytest.mark.slow
@@ -210,7 +210,7 @@ def test_an_unpacked_prompt_is_right_on_tensor_cores(dtype):
     recipe = unpacked(tensor, renderer)
     assert [opt.op for part in recipe.parts for opt in part.opts].count("TC") == 1
     on_cores = tuple(part if any(opt.op == "TC" for opt in part.opts) else BARE for part in recipe.parts)
-    assert emulated_error(tensor, Recipe.of("unpack", 1, on_cores), renderer) < 0.1
+    assert emulated_error(tensor, Recipe.of("unpack", on_cores), renderer) < 0.1
 
 
 def test_a_layer_is_unpacked_only_within_the_limit_of_scratch():

@@ -163,9 +163,7 @@ def test_an_unpacked_prompt():
     ids=["tiles", "opts", "opts on a GPU"],
 )
 def test_a_convolution_s_gradient_leaves_out_the_weights_at_its_edges(name, device, part):
-    assert (
-        differences(gradient(*CONVOLUTIONS[name]), Candidate.of(Recipe.of("windows", 1, (part,))), device, BARE) == []
-    )
+    assert differences(gradient(*CONVOLUTIONS[name]), Candidate.of(Recipe.of("windows", (part,))), device, BARE) == []
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_the_check_passes_each_kind_and_catches_it_when_it_is_broken(measurer, k
     name, numbers = EXAMPLES[kind]
     instance = instance_of(odd_kernels.make(name, dtypes.float, 67, 21, 75))
     parts = (BARE, BARE) if recipes.KINDS[kind].makes == "parts" else ()
-    program = measurer.program(instance, Candidate.of(Recipe.of(kind, 1, parts, **numbers)))
+    program = measurer.program(instance, Candidate.of(Recipe.of(kind, parts, **numbers)))
     check = measurer.check(instance, 1e-4)
     assert check.why_wrong(program) == ""
     damages = broken_kernels.of_recipe(program)
@@ -129,12 +129,12 @@ def test_any_number_outside_its_list_becomes_the_nearest_in_it(at, number):
 @pytest.mark.parametrize(
     "recipe",
     [
-        Recipe("os.system", 1),
-        Recipe("loops", 1),
+        Recipe("os.system"),
+        Recipe("loops"),
         replace(TILES, parts=(BARE,)),
-        Recipe("split", 1, (), (BARE,)),
-        Recipe("split", 1, (), (BARE, Candidate.of(Recipe.of("transpose", side=0)))),
-        Recipe("split", 1, (), (Candidate((Opt("PADTO", 2, 8), Opt("UNROLL", 0, 8))), BARE)),
+        Recipe("split", (), (BARE,)),
+        Recipe("split", (), (BARE, Candidate.of(Recipe.of("transpose", side=0)))),
+        Recipe("split", (), (Candidate((Opt("PADTO", 2, 8), Opt("UNROLL", 0, 8))), BARE)),
         Recipe.of("tiles", side=0, lanes=16, vectors=4, rows=6, width=512, height=1024, depth=1024, pack=0),
     ],
     ids=str,

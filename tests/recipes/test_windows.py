@@ -90,4 +90,4 @@ def test_a_gradient_whose_product_outgrows_the_scratch_gets_tiles_in_one_part():
 def test_other_masked_sums_are_refused(tensor):
     ast = codec.decode(instance_of(tensor()).kernel, "CPU")
     with pytest.raises(Unfit, match="sliding window"):
-        recipes.build(ast, Recipe.of("windows", 1, (BARE,)), Device["CPU"].renderer)
+        recipes.build(ast, Recipe.of("windows", (BARE,)), Device["CPU"].renderer)

@@ -15,7 +15,7 @@ from tinygrad import Device
 from tinygrad.helpers import DEV
 
 from autotune.compiler import version
-from autotune.compiler.device import former_name, notes, process_settings
+from autotune.compiler.device import notes, process_settings
 from autotune.types import Target, digest
 
 _PCI_DEVICE_ID_OFFSET = 2  # in a card's configuration space
@@ -88,7 +88,7 @@ def _describe(device: Any, renderer: Any) -> Target:
     kind, arch, model = _kind(device), renderer.target.arch, _model(device)
     prefix = "emulated " if _is_mock(device) or kind in ("PYTHON", "NULL") else ""
     compiler, defaults = _compiler(device, renderer.compiler), process_settings.defaults(kind, device)
-    today = Target(
+    return Target(
         device=kind,
         model=prefix + model,
         renderer=type(renderer).__name__.removesuffix("Renderer"),
@@ -97,7 +97,6 @@ def _describe(device: Any, renderer: Any) -> Target:
         tinygrad=version.build(),
         instructions=_cpu_instructions() if kind == "CPU" else "",
     )
-    return former_name.with_alias(today, device)
 
 
 def _kind(device: Any) -> str:

@@ -85,7 +85,7 @@ def seeds(kernel: UOp, renderer: Renderer, bindings: Bindings, is_part: bool = F
             continue
         with contextlib.suppress(Unfit):
             for numbers, chance in _first_tries(kind, with_opts(kernel, None), renderer):
-                recipe = Recipe(name, 1).with_numbers(**numbers)
+                recipe = Recipe(name).with_numbers(**numbers)
                 asts = parts_of(kernel, recipe, renderer)
                 recipe = replace(recipe, parts=tuple(Candidate(_default_opts(ast, renderer)) for ast in asts))
                 starts = ((inspection.read(a, renderer, bindings), seeds(a, renderer, bindings, True)) for a in asts)
@@ -104,7 +104,7 @@ def _first_tries(kind: Kind, kernel: UOp, renderer: Renderer) -> FirstTries:
 
 def _build_part(ast: UOp, part: Candidate, renderer: Renderer, keeps_nans: bool) -> UOp:
     if part.recipe:
-        return build(ast, replace(part.recipe, parts=()), renderer, keeps_nans)
+        return build(ast, part.recipe, renderer, keeps_nans)
     opts = part.opts or ()
     if miscompile := miscompiles.of_ast(ast, opts, renderer):
         raise Unfit(f"a part has {miscompile}")

@@ -19,7 +19,7 @@ class Question:
     target: Target
     kernels: tuple[str, ...]
     layers: tuple[tuple[str, tuple[int, ...]], ...] = ()  # each kernel's layer and sizes, under `--nearby`
-    takes_similar: bool = False  # the hooks of earlier releases never say so, since they would not check such a kernel
+    takes_similar: bool = False
     is_live: bool = False
 
 

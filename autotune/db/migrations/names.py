@@ -12,13 +12,12 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 from autotune.db import workload_names
 from autotune.db.workload_names import FILE_SETTINGS, MISSES_OF, MODEL_SETTINGS, RETUNE_OF
 from autotune.system import scripts
-from autotune.types import NAMING_VERSION
 
+NAMING_VERSION = 2  # of the rules for names. A checkpoint whose names follow them says so
 _CUT_AT, _CUT_MARK = 80, "..."
 _NO_COMMAND = (
     rf"(bert|bert-large|resnet50|flux|flux-double|flux-single|llama|dummy){MODEL_SETTINGS}"
@@ -51,18 +50,6 @@ def all_renamed(old: Mapping[str, Collection[str]]) -> dict[str, set[str]]:
     for name, kernels in old.items():
         new[renamed(name, kernels)].update(kernels)
     return dict(new)
-
-
-def in_submission(fields: dict[str, Any]) -> dict[str, Any]:
-    if "naming" in fields:
-        return fields
-    return fields | {"name": renamed(fields["name"], [entry["kernel"] for entry in fields["entries"]])}
-
-
-def in_export(fields: dict[str, Any]) -> dict[str, Any]:
-    if "naming" in fields:
-        return fields
-    return fields | {"workloads": {name: sorted(its) for name, its in all_renamed(fields["workloads"]).items()}}
 
 
 def in_checkpoint(data: bytes) -> bytes:

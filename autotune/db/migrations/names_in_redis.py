@@ -72,7 +72,7 @@ def _rewrite_submissions(redis: Any) -> set[str]:
         for submission_id, data in zip(batch, redis.mget(map(keys.submission, batch))):
             with contextlib.suppress(FormatError):  # it has expired or is damaged, and nothing shows its name
                 body = wire.checked_body(Submission, data or b"")
-                submission, stored = wire.decode(Submission, body), msgpack.unpackb(body)
+                submission, stored = wire.decode(Submission, body), msgpack.unpackb(body.data)
                 rewritten = _with_checkpoint_rewritten(redis, submission, pipeline)
                 if rewritten != submission or stored["name"] != submission.name:
                     pipeline.set(keys.submission(submission_id), wire.pack(rewritten), xx=True, keepttl=True)
