@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from autotune.errors import AutotuneError
 
 if TYPE_CHECKING:
-    from autotune.lookup import disable, enable, stats
+    from autotune.serve import disable, enable, stats
     from autotune.producer import Producer
 
 __all__ = ["AutotuneError", "Producer", "disable", "enable", "stats"]
-_HOMES = {"Producer": "autotune.producer"} | dict.fromkeys(("disable", "enable", "stats"), "autotune.lookup")
+_HOMES = {"Producer": "autotune.producer"} | dict.fromkeys(("disable", "enable", "stats"), "autotune.serve")
 
 
 def __getattr__(name: str) -> Any:

@@ -19,10 +19,10 @@ from tinygrad import Device
 
 from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.kernel import codec, layers
-from autotune.compiler.serving.choices import Chooser
-from autotune.compiler.serving.offers import Question
+from autotune.serve.choices import Chooser
+from autotune.serve.offers import Question
 from autotune.local.tune import tune
-from autotune.lookup.resolver import Resolver
+from autotune.serve.resolver import Resolver
 from autotune.measure.measurer import Measurer
 from autotune.program import KernelInstance
 from autotune.types import DEFAULT, Search, Terms, Workload

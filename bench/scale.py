@@ -17,11 +17,11 @@ from typing import Any
 
 import click
 
-from autotune.compiler.serving.offers import Question
+from autotune.serve.offers import Question
 from autotune.db import keys, wire
 from autotune.db.connection import Connection
 from autotune.fleet import presence
-from autotune.lookup.resolver import Resolver
+from autotune.serve.resolver import Resolver
 from autotune.producer import enqueue
 from autotune.store import Store
 from autotune.system.processes import one_math_thread

@@ -95,7 +95,7 @@ def record(name: str, table: Path) -> None:
     from tinygrad import Device
     from tinygrad.engine import realize
 
-    from autotune.compiler.serving import choices
+    from autotune.serve import choices
 
     Device["CPU"]  # every start opens it, so that time is not the lookup's even where the lookup asks first
     wrapper: Any = realize.lower_and_compile

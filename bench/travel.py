@@ -23,13 +23,13 @@ from tinygrad import Device, Tensor, dtypes
 
 from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.kernel import capture, codec
-from autotune.compiler.serving.choices import Chooser
-from autotune.compiler.serving.first_use import FirstUse, Place
-from autotune.compiler.serving.offers import Answer, Offer
+from autotune.serve.choices import Chooser
+from autotune.serve.checking import FirstUse, Place
+from autotune.serve.offers import Answer, Offer
 from autotune.cost.scored_space import ScoredSpace
 from autotune.measure.measurer import Measurer
 from autotune.measure.pool import Task
-from autotune.picking import SIMILAR_MARGIN
+from autotune.serve.picking import SIMILAR_MARGIN
 from autotune.program import KernelInstance, Program
 from autotune.space.moves import Variant
 from autotune.system.child import ChildError

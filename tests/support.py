@@ -17,7 +17,7 @@ import redis
 from tinygrad import Tensor, Variable, dtypes
 
 from autotune.compiler.kernel import capture
-from autotune.compiler.serving.offers import Question
+from autotune.serve.offers import Question
 from autotune.db import keys
 from autotune.program import KernelInstance
 from autotune.types import Candidate, Kernel, Pair, Progress, Record, Standing, Target, Verified

@@ -13,8 +13,8 @@ import click
 from autotune import settings
 from autotune.cli import options, terminal
 from autotune.errors import UsageError
-from autotune.lookup import run as job
-from autotune.lookup.options import Options
+from autotune.serve import run as job
+from autotune.serve.options import Options
 from autotune.system import scripts
 from autotune.system.user_program import end_like
 
@@ -67,7 +67,7 @@ def run(
     if ending.summary:
         _say(ending.summary)
     if ending.code == 0 and (covered := ending.stats["covered"]) < required:
-        from autotune.lookup.usage import percent
+        from autotune.serve.usage import percent
 
         _say(f"only {percent(covered)} of the time ran on searched records, and {required * 100:g}% is required")
         return NOT_COVERED

@@ -173,7 +173,7 @@ def retune(
 @contextlib.contextmanager
 def _on_stored_records(source: WorkloadSource, url: str | None) -> Iterator[WorkloadSource]:
     """A program is captured while it runs on what has been tuned so far."""
-    from autotune.lookup.run import serving
+    from autotune.serve.run import serving
     from autotune.workloads.capture import Command
 
     if not isinstance(source, Command):

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autotune import picking
+from autotune.serve import picking
 from autotune.compiler import version
 from autotune.compiler.device.devices import DeviceName
-from autotune.compiler.serving.offers import Answer
+from autotune.serve.offers import Answer
 from autotune.db.connection import Connection
 from autotune.errors import AutotuneError, FormatError, UsageError
 from autotune.fleet.status import Report

@@ -15,9 +15,9 @@ import numpy as np
 from autotune import settings
 from autotune.compiler.device import launch, target
 from autotune.compiler.device.thread_pool import POOL
-from autotune.compiler.serving import origins, saved_jit
-from autotune.compiler.serving.offers import Answer
-from autotune.compiler.serving.saved_jit import SavedJit
+from autotune.compiler.runtime import origins, saved_jit
+from autotune.serve.offers import Answer
+from autotune.compiler.runtime.saved_jit import SavedJit
 from autotune.local.replay import Listed, Replayed
 from autotune.measure import inputs, outputs
 from autotune.measure.cases import Fill, allowance

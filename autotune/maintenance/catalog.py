@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from autotune import picking
+from autotune.serve import picking
 from autotune.compiler import version
 from autotune.compiler.device.devices import DeviceName
 from autotune.db import wire, workload_names
@@ -95,8 +95,8 @@ def fill_tinygrad_cache(export: Export, device: DeviceName | None, beam: int) ->
         os.environ["DEV"] = device.dev
     version.require_supported()
     from autotune.compiler.device import launch
-    from autotune.compiler.serving import native_cache
-    from autotune.compiler.serving.first_use import FirstUse
+    from autotune.compiler.runtime import native_cache
+    from autotune.serve.checking import FirstUse
 
     try:
         here = launch.open_device(str(device) if device else None)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from autotune.compiler.codegen import miscompiles
 from autotune.compiler.codegen.miscompiles import known_failure
 from autotune.errors import AutotuneError, FormatError, one_line
-from autotune.lookup import copy
+from autotune.serve import local_copy
 from autotune.store import Store
 from autotune.types import Candidate, Record
 
@@ -27,7 +27,7 @@ def remove_wrong(store: Store, records: Sequence[Record]) -> int:
         w for w, (now, _) in zip(withdrawals, held) if not now or now.winners != w.record.winners or now.is_outdated
     ]
     for each in wrong:
-        copy.forget(each.record)
+        local_copy.forget(each.record)
     suspects = [
         (record, opts)
         for record in (*records, *(each.record for each in wrong))
@@ -36,7 +36,7 @@ def remove_wrong(store: Store, records: Sequence[Record]) -> int:
     ]
     if not (wrong or suspects):
         return 0
-    from autotune.compiler.serving import native_cache
+    from autotune.compiler.runtime import native_cache
 
     try:
         rows, removed = native_cache.Rows(), 0

@@ -23,7 +23,7 @@ def start(address: str) -> None:
         refuse(address, error)
         return
     from autotune.compiler.kernel import capture, user_lines
-    from autotune.compiler.serving import origins
+    from autotune.compiler.runtime import origins
 
     _tell(address, {"tinygrad": dataclasses.astuple(version.installation())})
     if (kind := os.environ.get(DEVICE_VARIABLE, "CPU")) != "CPU":

@@ -18,7 +18,7 @@ from autotune.db.connection import Connection
 from autotune.db.embedded import Embedded
 from autotune.db.migrations import names
 from autotune.fleet.submissions import Submissions
-from autotune.lookup.reader import Reader
+from autotune.serve.redis_reader import Reader
 from autotune.search import policy
 from autotune.store import Store
 from autotune.types import Search, Terms, digest

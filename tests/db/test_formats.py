@@ -18,7 +18,7 @@ from autotune.db import exports, wire
 from autotune.fleet.jobs import Msgpack
 from autotune.fleet.schedule import Member, Slice
 from autotune.fleet.submissions import Submissions
-from autotune.lookup.resolver import Resolver
+from autotune.serve.resolver import Resolver
 from autotune.program import KernelInstance
 from autotune.search import policy
 from autotune.search.actions import Observer

@@ -5,7 +5,7 @@ import os
 import pytest
 from tinygrad import Tensor, TinyJit
 
-from autotune.compiler.serving import origins
+from autotune.compiler.runtime import origins
 from autotune.db import keys
 from autotune.fleet.submissions import Submissions
 from autotune.types import Entry, Search, Terms, Workload

@@ -10,12 +10,12 @@ from tinygrad import Tensor, TinyJit, helpers
 from autotune.compiler import version
 from autotune.compiler.kernel.layers import with_layer
 from autotune.compiler.opts import from_native, to_native
-from autotune.compiler.serving import native_cache
-from autotune.compiler.serving.saved_jit import SavedJit
+from autotune.compiler.runtime import native_cache
+from autotune.compiler.runtime.saved_jit import SavedJit
 from autotune.db import exports, keys, wire
 from autotune.fleet.kernel_states import REAL_SEARCH_TRIALS
 from autotune.local import replay
-from autotune.lookup import copy
+from autotune.serve import local_copy
 from autotune.maintenance.verify import State, check_on
 from autotune.measure.sandbox import DeviceSick
 from autotune.search.trials import leader
@@ -152,7 +152,7 @@ def test_verify_checks_this_device_s_records_and_says_what_it_could_not(kernel, 
 
 def test_verify_clears_the_copies_and_leaves_what_stock_beam_wrote(kernel, cache):
     kernel.searched({MISCOMPILED: 0.01, RIGHT: 0.5}, holder=MISCOMPILED)
-    copy.update(kernel.pair.kernel, {kernel.pair.target: wire.pack(kernel.record)}, [kernel.pair.target])
+    local_copy.update(kernel.pair.kernel, {kernel.pair.target: wire.pack(kernel.record)}, [kernel.pair.target])
     for device, beam in (("CPU", 2), ("CPU:1", 7)):
         native_cache.put(device, kernel.kernel, kernel.record.target, kernel.record.opts, beam)
     native_cache.put("CPU", kernel.kernel, kernel.record.target, ALSO_RIGHT, 3)
@@ -162,7 +162,7 @@ def test_verify_clears_the_copies_and_leaves_what_stock_beam_wrote(kernel, cache
     result = in_process("verify")
     assert "withdrawn 1" in result.stdout and "removed 4 wrong rows" in result.stderr
     assert cache() == [(2, MISCOMPILED), (3, ALSO_RIGHT), (3, ALSO_RIGHT)]
-    assert (kernel.record, copy.read(kernel.pair.kernel)) == (None, {})
+    assert (kernel.record, local_copy.read(kernel.pair.kernel)) == (None, {})
     [progress] = kernel.store.progress([kernel.pair])
     assert (progress.standings[0].leader, progress.has_finalist) == (0.5, True)
     assert not kernel.store.redis.exists(keys.settled(kernel.pair))

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 from autotune import settings
 from autotune.errors import UsageError, one_line
-from autotune.lookup.options import RELAY_VARIABLE, Options
+from autotune.serve.options import RELAY_VARIABLE, Options
 from autotune.system import tools
 from autotune.system.relay import Relay
 from autotune.system.user_program import UserProgram
 
 if TYPE_CHECKING:
-    from autotune.lookup.resolver import Resolver
+    from autotune.serve.resolver import Resolver
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def run(
         ready.set()
         code = program.wait()
     if resolver is None:
-        from autotune.lookup.usage import Usage
+        from autotune.serve.usage import Usage
 
         return Ending(code, None, Usage().stats(errors=1))
     resolver.close()
@@ -85,12 +85,12 @@ def serving(url: str | None) -> Iterator[dict[str, str]]:
 def _resolver(
     url: str | None, files: Sequence[str], submit_misses: bool, say: Callable[[str], None] = lambda news: None
 ) -> Resolver:
-    from autotune.lookup.resolver import Resolver
+    from autotune.serve.resolver import Resolver
 
     return Resolver(url, files, submit_misses, say=say)
 
 
 def _answer(resolver: Resolver, *request: Any) -> Any:
-    from autotune.lookup import requests
+    from autotune.serve import requests
 
     return requests.answer(resolver, *request)

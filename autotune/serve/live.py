@@ -25,11 +25,11 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler import version
 from autotune.compiler.codegen.build import build_and_compile, launchable
 from autotune.compiler.kernel import codec, flags
-from autotune.compiler.serving import hook
-from autotune.compiler.serving.choices import Choice, Chooser
-from autotune.compiler.serving.first_use import FirstUse, Place
-from autotune.compiler.serving.known_kernel import KnownKernel
-from autotune.compiler.serving.offers import Answer
+from autotune.serve import hook
+from autotune.serve.choices import Choice, Chooser
+from autotune.serve.checking import FirstUse, Place
+from autotune.serve.known_kernel import KnownKernel
+from autotune.serve.offers import Answer
 from autotune.errors import AutotuneError, one_line
 from autotune.system.child import Child, ChildError
 from autotune.types import DEFAULT, Flags, Kernel, Target

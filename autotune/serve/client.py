@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from autotune.compiler import version
-from autotune.compiler.serving.offers import Answer, Question, Reply, Runs
+from autotune.serve.offers import Answer, Question, Reply, Runs
 from autotune.db import wire
 from autotune.errors import AutotuneError, FormatError
-from autotune.lookup import attachment
-from autotune.lookup.options import Options
+from autotune.serve import attachment
+from autotune.serve.options import Options
 from autotune.system import relay
 from autotune.types import Target, Workload
 

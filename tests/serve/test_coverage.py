@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from autotune import settings
-from autotune.compiler.serving.offers import Runs
+from autotune.serve.offers import Runs
 from autotune.errors import UsageError
-from autotune.lookup.usage import Usage, summary
+from autotune.serve.usage import Usage, summary
 from autotune.types import Verdict
 from tests.support import program
 

@@ -24,10 +24,10 @@ from autotune.compiler.device import launch, target
 from autotune.compiler.device.launch import Slot
 from autotune.compiler.kernel import codec, flags
 from autotune.compiler.opts import from_native
-from autotune.compiler.serving import hook
-from autotune.compiler.serving.choices import Choice, Chooser
-from autotune.compiler.serving.first_use import FirstUse
-from autotune.compiler.serving.offers import Answer
+from autotune.serve import hook
+from autotune.serve.choices import Choice, Chooser
+from autotune.serve.checking import FirstUse
+from autotune.serve.offers import Answer
 from autotune.errors import AutotuneError, one_line
 from autotune.types import DEFAULT, Candidate, Kernel, Opts, Sighting
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from tinygrad import Tensor
 
-from autotune import picking
-from autotune.compiler.serving import check_results
+from autotune.serve import picking
+from autotune.serve import check_results
 from autotune.db import exports, wire
 from autotune.producer import enqueue
 from autotune.store import KernelRecords

@@ -10,14 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autotune import picking
+from autotune.serve import picking
 from autotune.compiler.kernel import layers
-from autotune.compiler.serving.offers import UNUSABLE, Answer, Offer, Question, Runs
+from autotune.serve.offers import UNUSABLE, Answer, Offer, Question, Runs
 from autotune.errors import AutotuneError, FormatError, UsageError
-from autotune.lookup import copy, usage
-from autotune.lookup.file_reader import FileReader, merit
-from autotune.lookup.options import ONLY_A_FILE
-from autotune.lookup.reader import Reader
+from autotune.serve import local_copy, usage
+from autotune.serve.file_reader import FileReader, merit
+from autotune.serve.options import ONLY_A_FILE
+from autotune.serve.redis_reader import Reader
 from autotune.store import KernelRecords, Store, readable
 from autotune.types import Kernel, Pair, Record, Target, Verdict, Workload
 
@@ -138,14 +138,14 @@ class Resolver:
 
     def _answer(self, kernel: str, question: Question, stored: KernelRecords | None) -> Answer:
         """`stored` is None while Redis is away."""
-        held = self._with_files(kernel, stored or KernelRecords(copy.read(kernel), True))
+        held = self._with_files(kernel, stored or KernelRecords(local_copy.read(kernel), True))
         try:
             records, answer = picking.pick(kernel, question.target, held, question.takes_similar)
         except FormatError as error:
             self.failed(f"{error}; used tinygrad's default", kernel)
             return Answer(cause=UNUSABLE)
         if stored is not None and self._redis:
-            copy.update(kernel, stored.records, {record.target.key for record in records})
+            local_copy.update(kernel, stored.records, {record.target.key for record in records})
         if stored is None and not records:
             return Answer(cause="not in the local copy")
         if not self._redis and not held.records:

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.compiler.serving.offers import MISSED, Runs
+from autotune.serve.offers import MISSED, Runs
 from autotune.db import keys
 from autotune.fleet.submissions import Submissions
-from autotune.lookup.resolver import Resolver
+from autotune.serve.resolver import Resolver
 from autotune.types import CHECK_VERSION, Candidate
 from tests.records import ALSO_RIGHT, MISCOMPILED, RIGHT, StoredSum, in_process
 from tests.support import PROGRAMS, best_offers, eventually, program

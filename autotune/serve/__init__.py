@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from autotune.errors import AutotuneError, UsageError
-from autotune.lookup.options import ONLY_A_FILE, RELAY_VARIABLE, Options
+from autotune.serve.options import ONLY_A_FILE, RELAY_VARIABLE, Options
 
 
 def enable(
@@ -32,7 +32,7 @@ def enable(
     If anything is wrong, it logs one warning to the "autotune" logger and tinygrad goes on with its defaults.
     """
     from autotune.compiler import version
-    from autotune.lookup import attachment, spawning
+    from autotune.serve import attachment, spawning
 
     options = Options(submit_misses, live, nearby, exact)
     try:
@@ -54,7 +54,7 @@ def enable(
 
 def disable() -> None:
     """Give tinygrad its own choice of opts back."""
-    from autotune.lookup import attachment, spawning
+    from autotune.serve import attachment, spawning
 
     if RELAY_VARIABLE in os.environ:
         import tinygrad  # noqa: F401 - under `autotune run` this import attaches the hook, which must come first
@@ -67,7 +67,7 @@ def stats() -> dict[str, Any]:
 
     It covers the children that `multiprocessing` has spawned, and under `autotune run` all of the command's processes.
     """
-    from autotune.lookup import attachment
-    from autotune.lookup.usage import Usage
+    from autotune.serve import attachment
+    from autotune.serve.usage import Usage
 
     return attachment.current.stats() or Usage().stats(errors=0)

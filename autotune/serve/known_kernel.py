@@ -8,8 +8,8 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.codegen import parts
 from autotune.compiler.kernel import codec, label
-from autotune.compiler.serving.choices import Choice
-from autotune.compiler.serving.offers import MISSED, Answer, Runs
+from autotune.serve.choices import Choice
+from autotune.serve.offers import MISSED, Answer, Runs
 from autotune.types import Target
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 2.0, 20.0  # between two lookups of one kernel

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from autotune import settings
 from autotune.compiler import llm_app
 from autotune.errors import AutotuneError, UsageError
-from autotune.lookup.options import RELAY_VARIABLE, Options
+from autotune.serve.options import RELAY_VARIABLE, Options
 from autotune.system.cores import usable_cores
 
 if TYPE_CHECKING:
-    from autotune.compiler.serving.steps import Steps
-    from autotune.lookup.client import Client
-    from autotune.lookup.resolver import Resolver
+    from autotune.serve.steps import Steps
+    from autotune.serve.client import Client
+    from autotune.serve.resolver import Resolver
 
 
 def tell(message: object) -> None:
@@ -41,8 +41,8 @@ class Attachment:
 
     def use_redis(self, url: str | None, options: Options) -> None:
         """It takes the place of an earlier Redis, and of that call's switches."""
-        from autotune.lookup.client import Client
-        from autotune.lookup.resolver import Resolver
+        from autotune.serve.client import Client
+        from autotune.serve.resolver import Resolver
 
         if url is None and RELAY_VARIABLE in os.environ:
             self.use(Client(os.environ[RELAY_VARIABLE]), options.joined(Options.of(os.environ)))
@@ -68,7 +68,7 @@ class Attachment:
             elif self._steps:
                 self._steps.ask_again()
             return
-        from autotune.lookup.resolver import Resolver
+        from autotune.serve.resolver import Resolver
 
         self.use(Resolver(None, [path], warn=tell, say=tell), options)
         self.files[path] = options
@@ -103,9 +103,9 @@ class Attachment:
 
     def _hook(self, source: Client | Resolver, options: Options) -> None:
         from autotune.compiler.device.thread_pool import POOL
-        from autotune.compiler.serving import origins
-        from autotune.compiler.serving.offers import RecordSource
-        from autotune.compiler.serving.steps import Steps
+        from autotune.compiler.runtime import origins
+        from autotune.serve.offers import RecordSource
+        from autotune.serve.steps import Steps
 
         self._undo.close()
         self.source, self.options = source, options
@@ -116,7 +116,7 @@ class Attachment:
         origins.start_recording()
         asked: RecordSource = source
         if options.submit_misses:
-            from autotune.lookup.misses import Misses
+            from autotune.serve.misses import Misses
 
             asked = self._undo.enter_context(contextlib.closing(Misses(source)))
         self._steps = Steps(asked, options.nearby, options.live, options.exact)

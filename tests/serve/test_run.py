@@ -16,8 +16,8 @@ import pytest
 
 from autotune.compiler import version
 from autotune.db import keys
-from autotune.lookup import reader
-from autotune.lookup.resolver import Resolver
+from autotune.serve import redis_reader
+from autotune.serve.resolver import Resolver
 from autotune.types import Opt, Recipe, Verdict
 from tests.records import LISTED, MISCOMPILED, StoredSum
 from tests.support import HARDWARE, ROOT, best_offers, changed, free_port, importing_from, program
@@ -130,7 +130,7 @@ def test_a_slow_redis_is_given_up_on_after_one_allowance_for_all_reads(server):
         with listener.accept()[0] as ours, socket.create_connection(("127.0.0.1", server.port)) as theirs:
             while request := ours.recv(1 << 16):
                 theirs.sendall(request)
-                time.sleep(reader.WAIT_S / 5)
+                time.sleep(redis_reader.WAIT_S / 5)
                 ours.sendall(theirs.recv(1 << 16))
 
     with socket.create_server(("127.0.0.1", port := free_port())) as listener:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from autotune.compiler.serving.offers import MISSED, NEARBY, SIMILAR, Runs
+from autotune.serve.offers import MISSED, NEARBY, SIMILAR, Runs
 from autotune.types import Verdict
 
 _COVERED = (Verdict.TUNED, Verdict.DEFAULT, SIMILAR)

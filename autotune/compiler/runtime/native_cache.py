@@ -18,10 +18,10 @@ from tinygrad.renderer import Renderer
 
 from autotune.compiler.kernel import codec, flags, inspection
 from autotune.compiler.opts import apply, from_native, is_outer_loop
-from autotune.compiler.serving import hook
-from autotune.compiler.serving.choices import Choice, Chooser
-from autotune.compiler.serving.first_use import FirstUse
-from autotune.compiler.serving.offers import Answer
+from autotune.serve import hook
+from autotune.serve.choices import Choice, Chooser
+from autotune.serve.checking import FirstUse
+from autotune.serve.offers import Answer
 from autotune.types import Kernel, Opts, Target
 
 PATH = CACHEDB

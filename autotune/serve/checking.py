@@ -26,8 +26,8 @@ from autotune.compiler.codegen import parts
 from autotune.compiler.codegen.build import build_and_compile, launchable
 from autotune.compiler.codegen.code_hashes import binary_hash
 from autotune.compiler.device import target as targets
-from autotune.compiler.serving import check_results
-from autotune.compiler.serving.choices import Choice, Chooser, FailedCheck, Reason
+from autotune.serve import check_results
+from autotune.serve.choices import Choice, Chooser, FailedCheck, Reason
 from autotune.errors import AutotuneError
 from autotune.types import DEFAULT, digest
 

@@ -20,12 +20,11 @@ from autotune.compiler.codegen import alignment, parts, scratch
 from autotune.compiler.codegen.build import build_and_compile
 from autotune.compiler.device import target
 from autotune.compiler.kernel import codec, flags, layers
-from autotune.compiler.serving import origins
-from autotune.compiler.serving.choices import Choice, Chooser
-from autotune.compiler.serving.first_use import FirstUse
-from autotune.compiler.serving.known_kernel import KnownKernel
-from autotune.compiler.serving.offers import Answer, Question, RecordSource
-from autotune.compiler.serving.recomputed import RecomputedSums
+from autotune.compiler.runtime import origins
+from autotune.serve.choices import Choice, Chooser
+from autotune.serve.checking import FirstUse
+from autotune.serve.known_kernel import KnownKernel
+from autotune.serve.offers import Answer, Question, RecordSource
 from autotune.errors import FormatError, one_line
 from autotune.types import DEFAULT, Flags, Target
 

@@ -19,7 +19,7 @@ from autotune.compiler.codegen.build import build, build_and_compile
 from autotune.compiler.codegen.code_hashes import code_hash
 from autotune.compiler.codegen.miscompiles import known_failure
 from autotune.compiler.kernel import codec
-from autotune.compiler.serving.offers import UNUSABLE, Answer, Offer
+from autotune.serve.offers import UNUSABLE, Answer, Offer
 from autotune.errors import FormatError, one_line
 from autotune.types import DEFAULT, Candidate, Kernel, Target
 

@@ -16,7 +16,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_HOOKS = {"AUTOTUNE_RUN_RELAY": "autotune.lookup.client", "AUTOTUNE_CAPTURE_RELAY": "autotune.workloads.recorder"}
+_HOOKS = {"AUTOTUNE_RUN_RELAY": "autotune.serve.client", "AUTOTUNE_CAPTURE_RELAY": "autotune.workloads.recorder"}
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PRIVATE = "_autotune_hook_"  # before the name of each package that the hook loads for itself
 _PRIVATE_FOLDERS = {

@@ -24,9 +24,9 @@ def test_misses_are_submitted_once_with_their_counts_and_the_next_run_hits(warm_
 
 def test_enable_submits_a_bounded_number_and_loads_no_rq(server, cli):
     code = """
-import sys, autotune, autotune.lookup.misses
+import sys, autotune, autotune.serve.misses
 from tinygrad import Tensor
-autotune.lookup.misses.MOST_KERNELS = 3
+autotune.serve.misses.MOST_KERNELS = 3
 autotune.enable(submit_misses=True)
 for size in range(2, 9): (Tensor.empty(size) + 1).realize()
 autotune.disable()

@@ -19,11 +19,11 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.codegen import alignment
 from autotune.compiler.kernel import capture
-from autotune.compiler.serving import native_replay
-from autotune.compiler.serving.choices import Choice
-from autotune.compiler.serving.hook import Hook
-from autotune.compiler.serving.known_kernel import KnownKernel
-from autotune.compiler.serving.offers import RecordSource
+from autotune.compiler.runtime import native_replay
+from autotune.serve.choices import Choice
+from autotune.serve.hook import Hook
+from autotune.serve.known_kernel import KnownKernel
+from autotune.serve.offers import RecordSource
 from autotune.errors import AutotuneError, one_line
 
 _REPORT_EVERY_S = 1.0
@@ -59,7 +59,7 @@ class Steps:
         self._undo, self._updates = contextlib.ExitStack(), None
         self._undo.callback(self._hook.first_use.close)
         if live:
-            from autotune.compiler.serving.live import Updates
+            from autotune.serve.live import Updates
 
             self._updates = self._undo.enter_context(contextlib.closing(Updates(self._hook)))
         self._jit_lower, self._run_linear, replay = jit.jit_lower, jit.run_linear, jit.CapturedJit.__call__
@@ -144,7 +144,7 @@ class Steps:
         return captured
 
     def _rebuild(self, captured: Any, held: _Jit, inputs: Sequence[UOp]) -> _Jit:
-        from autotune.compiler.serving import live
+        from autotune.serve import live
 
         try:
             if getenv("HCQ2"):
@@ -169,7 +169,7 @@ class Steps:
         return held.stand_ins[key] or captured
 
     def _lower_again(self, held: _Jit, inputs: Sequence[UOp]) -> UOp:
-        from autotune.compiler.serving import live
+        from autotune.serve import live
 
         return self._lower(held.uncompiled, next(iter(held.calls))[0].target.flags, inputs, lower=live.lower_again)
 

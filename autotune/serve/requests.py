@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from autotune.compiler.serving.offers import Question, Reply, Runs
+from autotune.serve.offers import Question, Reply, Runs
 from autotune.db import wire
 from autotune.errors import AutotuneError
-from autotune.lookup.resolver import Resolver
+from autotune.serve.resolver import Resolver
 from autotune.types import Target, Workload
 
 

@@ -10,9 +10,9 @@ from dataclasses import replace
 from typing import Protocol
 
 from autotune.compiler.kernel import capture
-from autotune.compiler.serving.offers import Answer, Question, RecordSource, Runs
+from autotune.serve.offers import Answer, Question, RecordSource, Runs
 from autotune.db.workload_names import MISSES_OF, NAME_VARIABLE
-from autotune.lookup.usage import is_miss
+from autotune.serve.usage import is_miss
 from autotune.system import scripts
 from autotune.types import Flags, Sighting, Target, Workload
 from autotune.workloads.tally import Tally

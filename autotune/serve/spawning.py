@@ -15,8 +15,8 @@ import threading
 import traceback
 from typing import TYPE_CHECKING, Any
 
-from autotune.lookup import attachment
-from autotune.lookup.options import RELAY_VARIABLE, Options
+from autotune.serve import attachment
+from autotune.serve.options import RELAY_VARIABLE, Options
 
 if TYPE_CHECKING:
     from autotune.system.relay import Relay
@@ -63,8 +63,8 @@ def _address() -> str:
     """Where a child asks. This process starts to answer only once it has such a child."""
     from multiprocessing.util import Finalize
 
-    from autotune.lookup import requests
-    from autotune.lookup.client import Client
+    from autotune.serve import requests
+    from autotune.serve.client import Client
     from autotune.system.relay import Relay
 
     if isinstance(source := attachment.current.source, Client):
@@ -95,14 +95,14 @@ def _inherit(address: str, options: Options, files: dict[str, Options], threads:
     if "tinygrad" in sys.modules:
         _attach()
     else:
-        from autotune.boot.sitecustomize import TinygradFinder
+        from autotune.serve.boot.sitecustomize import TinygradFinder
 
         sys.meta_path.insert(0, TinygradFinder(_attach))
     return _Heirloom()
 
 
 def _attach() -> None:
-    from autotune.lookup import client
+    from autotune.serve import client
 
     if _inherited:
         address, options, files, attachment.current.threads = _inherited
