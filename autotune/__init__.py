@@ -7,16 +7,19 @@ from typing import TYPE_CHECKING, Any
 from autotune.errors import AutotuneError
 
 if TYPE_CHECKING:
-    from autotune.serve import disable, enable, stats
     from autotune.producer import Producer
+    from autotune.serve import disable, enable, stats
 
 __all__ = ["AutotuneError", "Producer", "disable", "enable", "stats"]
-_HOMES = {"Producer": "autotune.producer"} | dict.fromkeys(("disable", "enable", "stats"), "autotune.serve")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    import importlib
+    if name == "Producer":
+        from autotune.producer import Producer
 
-    return getattr(importlib.import_module(_HOMES[name]), name)
+        return Producer
+    if name in ("disable", "enable", "stats"):
+        from autotune.serve import disable, enable, stats
+
+        return {"disable": disable, "enable": enable, "stats": stats}[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,16 +15,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import click
-from tinygrad import Device
 
+from autotune.compiler.codegen.builder import Builder
 from autotune.compiler.device.devices import DeviceName
-from autotune.compiler.kernel import codec, layers
-from autotune.serve.choices import Chooser
-from autotune.serve.offers import Question
+from autotune.compiler.kernel import layers
 from autotune.local.tune import tune
-from autotune.serve.resolver import Resolver
 from autotune.measure.measurer import Measurer
 from autotune.program import KernelInstance
+from autotune.serve.hook import choose
+from autotune.serve.offers import Question
+from autotune.serve.resolver import Resolver
 from autotune.types import DEFAULT, Search, Terms, Workload
 from autotune.workloads.capture import Command, WorkloadSource, capture
 from autotune.workloads.models import ModelSpec
@@ -55,8 +55,7 @@ def timed(workload: Workload, left_out: set[str], measurer: Measurer, resolver: 
     for entry in (each for each in workload.entries if each.kernel not in left_out):
         kernel = kernels[entry.kernel]
         [answer] = resolver.offers(Question(target, (kernel.key,), layers=(layers.layer_of(kernel),)))
-        chooser = Chooser(codec.decode(kernel, "CPU"), kernel, target, Device["CPU"].renderer, answer)
-        choice = chooser.choose(check=lambda *_: None)  # only its time is wanted
+        choice = choose(Builder.on("CPU", kernel, target), answer, lambda *_: None)  # only its time is wanted
         instance = KernelInstance(kernel, entry.flags, entry.bindings)
         default, ours = (measurer.program(instance, each) for each in (DEFAULT, choice.candidate))
         seconds = measurer.time_together(instance, [default, ours])

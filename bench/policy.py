@@ -18,13 +18,12 @@ from typing import Any
 import click
 import numpy as np
 
-from autotune import search
 from autotune.compiler.device.devices import DeviceName
 from autotune.cost.history import History
 from autotune.learn.training_set import TrainingKernel, TrainingSet
 from autotune.local.tune import capture_for
 from autotune.measure.measurer import Measurer
-from autotune.search import guided, policy
+from autotune.search import guided, policy, strategies
 from autotune.search.problem import Problem, Proposal, Strategy
 from autotune.search.trials import leader
 from autotune.space.moves import Variant
@@ -68,8 +67,8 @@ class _WithoutPolicy(guided.Ranking):
 
 
 METHODS: dict[str, Strategy] = {
-    "rl": search.load("rl"),
-    "random": search.load("random"),
+    "rl": strategies.load("rl"),
+    "random": strategies.load("random"),
     "ranker alone": ranker_alone,
     "guided": guided.propose,
     "guided without the policy": lambda problem: _WithoutPolicy(problem).proposals(),

@@ -17,12 +17,12 @@ from typing import Any
 
 import click
 
-from autotune.serve.offers import Question
 from autotune.db import keys, wire
 from autotune.db.connection import Connection
 from autotune.fleet import presence
-from autotune.serve.resolver import Resolver
 from autotune.producer import enqueue
+from autotune.serve.offers import Question
+from autotune.serve.resolver import Resolver
 from autotune.store import Store
 from autotune.system.processes import one_math_thread
 from autotune.types import Candidate, Entry, Opt, Record, Search, Terms, Verdict, Verified, Workload

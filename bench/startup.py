@@ -83,7 +83,7 @@ def _uncompiled(choice: Any) -> Any:
     from autotune.compiler.opts import to_native
 
     if choice.candidate.recipe:
-        return parts.changed(choice.ast, lambda program: program.replace(src=program.src[:3]))
+        return parts.changed(choice.code, lambda program: program.replace(src=program.src[:3]))
     return None if choice.candidate.opts is None else to_native(choice.candidate.opts)
 
 
@@ -95,11 +95,11 @@ def record(name: str, table: Path) -> None:
     from tinygrad import Device
     from tinygrad.engine import realize
 
-    from autotune.serve import choices
+    from autotune.compiler.codegen.builder import Builder
 
     Device["CPU"]  # every start opens it, so that time is not the lookup's even where the lookup asks first
     wrapper: Any = realize.lower_and_compile
-    hook, source = wrapper.__self__._hook, wrapper.__self__._source
+    kernels, source = wrapper.__self__._server._kernels, wrapper.__self__._server._source
     seconds = []
 
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,12 +110,12 @@ def record(name: str, table: Path) -> None:
 
         return call
 
-    hook._kernels, source.offers, source.report = map(timed, (hook._kernels, source.offers, source.report))
-    chooser: Any = choices.Chooser
-    chooser._build = timed(chooser._build)
+    kernels.find, source.offers, source.report = map(timed, (kernels.find, source.offers, source.report))
+    builder: Any = Builder
+    builder.build = timed(builder.build)
     sys.argv = list(WORKLOADS[name].module)
     runpy.run_module(sys.argv[0], run_name="__main__")
-    made = {each.ast.key: each.choice for each in hook.known.values() if each}
+    made = {each.builder.ast.key: each.choice for each in kernels.all()}
     chosen = {key: _uncompiled(each) for key, each in made.items()}
     table.write_bytes(pickle.dumps(chosen))
     click.echo(sum(seconds))

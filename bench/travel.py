@@ -19,18 +19,19 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import click
-from tinygrad import Device, Tensor, dtypes
+from tinygrad import Tensor, dtypes
 
+from autotune.compiler.codegen.builder import Builder
 from autotune.compiler.device.devices import DeviceName
-from autotune.compiler.kernel import capture, codec
-from autotune.serve.choices import Chooser
-from autotune.serve.checking import FirstUse, Place
-from autotune.serve.offers import Answer, Offer
+from autotune.compiler.kernel import capture
 from autotune.cost.scored_space import ScoredSpace
 from autotune.measure.measurer import Measurer
 from autotune.measure.pool import Task
-from autotune.serve.picking import SIMILAR_MARGIN
 from autotune.program import KernelInstance, Program
+from autotune.serve.checking import Checker
+from autotune.serve.hook import choose
+from autotune.serve.offers import Answer, Offer
+from autotune.serve.picking import SIMILAR_MARGIN
 from autotune.space.moves import Variant
 from autotune.system.child import ChildError
 from autotune.types import DEFAULT, Candidate, Kernel, Verdict
@@ -109,14 +110,13 @@ def speedups(measurers: Sequence[Measurer], instance: KernelInstance, candidate:
 
 def check_seconds(measurer: Measurer, instances: Sequence[KernelInstance]) -> list[float]:
     """How long a program waits for the check of each kernel's first candidate. The first also starts the child."""
-    first_use, target, found = FirstUse(lambda news: None), measurer.device.target, []
-    with contextlib.closing(first_use):
+    checker, target, found = Checker(lambda news: None), measurer.device.target, []
+    with contextlib.closing(checker):
         for instance in instances:
             offer = Offer(candidates(measurer, instance)[0], Verdict.TUNED, 2.0, 1.0, is_similar=True)
-            ast = codec.decode(instance.kernel, "CPU")
-            chooser = Chooser(ast, instance.kernel, target, Device["CPU"].renderer, Answer((offer,)))
-            choice, start = chooser.choose(check=lambda *_: None), time.perf_counter()
-            first_use.check(Place.of("CPU"), chooser, choice)
+            builder = Builder.on("CPU", instance.kernel, target)
+            choice, start = choose(builder, Answer((offer,)), lambda *_: None), time.perf_counter()
+            checker.on("CPU")(builder, choice)
             found.append(time.perf_counter() - start)
     return found
 

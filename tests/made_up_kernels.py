@@ -2,9 +2,9 @@
 
 import math
 
-from autotune import search
 from autotune.cost.history import History
 from autotune.cost.scored_space import ScoredSpace
+from autotune.search import strategies
 from autotune.search.problem import Problem
 from autotune.structure import Access, Axis, KernelStructure
 from autotune.types import Outcome, Search, Trial
@@ -29,7 +29,7 @@ def run(name, steps, structure=None, trials=None, relatives=(), cost=bowl, **how
     scored, how = ScoredSpace(structure or matmul_structure()), Search(name, **how)
     space, trials = scored.space, list(trials or [Trial((), Outcome.TIMED, 1.0)])
     for _ in range(steps):
-        proposal = next(search.load(name)(Problem(History(scored, tuple(trials), 1e-3), how, relatives)), None)
+        proposal = next(strategies.load(name)(Problem(History(scored, tuple(trials), 1e-3), how, relatives)), None)
         if proposal is None:
             break
         ratio = cost(space.nest(proposal.variant)) / bowl(space.nest(()))

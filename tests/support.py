@@ -17,9 +17,9 @@ import redis
 from tinygrad import Tensor, Variable, dtypes
 
 from autotune.compiler.kernel import capture
-from autotune.serve.offers import Question
 from autotune.db import keys
 from autotune.program import KernelInstance
+from autotune.serve.offers import Question
 from autotune.types import Candidate, Kernel, Pair, Progress, Record, Standing, Target, Verified
 from autotune.workloads.tally import Tally
 

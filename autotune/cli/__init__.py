@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
+from types import ModuleType
 
 import click
 
@@ -12,25 +12,10 @@ from autotune.errors import AutotuneError, UsageError, one_line
 from autotune.system import tools
 from autotune.system.packages import is_left_out, missing_package
 
-_COMMANDS = {
-    "tune": "tuning",
-    "submit": "tuning",
-    "retune": "tuning",
-    "worker": "worker",
-    "workers": "submissions",
-    "run": "run",
-    "status": "submissions",
-    "cancel": "submissions",
-    "report": "submissions",
-    "compare": "compare",
-    "replay": "replay",
-    "policy": "policy",
-    "ranker": "ranker",
-    "models": "models",
-    "store": "store",
-    "exporter": "worker",
-    "doctor": "doctor",
-}
+_COMMANDS = (
+    *("tune", "submit", "retune", "worker", "workers", "run", "status", "cancel", "report", "compare", "replay"),
+    *("policy", "ranker", "models", "store", "exporter", "doctor"),
+)
 INTERRUPTED = 130
 
 
@@ -42,11 +27,39 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         try:
-            return getattr(importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name]}"), cmd_name)
+            return getattr(_module_of(cmd_name), cmd_name)
         except ModuleNotFoundError as error:
             if not is_left_out(error):
                 raise
             return _unavailable(cmd_name, error)
+
+
+def _module_of(command: str) -> ModuleType:
+    module: ModuleType
+    match command:
+        case "tune" | "submit" | "retune":
+            import autotune.cli.tuning as module
+        case "workers" | "status" | "cancel" | "report":
+            import autotune.cli.submissions as module
+        case "worker" | "exporter":
+            import autotune.cli.worker as module
+        case "run":
+            import autotune.cli.run as module
+        case "compare":
+            import autotune.cli.compare as module
+        case "replay":
+            import autotune.cli.replay as module
+        case "policy":
+            import autotune.cli.policy as module
+        case "ranker":
+            import autotune.cli.ranker as module
+        case "models":
+            import autotune.cli.models as module
+        case "store":
+            import autotune.cli.store as module
+        case _:
+            import autotune.cli.doctor as module
+    return module
 
 
 def _unavailable(name: str, error: ModuleNotFoundError) -> click.Command:

@@ -63,10 +63,10 @@ def compare(
     name = DeviceName.chosen(device)
     budget_s = settings.seconds(budget)
     one_math_thread()
-    from autotune import search
     from autotune.local.compare import METHODS, Comparer
     from autotune.local.tune import capture_for, stored_kernel
     from autotune.measure.measurer import Measurer
+    from autotune.search import strategies
 
     chosen = list(dict.fromkeys(method.strip() for method in methods.split(",")))
     if unknown := [method for method in chosen if method not in METHODS]:
@@ -80,7 +80,7 @@ def compare(
         workload = capture_for(measurer, found, name)
         wanted = range(len(workload.entries)) if source is None or kernel is None else _indices(workload, kernel)
         for caution in filter(
-            None, (search.caution(each, checkpoint, measurer.device.target.device) for each in chosen)
+            None, (strategies.caution(each, checkpoint, measurer.device.target.device) for each in chosen)
         ):
             click.echo(f"autotune: {caution}", err=True)
         comparer = Comparer(

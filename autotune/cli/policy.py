@@ -133,18 +133,18 @@ def evaluate(
     name = DeviceName.chosen(device)
     _require_folder(path)
     one_math_thread()
-    from autotune import search
     from autotune.learn import evaluation
     from autotune.local.tune import capture_for
     from autotune.measure.measurer import Measurer
     from autotune.search import policy as policies
+    from autotune.search import strategies
 
     trained = policies.load(checkpoint)
     trained = dataclasses.replace(trained, depth=depth or trained.depth)
     results: list[Evaluation] = []
     with Measurer(name, num_workers) as measurer, output.live_line() as show:
         workload = capture_for(measurer, source, name)
-        if caution := search.caution("rl", checkpoint, measurer.device.target.device):
+        if caution := strategies.caution("rl", checkpoint, measurer.device.target.device):
             _say(caution)
         for result in evaluation.evaluate(measurer, trained, workload):
             if isinstance(result, AutotuneError):

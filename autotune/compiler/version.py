@@ -71,6 +71,10 @@ def package_dir() -> Path:
     return Path(spec.origin).parent
 
 
+def import_tinygrad() -> None:
+    import tinygrad  # noqa: F401
+
+
 def device_kinds() -> set[str]:
     return {path.stem.removeprefix("ops_").upper() for path in (package_dir() / "runtime").glob("ops_*.py")}
 

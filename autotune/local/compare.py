@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from autotune import search
 from autotune.cost.history import History
 from autotune.cost.scored_space import ScoredSpace
 from autotune.measure.device_lock import DeviceLock
 from autotune.measure.measurer import Measurer, Untunable
 from autotune.program import KernelInstance, Program
+from autotune.search import strategies
 from autotune.search.joint import JointSearch
 from autotune.search.kernel_search import KernelSearch, Method
 from autotune.system.child import ChildError
@@ -173,7 +173,7 @@ class Comparer:
         self._measurer.pool.forget_candidates()  # or a later method would get an earlier one's lowering for nothing
         seen, began = self._seen[method], time.monotonic()
         relatives = start.nearest(seen)
-        how, strategy = replace(self._how, strategy=method), search.load(method, self._checkpoint)
+        how, strategy = replace(self._how, strategy=method), strategies.load(method, self._checkpoint)
         kernel_search = KernelSearch(self._measurer, instance, start, Method(how, strategy), lambda: relatives)
         JointSearch(self._measurer, [kernel_search]).measure_all(go_on=lambda: time.monotonic() - began < budget_s)
         result = MethodResult(method, trials=len(kernel_search.trials) - 1, search_s=time.monotonic() - began)

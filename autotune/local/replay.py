@@ -7,17 +7,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autotune.serve import picking
 from autotune.compiler import version
 from autotune.compiler.device.devices import DeviceName
-from autotune.serve.offers import Answer
 from autotune.db.connection import Connection
 from autotune.errors import AutotuneError, FormatError, UsageError
 from autotune.fleet.status import Report
+from autotune.local.replayed import Listed, Replayed
 from autotune.local.tune import tune
+from autotune.serve import picking
+from autotune.serve.offers import Answer
 from autotune.store import Store
 from autotune.system.child import Child, ChildError, Raised
-from autotune.types import Kernel, Opts, Recipe, Sighting, Target, Terms
+from autotune.types import Kernel, Sighting, Target, Terms
 from autotune.workloads.tally import Tally
 
 HOW_TO_RECORD = "run the program that saves it under `autotune run --`, with this AUTOTUNE_HOME, and replay that file"
@@ -32,23 +33,6 @@ class Request:
     validate: bool = False
     run: bool = False
     output: str | None = None
-
-
-@dataclass(frozen=True)
-class Listed:
-    name: str
-    calls: int
-    origin: Sighting | None
-
-
-@dataclass(frozen=True)
-class Replayed:
-    state: str
-    opts: Opts
-    recipe: Recipe | None
-    before_s: float
-    after_s: float
-    valid: bool | None
 
 
 @dataclass(frozen=True)
@@ -110,7 +94,7 @@ def replay(request: Request, terms: Terms, url: str | None, show: Callable[[Repo
 
 @contextlib.contextmanager
 def _replayer(request: Request) -> Iterator[Callable[..., Any]]:
-    child = Child("autotune.local.replayer:Replayer", {"DEV": request.device.dev} if request.device else {})
+    child = Child(_new_replayer, {"DEV": request.device.dev} if request.device else {})
 
     def call(method: str, *args: object) -> Any:
         try:
@@ -152,3 +136,10 @@ def _row(index: int, listed: Listed, result: Replayed | None) -> ReplayRow:
     opts = tuple(map(str, result.opts))
     row = ReplayRow(*named, result.state, result.before_s, result.after_s, opts, result.valid)
     return replace(row, kind=result.recipe.kind, recipe=str(result.recipe)) if result.recipe else row
+
+
+def _new_replayer() -> object:
+    """In the child, which alone loads tinygrad."""
+    from autotune.local.replayer import Replayer
+
+    return Replayer()

@@ -13,17 +13,22 @@ from typing import Any
 import numpy as np
 
 from autotune import settings
+from autotune.compiler.codegen.builder import Builder
 from autotune.compiler.device import launch, target
 from autotune.compiler.device.thread_pool import POOL
+from autotune.compiler.kernel import flags
 from autotune.compiler.runtime import origins, saved_jit
-from autotune.serve.offers import Answer
 from autotune.compiler.runtime.saved_jit import SavedJit
-from autotune.local.replay import Listed, Replayed
+from autotune.local.replayed import Listed, Replayed
 from autotune.measure import inputs, outputs
 from autotune.measure.cases import Fill, allowance
+from autotune.serve.checking import Checker
+from autotune.serve.choices import Choice
+from autotune.serve.hook import choose
+from autotune.serve.offers import Answer
 from autotune.system import files
 from autotune.system.cores import usable_cores
-from autotune.types import BARE, DEFAULT, Candidate, Opts, Recipe, Sighting, Target
+from autotune.types import BARE, DEFAULT, Candidate, Kernel, Opts, Recipe, Sighting, Target
 
 _ROUNDS = 5
 
@@ -49,7 +54,8 @@ class Replayer:
     def choose(self, answers: Mapping[int, Answer]) -> list[int]:
         """Compile what these answers offer, for `replay`. Returns the programs that no record serves."""
         programs, self._answers = self._jit.programs, answers
-        found = {at: self._jit.choose(programs[at], self._origin(programs[at]), each) for at, each in answers.items()}
+        with contextlib.closing(Checker(say=lambda news: None)) as checker:
+            found = {at: self._choose(programs[at], answer, checker) for at, answer in answers.items()}
         self._chosen = {index: choice for index, choice in found.items() if choice.offer}
         return [index for index in answers if index not in self._chosen]
 
@@ -58,7 +64,7 @@ class Replayer:
         jit, programs, chosen = self._jit, self._jit.programs, self._chosen
         # A moved program cannot run as it was saved, so its default on the new device stands for "before".
         before = {p: jit.compile(origin, DEFAULT) if jit.moved and origin else p for p, origin in self._origins.items()}
-        after = before | {programs[index]: choice.ast for index, choice in chosen.items()}
+        after = before | {programs[index]: choice.code for index, choice in chosen.items()}
         saved = jit.dumps(after) if output else b""  # before anything runs and changes a cache or a weight
         jit.make_inputs(lambda slot: inputs.fill(slot, Fill.SIGNED).view(np.uint8).data)
 
@@ -79,12 +85,20 @@ class Replayer:
             files.write_atomically(Path(output), saved)
         return results, whole
 
+    def _choose(self, program: Any, answer: Answer, checker: Checker) -> Choice:
+        origin, device = self._origin(program), self._jit.device
+        if self._jit.is_misaligned(program):
+            answer = replace(answer, offers=tuple(replace(each, candidate=DEFAULT, code="") for each in answer.offers))
+        with flags.applied(origin.flags):
+            builder = Builder.on(device, Kernel(origin.data), target.of_device(device).with_flags(origin.flags))
+            return choose(builder, answer, checker.on(device))
+
     def _names(self, index: int) -> tuple[str, Opts, Recipe | None]:
         """Its record's verdict, its opts, and the recipe that is used in their place."""
         choice, offers = self._chosen[index], self._answers[index].offers
         assert choice.offer is not None
         if not choice.candidate.recipe:
-            return choice.offer.state, saved_jit.opts_of(choice.ast), None
+            return choice.offer.state, saved_jit.opts_of(choice.code), None
         plain = next(each for each in offers[offers.index(choice.offer) :] if not each.candidate.recipe)
         return choice.offer.state, plain.candidate.opts or (), choice.candidate.recipe
 

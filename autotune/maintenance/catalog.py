@@ -8,13 +8,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from autotune.serve import picking
 from autotune.compiler import version
 from autotune.compiler.device.devices import DeviceName
 from autotune.db import wire, workload_names
 from autotune.db.batches import OnProgress, batches, ignore
 from autotune.db.exports import Export, Item
 from autotune.errors import AutotuneError, FormatError, one_line
+from autotune.serve import picking
 from autotune.store import KernelRecords, Store
 from autotune.system import tools
 from autotune.types import Kernel, Record, Withdrawal
@@ -94,9 +94,12 @@ def fill_tinygrad_cache(export: Export, device: DeviceName | None, beam: int) ->
     if device is not None:
         os.environ["DEV"] = device.dev
     version.require_supported()
+    from autotune.compiler.codegen.builder import Builder
     from autotune.compiler.device import launch
+    from autotune.compiler.kernel import flags
     from autotune.compiler.runtime import native_cache
-    from autotune.serve.checking import FirstUse
+    from autotune.serve.checking import Checker
+    from autotune.serve.hook import choose
 
     try:
         here = launch.open_device(str(device) if device else None)
@@ -109,17 +112,18 @@ def fill_tinygrad_cache(export: Export, device: DeviceName | None, beam: int) ->
     uses = sorted(
         {(item.record.kernel, item.record.target.flags) for item in export.items}, key=lambda use: -len(use[1])
     )
-    written, refused, has_any, first_use = 0, [], False, FirstUse(say=lambda news: None)
-    for key, where in ((key, here.target.with_flags(flags)) for key, flags in uses if key in kernels):
+    written, refused, has_any, checker = 0, [], False, Checker(say=lambda news: None)
+    for key, where in ((key, here.target.with_flags(its)) for key, its in uses if key in kernels):
         records, answer = picking.pick(key, where, KernelRecords(held[key], True))
-        choice = native_cache.choose(here.name, kernels[key], where, answer, first_use)
+        with flags.applied(where.flags):
+            choice = choose(Builder.on(here.name, kernels[key], where), answer, checker.on(here.name))
         has_any = has_any or bool(records)
         for record in records:
             if choice.offer in picking.offers_of(record, where):
                 written += native_cache.put(here.name, kernels[key], where, record.opts, beam)
                 break
             refused += [Withdrawal(record, kernels[key], each.detail or str(each)) for each in choice.rejections]
-    first_use.close()
+    checker.close()
     if not has_any:
         raise AutotuneError(f"no record is for this machine's {here.target}; name another device with --device")
     return native_cache.PATH, written, refused

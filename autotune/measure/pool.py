@@ -192,7 +192,7 @@ class Pool:
         environment = {"ALLOW_DEVICE_USAGE": "0", "SPEC": "0", "OPENBLAS_NUM_THREADS": "1"}
         while not self._closed:
             try:
-                child = Child("autotune.compiler.codegen.lowering:Lowerer", {**environment, **self._environment})
+                child = Child(_new_lowerer, {**environment, **self._environment})
             except OSError as error:
                 with self._changing():
                     self._failure = error
@@ -240,3 +240,10 @@ class Pool:
             if len(self._results) > _MOST_RESULTS:
                 del self._results[next(iter(self._results))]
             self.wake()
+
+
+def _new_lowerer() -> object:
+    """In the child, which alone loads tinygrad."""
+    from autotune.compiler.codegen.lowering import Lowerer
+
+    return Lowerer()

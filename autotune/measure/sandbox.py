@@ -40,7 +40,12 @@ def is_refusal(error: ChildError) -> bool:
 
 
 class Sandbox:
-    SERVICE = "autotune.measure.runner:Runner"
+    @staticmethod
+    def new_runner() -> object:
+        """In the child, which alone loads tinygrad."""
+        from autotune.measure.runner import Runner
+
+        return Runner()
 
     def __init__(self, device: DeviceName | None, environment: Mapping[str, str] | None = None) -> None:
         """`device` None is tinygrad's default device. Returns at once; `open` waits for the device."""
@@ -178,7 +183,7 @@ class Sandbox:
 
     def _spawn(self) -> Child:
         environment = {"OPENBLAS_NUM_THREADS": "1", **({"DEV": self._device.dev} if self._device else {})}
-        child = Child(self.SERVICE, {**environment, **self._environment})
+        child = Child(self.new_runner, {**environment, **self._environment})
         child.send("open", self._name)
         return child
 

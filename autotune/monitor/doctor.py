@@ -120,7 +120,7 @@ def require_half(device: DeviceInfo) -> None:
 
     Otherwise a worker would look healthy and skip every such kernel.
     """
-    child = Child("autotune.compiler.codegen.probe:Probe", {})
+    child = Child(_new_probe, {})
     try:
         child.call("compile_half", device.name, device.renderer, timeout=_COMPILE_LIMIT_S)
     except ChildError as error:
@@ -128,3 +128,10 @@ def require_half(device: DeviceInfo) -> None:
         raise AutotuneError(f"{device.target} cannot compile a half kernel: {error}{hint}") from None
     finally:
         child.kill()
+
+
+def _new_probe() -> object:
+    """In the child, which alone loads tinygrad."""
+    from autotune.compiler.codegen.probe import Probe
+
+    return Probe()

@@ -90,4 +90,4 @@ class _Process:
 
     @staticmethod
     def _spawn() -> Child:
-        return Child(f"{__name__}:Service", {"OPENBLAS_NUM_THREADS": "1"})
+        return Child(Service, {"OPENBLAS_NUM_THREADS": "1"})

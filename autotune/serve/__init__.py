@@ -1,4 +1,7 @@
-"""The compile-time read. It never raises into the user's program, and imports neither rq nor the search."""
+"""From a program's start to its kernels; hook.py shows the whole way.
+
+It never raises into the user's program, and imports neither rq nor the search.
+"""
 
 from __future__ import annotations
 
@@ -54,10 +57,11 @@ def enable(
 
 def disable() -> None:
     """Give tinygrad its own choice of opts back."""
+    from autotune.compiler import version
     from autotune.serve import attachment, spawning
 
     if RELAY_VARIABLE in os.environ:
-        import tinygrad  # noqa: F401 - under `autotune run` this import attaches the hook, which must come first
+        version.import_tinygrad()  # under `autotune run` that attaches the hook, which must come first
     spawning.stop()
     attachment.current.close()
 

@@ -8,15 +8,15 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from autotune import settings
-from autotune.compiler import llm_app
+from autotune.compiler import llm_app, version
 from autotune.errors import AutotuneError, UsageError
+from autotune.serve.client import Client
 from autotune.serve.options import RELAY_VARIABLE, Options
 from autotune.system.cores import usable_cores
 
 if TYPE_CHECKING:
-    from autotune.serve.steps import Steps
-    from autotune.serve.client import Client
     from autotune.serve.resolver import Resolver
+    from autotune.serve.steps import Steps
 
 
 def tell(message: object) -> None:
@@ -41,7 +41,6 @@ class Attachment:
 
     def use_redis(self, url: str | None, options: Options) -> None:
         """It takes the place of an earlier Redis, and of that call's switches."""
-        from autotune.serve.client import Client
         from autotune.serve.resolver import Resolver
 
         if url is None and RELAY_VARIABLE in os.environ:
@@ -119,9 +118,19 @@ class Attachment:
             from autotune.serve.misses import Misses
 
             asked = self._undo.enter_context(contextlib.closing(Misses(source)))
-        self._steps = Steps(asked, options.nearby, options.live, options.exact)
+        self._steps = Steps(asked, options)
         self._undo.callback(self._steps.close)
 
 
 current = Attachment()
 atexit.register(current.close)
+
+
+def start(address: str, options: Options | None = None) -> None:
+    """Attach the hook, which then asks the process that listens at this address."""
+    try:
+        version.require_supported()
+    except AutotuneError as error:
+        Client(address).failed(str(error))
+        return
+    current.use(Client(address), options or Options.of(os.environ))

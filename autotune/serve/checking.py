@@ -6,78 +6,65 @@ would run is checked in a child process, so that a crash or a hang costs it noth
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
-import pickle
 import signal
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from tinygrad import Device
-from tinygrad.engine import realize
-from tinygrad.helpers import CCACHE, DEV
-from tinygrad.uop.ops import UOp
-
-from autotune.compiler import version
-from autotune.compiler.codegen import parts
-from autotune.compiler.codegen.build import build_and_compile, launchable
+from autotune.compiler.codegen.builder import Builder, pickled
 from autotune.compiler.codegen.code_hashes import binary_hash
-from autotune.compiler.device import target as targets
-from autotune.serve import check_results
-from autotune.serve.choices import Choice, Chooser, FailedCheck, Reason
+from autotune.compiler.device.place import Place
+from autotune.compiler.runtime import schedules
 from autotune.errors import AutotuneError
-from autotune.types import DEFAULT, digest
+from autotune.serve import check_results
+from autotune.serve.choices import Choice, Reason, Rejected, rejecting
+from autotune.types import DEFAULT
 
 if TYPE_CHECKING:
     from autotune.system.child import Child
 
-_PACKAGE = __name__.partition(".")[0]  # inside a user's program it may have a private name
 _OPEN_LIMIT_S, _CHECK_LIMIT_S = 60.0, 120.0
 _MOST_RUNS = 200  # of the default, that one check may take on top of its limit
 _FAULTS = signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP
 _NOTICE = "checking tuned kernels whose binaries are new to this machine, once each, before their first use"
 
 
-class Place(NamedTuple):
-    """How another process opens the device that the program uses."""
-
-    device: str
-    dev: str  # the value for tinygrad's DEV
-    driver: str  # a card's driver may compile the binary again. Empty for a CPU
-
-    @classmethod
-    def of(cls, device: str) -> Place:
-        kind = device.partition(":")[0]
-        return cls(device, repr(DEV.target(kind)), "" if kind == "CPU" else targets.driver(device))
-
-
-class FirstUse:
+class Checker:
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say, self._has_said = say, False
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._children: dict[Place, Child] = {}  # each ends by itself once it is idle
         self._closed: dict[Place, str] = {}  # why no child can open this device
 
-    def on(self, device: str) -> Callable[[Chooser, Choice], None]:
-        """The check to give to a chooser, for a device that is open in this process."""
-        return lambda chooser, choice: self.check(Place.of(device), chooser, choice)
+    def on(self, device: str) -> Callable[[Builder, Choice], None]:
+        """What loads and checks a choice's program, on a device that is open in this process."""
+        return functools.partial(self._load_and_check, device)
 
-    def check(self, place: Place, chooser: Chooser, choice: Choice) -> None:
-        """Returns if the choice's program may be used. Otherwise it raises FailedCheck, or why it was not checked."""
+    def _load_and_check(self, device: str, builder: Builder, choice: Choice) -> None:
+        with rejecting(Reason.NOT_LOADED):
+            schedules.load(device, choice.code)
+        self.check(Place.of(device), builder, choice)
+
+    def check(self, place: Place, builder: Builder, choice: Choice) -> None:
+        """Raises Rejected unless the choice's program may be used."""
         assert choice.offer is not None
-        if (binary := binary_hash(choice.ast)) == choice.offer.binary:
+        if choice.candidate == DEFAULT or (binary := binary_hash(choice.code)) == choice.offer.binary:
             return
-        name = check_results.name(chooser.kernel, chooser.target, place.driver, binary + _drivers_own(place, choice))
-        if (wrong := check_results.read(name)) is None:
-            self._notice_a_fork()
-            with self._lock:
-                wrong = self._why_wrong(place, chooser, choice)
-            check_results.write(name, wrong)
+        with rejecting(Reason.UNCHECKED):
+            binary += place.drivers_own_hash(choice.code)
+            name = check_results.name(builder.kernel, builder.target, place.driver, binary)
+            if (wrong := check_results.read(name)) is None:
+                self._notice_a_fork()
+                with self._lock:
+                    wrong = self._why_wrong(place, builder, choice)
+                check_results.write(name, wrong)
         if wrong:
-            raise FailedCheck(Reason.WRONG_HERE, wrong)
+            raise Rejected(Reason.WRONG_HERE, wrong)
 
     def announce(self) -> None:
         if not self._has_said:
@@ -90,7 +77,7 @@ class FirstUse:
             place, child = self._children.popitem()
             child.finish(5.0 if place.driver else 0)  # a card's driver may have to shut it down
 
-    def _why_wrong(self, place: Place, chooser: Chooser, choice: Choice) -> str:
+    def _why_wrong(self, place: Place, builder: Builder, choice: Choice) -> str:
         from autotune.system.child import ChildError, Died
 
         if place in self._closed:
@@ -99,20 +86,20 @@ class FirstUse:
         child = self._child(place)
         self.announce()
         # This process lowers far sooner than a new one, and does so while the child starts.
-        default = _pickled(build_and_compile(chooser.ast, DEFAULT, chooser.renderer))
+        default = pickled(builder.compile(DEFAULT))
         try:
             child.call("open", place.device, timeout=_OPEN_LIMIT_S)
         except ChildError as error:
             self._children.pop(place).kill()
             if is_new:
                 self._closed[place] = f"a second process cannot use {place.device}: {error}"
-            return self._why_wrong(place, chooser, choice)
+            return self._why_wrong(place, builder, choice)
         is_to_blame = False
         try:
-            default_s = child.call("run_default", chooser.kernel, chooser.target.flags, default, timeout=_CHECK_LIMIT_S)
+            default_s = child.call("run_default", builder.kernel, builder.target.flags, default, timeout=_CHECK_LIMIT_S)
             is_to_blame = True
             limit_s = _CHECK_LIMIT_S + _MOST_RUNS * default_s
-            return child.call("why_wrong", _pickled(choice.ast), choice.candidate, timeout=limit_s)
+            return child.call("why_wrong", pickled(choice.code), choice.candidate, timeout=limit_s)
         except ChildError as error:
             self._children.pop(place).kill()  # after a failed launch, a driver's state cannot be trusted
             if is_to_blame and isinstance(error, Died) and (fault := _fault(str(error))):
@@ -128,9 +115,8 @@ class FirstUse:
         if place not in self._children:
             if getattr(sys, "frozen", False) or not sys.executable:
                 raise AutotuneError("this program has no Python to start")
-            environment = {"DEV": place.dev, "CCACHE": str(CCACHE.value), "OPENBLAS_NUM_THREADS": "1"}
-            environment |= {"PYTHONPATH": _python_path(), **version.installation().environment}
-            self._children[place] = Child(f"{_PACKAGE}.measure.spot_check:SpotCheck", environment)
+            environment = place.environment | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": _python_path()}
+            self._children[place] = Child(_spot_check, environment)
         return self._children[place]
 
     def _notice_a_fork(self) -> None:
@@ -138,15 +124,11 @@ class FirstUse:
             self._pid, self._lock, self._children = os.getpid(), threading.Lock(), {}
 
 
-def _drivers_own(place: Place, choice: Choice) -> str:
-    """OpenCL compiles as it loads. Two of its compilers may report one version, but their binaries differ."""
-    if not place.device.startswith("CL") or place.device not in Device._opened_devices:
-        return ""
-    return digest(*(realize.get_runtime(place.device, part).lib for part in parts.each(choice.ast)))
+def _spot_check() -> object:
+    """In the child, which alone loads numpy."""
+    from autotune.measure.spot_check import SpotCheck
 
-
-def _pickled(program: UOp) -> bytes:
-    return pickle.dumps(launchable(program))
+    return SpotCheck()
 
 
 def _fault(cause_of_death: str) -> str:
@@ -166,5 +148,5 @@ def _python_path() -> str:
             folders.append(str(Path(spec.origin).parents[1]))
         elif name == "numpy" and "AUTOTUNE_PACKAGES" not in os.environ:
             raise AutotuneError("the check needs numpy; run: pip install numpy")
-    folders += [os.environ.get("AUTOTUNE_PACKAGES", ""), str(Path(__file__).parents[3])]
+    folders += [os.environ.get("AUTOTUNE_PACKAGES", ""), str(Path(__file__).parents[2])]
     return os.pathsep.join(dict.fromkeys(filter(None, folders)))

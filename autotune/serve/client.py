@@ -7,12 +7,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from autotune.compiler import version
-from autotune.serve.offers import Answer, Question, Reply, Runs
 from autotune.db import wire
-from autotune.errors import AutotuneError, FormatError
-from autotune.serve import attachment
-from autotune.serve.options import Options
+from autotune.errors import FormatError
+from autotune.serve.offers import Answer, Question, Reply, Runs
 from autotune.system import relay
 from autotune.types import Target, Workload
 
@@ -67,12 +64,3 @@ class Client:
             self._pause_s = min(4 * self._pause_s, _LONGEST_PAUSE_S)
             self._silent_until = time.monotonic() + self._pause_s
             return None
-
-
-def start(address: str, options: Options | None = None) -> None:
-    try:
-        version.require_supported()
-    except AutotuneError as error:
-        Client(address).failed(str(error))
-        return
-    attachment.current.use(Client(address), options or Options.of(os.environ))

@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Protocol
 
 from autotune.compiler.kernel import capture
-from autotune.serve.offers import Answer, Question, RecordSource, Runs
 from autotune.db.workload_names import MISSES_OF, NAME_VARIABLE
+from autotune.serve.offers import Answer, Question, RecordSource, Runs
 from autotune.serve.usage import is_miss
 from autotune.system import scripts
 from autotune.types import Flags, Sighting, Target, Workload

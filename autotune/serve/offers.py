@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
-from autotune.types import Candidate, Target, Verdict
+from autotune.types import Candidate, Kernel, Target, Verdict
 
 SIMILAR, NEARBY, MISSED = "similar", "nearby", "missed"  # a kernel's state is one of these, or its record's verdict
 UNUSABLE = "with an unusable record"
@@ -32,7 +32,7 @@ class Offer:
     default_s: float
     tuned_s: float
     code: str = ""  # for a record of another tinygrad build: the hash that the generated code must have
-    other_size: bytes = b""  # for a record of the same layer at another size: its kernel
+    other_size: Kernel | None = None  # for a record of the same layer at another size: its kernel
     is_similar: bool = False  # the record is a similar target's
     binary: str = ""  # the hash of the binary that needs no check here
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from autotune import similarity
 from autotune.compiler import version
-from autotune.serve.offers import Answer, Offer
 from autotune.db.migrations.targets import stands_for
+from autotune.serve.offers import Answer, Offer
 from autotune.store import EVERY_TARGET, KernelRecords, read_record, readable
 from autotune.types import DEFAULT, Pair, Record, Target, Verdict, Verified
 

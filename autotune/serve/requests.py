@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from autotune.serve.offers import Question, Reply, Runs
 from autotune.db import wire
 from autotune.errors import AutotuneError
+from autotune.serve.offers import Question, Reply, Runs
 from autotune.serve.resolver import Resolver
 from autotune.types import Target, Workload
 

@@ -10,12 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from autotune.serve import picking
 from autotune.compiler.kernel import layers
-from autotune.serve.offers import UNUSABLE, Answer, Offer, Question, Runs
 from autotune.errors import AutotuneError, FormatError, UsageError
-from autotune.serve import local_copy, usage
+from autotune.serve import local_copy, picking, usage
 from autotune.serve.file_reader import FileReader, merit
+from autotune.serve.offers import UNUSABLE, Answer, Offer, Question, Runs
 from autotune.serve.options import ONLY_A_FILE
 from autotune.serve.redis_reader import Reader
 from autotune.store import KernelRecords, Store, readable
@@ -168,7 +167,7 @@ class Resolver:
                     for o in picking.offers_of(records[0], target)
                     if o.verdict is Verdict.TUNED and o.tuned_s < o.default_s
                 )
-                offers[key] = [replace(each, code="", binary="", other_size=kernel.data) for each in gains]
+                offers[key] = [replace(each, code="", binary="", other_size=kernel) for each in gains]
         listed = (itertools.takewhile(bool, (offers[key] for key in kernels if key in offers)) for kernels in closest)
         return [list(itertools.chain.from_iterable(each)) for each in listed]
 

@@ -102,9 +102,7 @@ def _inherit(address: str, options: Options, files: dict[str, Options], threads:
 
 
 def _attach() -> None:
-    from autotune.serve import client
-
     if _inherited:
         address, options, files, attachment.current.threads = _inherited
-        client.start(address, options)
+        attachment.start(address, options)
         attachment.current.files |= files  # the parent has read them. They are kept for a change of source

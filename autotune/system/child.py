@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.machinery import PathFinder
 from multiprocessing.connection import Connection
 from typing import Any
@@ -47,14 +46,14 @@ class TimedOut(ChildError):
 class Child:
     """An object in a child process, whose methods are called through a socket."""
 
-    def __init__(self, service: str, environment: Mapping[str, str]) -> None:
-        """`service` is `module:Class`. Returns at once; the process starts in the background."""
+    def __init__(self, make: Callable[[], object], environment: Mapping[str, str]) -> None:
+        """The child calls `make`, which pickle must be able to name. It starts in the background."""
         ours, theirs = socket.socketpair()
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by kill()
         inherited = {name: value for name, value in os.environ.items() if name != "AUTOTUNE_RUN_RELAY"}  # no hook here
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, service, str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-P", "-c", _START, str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
@@ -64,6 +63,8 @@ class Child:
             )
         self.connection = Connection(ours.detach())
         self.peak_memory = 0
+        with contextlib.suppress(OSError):  # receive() reports the death
+            self.connection.send(make)
 
     def send(self, method: str, *args: object) -> None:
         self._output.truncate(0)
@@ -125,15 +126,15 @@ class _TinygradFinder:
         return PathFinder.find_spec(name, [os.environ[TINYGRAD_VARIABLE]]) if name == "tinygrad" else None
 
 
-def _serve(service: str, descriptor: str, parent: str) -> None:
+def _serve(descriptor: str, parent: str) -> None:
     import resource
 
     die_with_parent(int(parent), signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if TINYGRAD_VARIABLE in os.environ:
         sys.meta_path.insert(0, _TinygradFinder())
-    module, _, name = service.partition(":")
-    connection, served = Connection(int(descriptor)), getattr(importlib.import_module(module), name)()
+    connection = Connection(int(descriptor))
+    served = connection.recv()()
     while True:
         try:
             method, args, wants_reply = connection.recv()

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import msgpack
 
-_BOOT = Path(__file__).parents[1] / "boot"
+_BOOT = Path(__file__).parents[1] / "serve" / "boot"
 _LAST_REQUEST_S = 0.2
 
 

@@ -31,6 +31,8 @@ class Runner(simulated_card.Runner):
 
 
 if __name__ == "__main__":
-    Sandbox.SERVICE = "bench.card.simulation:Runner"
+    from bench.card import simulation  # by a name that the sandbox can import
+
+    Sandbox.new_runner = simulation.Runner  # type: ignore[method-assign]
     devices._NOT_FOR_TUNING.discard("NULL")
     watched.main()

@@ -99,7 +99,8 @@ def main(name: str, budget_s: str, cores: str = "0") -> None:
     if int(cores):
         patch.object(measurer, "Pool", lambda _, environment: SleepingPool(int(cores), environment)).start()
     marks = _mark_search_slices()
-    Sandbox.SERVICE, stopwatches = "bench.simulated.card:Runner", Stopwatches()
+    Sandbox.new_runner = Runner  # type: ignore[method-assign]
+    stopwatches = Stopwatches()
     proposers._LEAST_POOL = 1  # strategies get processes of their own, as on a box with cores to spare
     source = WORKLOADS[name].model or asyncio.run(capture(Command(WORKLOADS[name].program), DeviceName.parse("CUDA")))
     terms = Terms(Search(opts_only=True), float(budget_s))  # the clock knows only opts
@@ -111,4 +112,6 @@ def main(name: str, budget_s: str, cores: str = "0") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    from bench.simulated import card  # by a name that the sandbox can import
+
+    card.main(*sys.argv[1:])

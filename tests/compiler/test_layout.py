@@ -12,6 +12,5 @@ def files_with(pattern, folder):
 def test_one_module_translates_opts():
     assert files_with(r"\b(THREAD|NOLOCALS|OptOps\.\w+|OptOps\[|real_axis\()", "autotune/compiler") - {
         "process_settings.py",  # these name the setting THREADS, and what the probe looks for
-        "former_name.py",
         "version.py",
     } == {"opts.py"}

@@ -18,8 +18,8 @@ from autotune.db.connection import Connection
 from autotune.db.embedded import Embedded
 from autotune.db.migrations import names
 from autotune.fleet.submissions import Submissions
-from autotune.serve.redis_reader import Reader
 from autotune.search import policy
+from autotune.serve.redis_reader import Reader
 from autotune.store import Store
 from autotune.types import Search, Terms, digest
 from tests.support import HARDWARE, SAMPLES, matmul, workload_of

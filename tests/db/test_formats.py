@@ -18,10 +18,10 @@ from autotune.db import exports, wire
 from autotune.fleet.jobs import Msgpack
 from autotune.fleet.schedule import Member, Slice
 from autotune.fleet.submissions import Submissions
-from autotune.serve.resolver import Resolver
 from autotune.program import KernelInstance
 from autotune.search import policy
 from autotune.search.actions import Observer
+from autotune.serve.resolver import Resolver
 from autotune.space.moves import Move
 from autotune.types import Kernel, Peaks, Record, Sighting, Withdrawal
 from tests.records import in_process

@@ -39,7 +39,6 @@ PAIRS_PER_KERNEL = 6
 _MOST_TILE = 48  # lowering takes time in proportion to it
 _MOST_CASES = {True: 4, False: 16}  # on the emulator, and on a real device
 _LIMIT_S = 120.0
-_OF_OPTS = "tests.fuzz.opts:Fuzzer"
 _LEAST_HALF = 2.0**-14
 
 
@@ -137,7 +136,7 @@ class Fuzzer:
         return variant
 
 
-def fuzz(device: str, seeds: Iterable[int], tensor_cores: bool, fuzzer: str = _OF_OPTS) -> Iterator[Pair]:
+def fuzz(device: str, seeds: Iterable[int], tensor_cores: bool, fuzzer: type[Fuzzer] = Fuzzer) -> Iterator[Pair]:
     """Each seed is one kernel."""
     child = None
     try:
@@ -157,7 +156,7 @@ def fuzz(device: str, seeds: Iterable[int], tensor_cores: bool, fuzzer: str = _O
                     f"seed {seed}",
                     f"turn {turn}",
                     failure=f"while running: {error}",
-                    must_run=fuzzer != _OF_OPTS,
+                    must_run=fuzzer != Fuzzer,
                 )
                 child.kill()
                 child = None
@@ -174,11 +173,17 @@ def fuzz(device: str, seeds: Iterable[int], tensor_cores: bool, fuzzer: str = _O
 @click.option("--processes", default=usable_cores())
 @click.option("--verbose", is_flag=True, help="Print every pair, and not only those that need a look.")
 def main(devices: tuple[str, ...], pairs: int, seed: int, tensor_cores: bool, processes: int, verbose: bool) -> None:
-    report(devices, pairs, seed, tensor_cores, processes, verbose, _OF_OPTS)
+    report(devices, pairs, seed, tensor_cores, processes, verbose, Fuzzer)
 
 
 def report(
-    devices: tuple[str, ...], pairs: int, seed: int, tensor_cores: bool, processes: int, verbose: bool, fuzzer: str
+    devices: tuple[str, ...],
+    pairs: int,
+    seed: int,
+    tensor_cores: bool,
+    processes: int,
+    verbose: bool,
+    fuzzer: type[Fuzzer],
 ) -> None:
     kernels = -(-pairs // (len(devices) * PAIRS_PER_KERNEL))
 
@@ -203,4 +208,6 @@ def report(
 
 
 if __name__ == "__main__":
-    main()
+    from tests.fuzz import opts  # by a name that its children can import
+
+    opts.main()

@@ -35,7 +35,6 @@ from autotune.types import BARE, Candidate, Recipe
 from tests import odd_kernels, packed_kernels
 from tests.fuzz import opts
 
-OF_RECIPES, OF_CARDS = "tests.fuzz.recipes:RecipeFuzzer", "tests.fuzz.recipes:CardFuzzer"
 _CHECKED = "-O1", "-fsanitize=local-bounds", "-fsanitize-trap=local-bounds"
 _AS_TINYGRAD_DOES = "-c", "-x", "c", "-fPIC", "-ffreestanding", "-fno-math-errno", "-nostdlib"
 _TASKS_IN_LINE = {  # as finely as they would be cut for 64 threads
@@ -183,8 +182,10 @@ def run_with_bounds_checked(program: UOp, values: list[dict[str, int]]) -> None:
 @click.option("--verbose", is_flag=True, help="Print every pair, and not only those that need a look.")
 def main(devices: tuple[str, ...], cards: bool, pairs: int, seed: int, processes: int, verbose: bool) -> None:
     devices = devices or (opts.DEVICES[1:] if cards else ("CPU", "CL"))
-    opts.report(devices, pairs, seed, cards, processes, verbose, OF_CARDS if cards else OF_RECIPES)
+    opts.report(devices, pairs, seed, cards, processes, verbose, CardFuzzer if cards else RecipeFuzzer)
 
 
 if __name__ == "__main__":
-    main()
+    from tests.fuzz import recipes as this  # by a name that its children can import
+
+    this.main()

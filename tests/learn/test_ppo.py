@@ -8,11 +8,10 @@ import pytest
 import safetensors.numpy
 from tinygrad import Tensor
 
-from autotune import search
 from autotune.errors import FormatError
 from autotune.learn.ppo import Trainer
 from autotune.learn.ppo_settings import Settings
-from autotune.search import actions, policy
+from autotune.search import actions, policy, strategies
 from autotune.search.actions import Observer
 from autotune.search.problem import Problem
 from autotune.space.moves import Space
@@ -67,7 +66,7 @@ def test_a_worker_s_numpy_network_is_the_one_that_was_trained(training):
 
 @pytest.mark.slow
 def test_the_strategy_tries_the_greedy_rollout_first_and_then_others(training):
-    proposals = search.load("rl", training[1][-1].to_bytes())(Problem(run("rl", 0), Search("rl")))
+    proposals = strategies.load("rl", training[1][-1].to_bytes())(Problem(run("rl", 0), Search("rl")))
     first, *later = (bowl(SPACE.nest(next(proposals).variant)) for _ in range(4))
     assert first == 1 < min(later)
 

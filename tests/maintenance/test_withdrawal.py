@@ -8,17 +8,18 @@ import pytest
 from tinygrad import Tensor, TinyJit, helpers
 
 from autotune.compiler import version
+from autotune.compiler.device.thread_pool import POOL
 from autotune.compiler.kernel.layers import with_layer
 from autotune.compiler.opts import from_native, to_native
-from autotune.compiler.runtime import native_cache
-from autotune.compiler.runtime.saved_jit import SavedJit
+from autotune.compiler.runtime import native_cache, origins
 from autotune.db import exports, keys, wire
 from autotune.fleet.kernel_states import REAL_SEARCH_TRIALS
 from autotune.local import replay
-from autotune.serve import local_copy
+from autotune.local.replayer import Replayer
 from autotune.maintenance.verify import State, check_on
 from autotune.measure.sandbox import DeviceSick
 from autotune.search.trials import leader
+from autotune.serve import local_copy
 from autotune.types import CHECK_VERSION, Candidate, Outcome, Sighting, Trial, Verdict
 from tests.records import ALSO_RIGHT, ILLEGAL, MISCOMPILED, RIGHT, StoredSum, in_process
 from tests.support import HARDWARE, changed, instance_of, record_of, symbolic
@@ -205,16 +206,18 @@ def test_a_slower_import_replaces_a_miscompiled_record(kernel, tmp_path):
     assert kernel.record == right
 
 
-def test_replay_takes_a_miscompiled_record_for_none(kernel, measurer, tmp_path):
+def test_replay_takes_a_miscompiled_record_for_none(kernel, measurer, tmp_path, monkeypatch):
     step = TinyJit(lambda x: x.sum(1).realize())
     for _ in range(2):
         step(Tensor.empty(8, 509).realize())
     (tmp_path / "jit").write_bytes(pickle.dumps(step))
-    saved, origin = SavedJit(tmp_path / "jit", None), Sighting(kernel.kernel.data, "", "", (), 1, {})
-    for opts, is_used in ((RIGHT, True), (MISCOMPILED, False)):
+    replayer, origin = Replayer(), Sighting(kernel.kernel.data, "", "", (), 1, {})
+    monkeypatch.setattr(origins, "of_program", lambda program: origin)
+    monkeypatch.setattr(POOL, "bind_what_tinygrad_loads", lambda undo: None)
+    replayer.load(tmp_path / "jit", None)
+    for opts, unserved in ((RIGHT, []), (MISCOMPILED, [0])):
         kernel.hold(opts)
-        [answer] = replay._answers(kernel.store, measurer.device.target, {0: origin}).values()
-        assert saved.choose(saved.programs[0], origin, answer).is_hit == is_used
+        assert replayer.choose(replay._answers(kernel.store, measurer.device.target, {0: origin})) == unserved
 
 
 @pytest.mark.parametrize("is_the_same", [True, False])

@@ -1,5 +1,6 @@
 """GPU boxes: what can be checked without a card, and the main job on each card that is there."""
 
+import collections
 import contextlib
 import json
 import os
@@ -145,7 +146,7 @@ def test_on_cuda_trials_get_cubins_and_finalists_get_the_ptx_that_users_run(monk
 
 def test_a_child_s_peak_memory_is_its_own():
     ballast = bytearray(b"x") * (600 << 20)
-    child = Child("collections:Counter", {})
+    child = Child(collections.Counter, {})
     child.call("total", timeout=60)
     child.kill()
     assert 1 << 20 < child.peak_memory < len(ballast) / 2

@@ -25,6 +25,7 @@ from autotune.measure.loaded import LoadedKernel
 from autotune.types import BARE, Candidate, Opt, Recipe
 from tests import broken_kernels, odd_kernels
 from tests.fuzz.opts import PAIRS_PER_KERNEL
+from tests.fuzz.recipes import RecipeFuzzer
 from tests.support import ROOT, instance_of, matmul
 
 TILES = Recipe.of("tiles", side=0, lanes=8, vectors=2, rows=6, width=32, height=64, depth=64, pack=0)
@@ -151,7 +152,7 @@ def test_a_number_that_is_left_out_has_its_default():
 @pytest.mark.parametrize(("device", "kernels"), [("CPU", 4), ("CL", 1)])
 def test_random_recipes_are_right_and_stay_within_their_buffers(fuzz, device, kernels):
     """Seeds for which no recipe fits do not count, so no change of the generators leaves it little to try."""
-    pairs = fuzz(device, range(10 * kernels), False, "tests.fuzz.recipes:RecipeFuzzer")
+    pairs = fuzz(device, range(10 * kernels), False, RecipeFuzzer)
     with contextlib.closing(pairs):
         tried = (pair for pair in pairs if pair.verdict != "did not run")  # in capitals, it would be a recipe's fault
         for _ in range(kernels * PAIRS_PER_KERNEL):

@@ -5,9 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from autotune import search
 from autotune.cost.scored_space import ScoredSpace
-from autotune.search import guided, mcts, probes, proposers, rl
+from autotune.search import guided, mcts, probes, proposers, rl, strategies
 from autotune.search.problem import Problem
 from autotune.search.trials import leader
 from autotune.space import transfer, variants
@@ -59,8 +58,8 @@ def test_it_runs_out_on_a_kernel_with_nothing_to_tune(name):
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_a_pending_candidate_is_not_proposed_again(name):
     problem = Problem(run(name, 3), Search(name))
-    first = problem.space.candidate(next(search.load(name)(problem)).variant)
-    assert problem.space.candidate(next(search.load(name)(replace(problem, pending=[first]))).variant) != first
+    first = problem.space.candidate(next(strategies.load(name)(problem)).variant)
+    assert problem.space.candidate(next(strategies.load(name)(replace(problem, pending=[first]))).variant) != first
 
 
 def test_a_wider_beam_tries_more_and_rollouts_bound_mcts():

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from autotune import settings
-from autotune.serve.offers import Runs
 from autotune.errors import UsageError
+from autotune.serve.offers import Runs
 from autotune.serve.usage import Usage, summary
 from autotune.types import Verdict
 from tests.support import program

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.serve.offers import MISSED, Runs
 from autotune.db import keys
 from autotune.fleet.submissions import Submissions
+from autotune.serve.offers import MISSED, Runs
 from autotune.serve.resolver import Resolver
 from autotune.types import CHECK_VERSION, Candidate
 from tests.records import ALSO_RIGHT, MISCOMPILED, RIGHT, StoredSum, in_process

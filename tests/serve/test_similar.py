@@ -5,10 +5,9 @@ from dataclasses import replace
 import pytest
 from tinygrad import Tensor
 
-from autotune.serve import picking
-from autotune.serve import check_results
 from autotune.db import exports, wire
 from autotune.producer import enqueue
+from autotune.serve import check_results, picking
 from autotune.store import KernelRecords
 from autotune.types import CHECK_VERSION, Candidate, Recipe, Search, Target, Terms, Verdict
 from autotune.worker import Worker

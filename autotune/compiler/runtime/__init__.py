@@ -1,1 +1,1 @@
-"""Apply records to a user's program, a saved JIT or tinygrad's own cache."""
+"""How autotune sits inside a running tinygrad: its compiles, its JITs and its caches. serve/ decides what to run."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import pickle
 from collections import defaultdict
@@ -18,22 +17,11 @@ from tinygrad.renderer import Renderer
 
 from autotune.compiler.kernel import codec, flags, inspection
 from autotune.compiler.opts import apply, from_native, is_outer_loop
-from autotune.serve import hook
-from autotune.serve.choices import Choice, Chooser
-from autotune.serve.checking import FirstUse
-from autotune.serve.offers import Answer
 from autotune.types import Kernel, Opts, Target
 
 PATH = CACHEDB
 _TABLE = f"beam_search_{VERSION}"
 _MOST_CARDS = 16
-
-
-def choose(device: str, kernel: Kernel, target: Target, answer: Answer, first_use: FirstUse) -> Choice:
-    """The offer to export: the one that a program would be served here."""
-    with flags.applied(target.flags):
-        chooser = Chooser(codec.decode(kernel, device), kernel, target, Device[device].renderer, answer)
-        return chooser.choose(first_use.on(device), load=functools.partial(hook.load, device))
 
 
 def put(device: str, kernel: Kernel, target: Target, opts: Opts, beam: int) -> bool:

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from tinygrad.engine import jit, realize
-from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune import settings
 from autotune.compiler.codegen import parts
+from autotune.compiler.codegen.builder import Builder
 from autotune.compiler.kernel import capture
 from autotune.db import wire
 from autotune.errors import FormatError
@@ -42,17 +42,17 @@ def of_program(program: UOp) -> Sighting | None:
     return None
 
 
-def note_parts(kernel: UOp, recipe: Recipe | None, renderer: Renderer, compiled: UOp) -> None:
+def note_parts(builder: Builder, recipe: Recipe | None, compiled: UOp) -> None:
     """Remember the kernel behind each program of a recipe. A rewrite's parts count as kernels of their own.
 
     Other calls are matched to their kernels by their arguments, but a recipe adds scratch to those.
     """
     if recipe and not recipe.parts:
-        _kernels_of_parts[compiled] = kernel
+        _kernels_of_parts[compiled] = builder.ast
     if recipe and recipe.parts:
         from autotune.compiler import recipes
 
-        _kernels_of_parts.update(zip(parts.searched(compiled), recipes.parts_of(kernel, recipe, renderer)))
+        _kernels_of_parts.update(zip(parts.searched(compiled), recipes.parts_of(builder.ast, recipe, builder.renderer)))
 
 
 def _compile_and_record(linear: UOp, *args: Any, **kwargs: Any) -> UOp:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import pickle
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -20,16 +19,12 @@ from tinygrad.uop.ops import ParamArg, UOp, graph_rewrite
 from autotune.compiler.codegen import alignment, parts, scratch
 from autotune.compiler.codegen.buffer_numbers import far_number
 from autotune.compiler.codegen.build import build_and_compile
-from autotune.compiler.device import launch, target
+from autotune.compiler.device import launch
 from autotune.compiler.device.launch import Slot
 from autotune.compiler.kernel import codec, flags
 from autotune.compiler.opts import from_native
-from autotune.serve import hook
-from autotune.serve.choices import Choice, Chooser
-from autotune.serve.checking import FirstUse
-from autotune.serve.offers import Answer
 from autotune.errors import AutotuneError, one_line
-from autotune.types import DEFAULT, Candidate, Kernel, Opts, Sighting
+from autotune.types import Candidate, Kernel, Opts, Sighting
 
 _HOLD_DATA = ("NPY", "DISK", "PYTHON")
 _HAVE_NO_VIEWS = ("CL", "WEBGPU")
@@ -88,7 +83,6 @@ class SavedJit:
         variables = {v for program in self.programs for v in program.arg.vars if v.expr not in program.arg.runtimevars}
         self.values = {variable.expr: launch.middle_value(variable) for variable in variables}
         self._inputs: tuple[UOp, ...] = ()
-        self._first_use = FirstUse(say=lambda news: None)
 
     @property
     def programs(self) -> list[UOp]:
@@ -100,15 +94,10 @@ class SavedJit:
         with flags.applied(origin.flags):
             return build_and_compile(ast, candidate, Device[self.device].renderer)
 
-    def choose(self, program: UOp, origin: Sighting, answer: Answer) -> Choice:
-        """Choose the program that replaces this one. If any of its calls is misaligned, that is the default."""
+    def is_misaligned(self, program: UOp) -> bool:
+        """Whether one of its calls takes a view on which only the default is safe."""
         its_calls = (call for call in self.calls if call.src[0] is program)
-        if alignment.matters_on(self.device) and any(alignment.has_misaligned_view(call, {}) for call in its_calls):
-            answer = replace(answer, offers=tuple(replace(each, candidate=DEFAULT, code="") for each in answer.offers))
-        kernel, where = Kernel(origin.data), target.of_device(self.device).with_flags(origin.flags)
-        with flags.applied(origin.flags):
-            chooser = Chooser(codec.decode(kernel, self.device), kernel, where, Device[self.device].renderer, answer)
-            return chooser.choose(self._first_use.on(self.device), load=functools.partial(hook.load, self.device))
+        return alignment.matters_on(self.device) and any(alignment.has_misaligned_view(call, {}) for call in its_calls)
 
     def make_inputs(self, fill: Callable[[Slot], memoryview]) -> None:
         """Make up the JIT's inputs, since a pickle holds only its weights."""

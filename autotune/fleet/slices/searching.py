@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from autotune import search as strategies
 from autotune.cost.history import History
 from autotune.fleet.schedule import Slice
 from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
+from autotune.search import strategies
 from autotune.search.joint import JointSearch
 from autotune.search.kernel_search import KernelSearch, Method
 from autotune.search.trials import with_leaders

@@ -7,31 +7,43 @@ uses only the standard library and old syntax.
 from __future__ import annotations
 
 import builtins
-import importlib
 import importlib.machinery
 import os
 import sys
+import types
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_HOOKS = {"AUTOTUNE_RUN_RELAY": "autotune.serve.client", "AUTOTUNE_CAPTURE_RELAY": "autotune.workloads.recorder"}
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PRIVATE = "_autotune_hook_"  # before the name of each package that the hook loads for itself
 _PRIVATE_FOLDERS = {
-    "autotune": os.path.dirname(os.path.dirname(_HERE)),
+    "autotune": os.path.dirname(os.path.dirname(os.path.dirname(_HERE))),
     "msgpack": os.environ.get("AUTOTUNE_PACKAGES", _HERE),
 }
 
 
+def _serve(address: str) -> None:
+    from autotune.serve import attachment
+
+    attachment.start(address)
+
+
+def _capture(address: str) -> None:
+    from autotune.workloads import recorder
+
+    recorder.start(address)
+
+
 def _start_hooks() -> None:
-    for variable, module in _HOOKS.items():
+    for variable, start in (("AUTOTUNE_RUN_RELAY", _serve), ("AUTOTUNE_CAPTURE_RELAY", _capture)):
         if variable in os.environ:
             try:
                 _use_our_clang()
-                prefix = "" if _program_has_autotune() else _PRIVATE
-                importlib.import_module(prefix + module).start(os.environ[variable])
+                if not _program_has_autotune():
+                    start = types.FunctionType(start.__code__, {"__builtins__": _PRIVATE_BUILTINS})
+                start(os.environ[variable])
             except Exception as error:
                 print(f"autotune: running without its hook, which failed to load: {error}", file=sys.stderr)
 
@@ -41,7 +53,7 @@ def _program_has_autotune() -> bool:
     from importlib.util import find_spec
 
     folders = getattr(find_spec("autotune"), "submodule_search_locations", None) or ()
-    return any(os.path.isfile(os.path.join(folder, "boot", "sitecustomize.py")) for folder in folders)
+    return any(os.path.isfile(os.path.join(folder, "serve", "boot", "sitecustomize.py")) for folder in folders)
 
 
 def _use_our_clang() -> None:
@@ -67,9 +79,12 @@ def _import_privately(name: str, globals: Any = None, locals: Any = None, fromli
     return __import__(_PRIVATE + name if private else name, globals, locals, fromlist, level)
 
 
+_PRIVATE_BUILTINS = dict(vars(builtins), __import__=_import_privately)
+
+
 class _PrivateLoader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: Any) -> None:
-        module.__builtins__ = dict(vars(builtins), __import__=_import_privately)
+        module.__builtins__ = _PRIVATE_BUILTINS
         super().exec_module(module)
 
 

@@ -1,0 +1,82 @@
+"""Read the kernels of a schedule that tinygrad is about to compile, and put other programs in their place."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tinygrad import Device
+from tinygrad.codegen import to_program_cache, to_program_key
+from tinygrad.engine import realize
+from tinygrad.helpers import to_tuple
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import UOp
+
+from autotune.compiler.codegen import alignment, parts, scratch
+from autotune.compiler.codegen.builder import Builder, Code
+from autotune.compiler.device import target
+from autotune.compiler.kernel import codec, flags
+from autotune.errors import FormatError
+from autotune.types import Flags
+
+Schedule = UOp  # one step's calls, in order
+Call = UOp
+_stock = realize.lower_and_compile
+
+
+class Use(NamedTuple):
+    """A kernel, as one call uses it."""
+
+    ast: Code
+    device: str
+    flags: Flags
+    is_misaligned: bool  # the call takes a misaligned view, on a device where only the default is safe on one
+
+
+def uses(schedule: Schedule, misaligned_inputs: Mapping[int, int]) -> dict[Call, Use]:
+    """Those of its calls that have yet to be compiled. `misaligned_inputs` are a TinyJit's."""
+    calls = [call for call in schedule.src if call.op is Ops.CALL and call.src[0].op is Ops.SINK]
+    active, found = flags.current() if calls else (), {}
+    for call in calls:
+        device = to_tuple(call.device)[0]
+        is_misaligned = alignment.matters_on(device) and alignment.has_misaligned_view(call, misaligned_inputs)
+        found[call] = Use(call.src[0], device, active, is_misaligned)
+    return found
+
+
+def builder_of(use: Use) -> Builder | None:
+    """None for a custom or hand-optimised kernel, and for one that the codec refuses. They can have no record."""
+    if codec.is_tunable(use.ast):
+        with contextlib.suppress(FormatError):
+            where = target.of_device(use.device).with_flags(use.flags)
+            return Builder(codec.encode(use.ast), where, use.ast, Device[use.device].renderer)
+    return None
+
+
+def compiled(schedule: Schedule, chosen: Mapping[Call, Code]) -> Schedule:
+    """With the chosen code in place of those calls' kernels. tinygrad compiles what is left, on all cores."""
+    calls = (parts.calls(chosen[call], call) if call in chosen else [call] for call in schedule.src)
+    return _stock(schedule.replace(src=scratch.supplied(list(itertools.chain.from_iterable(calls)))))
+
+
+def load(device: str, program: Code) -> None:
+    """Load a program now, so that a failure raises while we can still fall back.
+
+    Code that was verified elsewhere may call a helper that this machine's libraries lack. Loading early costs nothing,
+    since tinygrad keeps the result for the first launch.
+    """
+    for part in parts.each(program):
+        realize.get_runtime(device, part)
+
+
+def estimated_work(builder: Builder, code: Code) -> tuple[float, float]:
+    """The operations and bytes of one run, by tinygrad's count. An AST must have been compiled."""
+    program = to_program_cache[to_program_key(code, builder.renderer)] if code.op is Ops.SINK else code
+    known = [estimates for part in parts.each(program) if (estimates := part.src[0].arg.estimates)]
+    return sum(_typical(each.ops) for each in known), sum(_typical(each.mem) for each in known)
+
+
+def _typical(amount: UOp | int) -> float:
+    return float(amount.vmin + amount.vmax) / 2 if isinstance(amount, UOp) else float(amount)
