@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from autotune.compiler.codegen.build import build_and_compile
 from autotune.compiler.codegen.builder import Builder, pickled
 from autotune.compiler.codegen.code_hashes import binary_hash
 from autotune.compiler.device.place import Place
@@ -86,7 +87,7 @@ class Checker:
         child = self._child(place)
         self.announce()
         # This process lowers far sooner than a new one, and does so while the child starts.
-        default = pickled(builder.compile(DEFAULT))
+        default = pickled(build_and_compile(builder.ast, DEFAULT, builder.renderer))
         try:
             child.call("open", place.device, timeout=_OPEN_LIMIT_S)
         except ChildError as error:

@@ -1,13 +1,17 @@
 import os
 import pickle
+import re
 import shutil
 import subprocess
 from dataclasses import replace
 
 import pytest
+from tinygrad import Device
 
+from autotune.compiler.codegen.code_hashes import binary_hash
 from autotune.db import wire
-from autotune.types import BARE, Kernel, Opt, Recipe, Sighting, Verdict
+from autotune.program import KernelInstance
+from autotune.types import BARE, CHECK_VERSION, Candidate, Kernel, Opt, Recipe, Sighting, Verdict
 from tests.support import Commands, program, record_of
 
 
@@ -67,12 +71,16 @@ def test_buffers_that_replay_adds_are_never_taken_for_the_loading_program_s_own(
 
 def test_a_kernel_that_fails_validation_is_named_and_nothing_is_saved(cli, saved, tmp_path, store, measurer, home):
     origins = [wire.unpack(Sighting, path.read_bytes()) for path in (home / "programs").iterdir()]
-    for origin in origins:
-        opts = (Opt("UPCAST", 0, 2),) if origin.label == "matmul" else ()
-        store.replace_record(record_of(Kernel(origin.data).key, measurer.device.target, Verdict.TUNED, opts, 2, 1), b"")
     compiler = tmp_path / "cc"
     compiler.write_text("#!/bin/sh\nsed '/^void r_16_128_2_/s/{$/{ return;/' | clang \"$@\"\n")
     compiler.chmod(0o755)
+    for origin in origins:  # each record vouches for what that compiler makes, as if the check had missed its fault
+        kernel, opts = Kernel(origin.data), (Opt("UPCAST", 0, 2),) if origin.label == "matmul" else ()
+        right = pickle.loads(measurer.served(KernelInstance(kernel), Candidate(opts)).payload)
+        source = re.sub(r"(?m)^(void r_16_128_2_.*\{)$", r"\1 return;", right.src[2].arg)
+        binary = right.src[3].replace(arg=Device["CPU"].renderer.compiler.compile(source))
+        fields = {"check": CHECK_VERSION, "binaries": (binary_hash(right.replace(src=(*right.src[:3], binary))), "")}
+        store.replace_record(record_of(kernel.key, measurer.device.target, Verdict.TUNED, opts, 2, 1, **fields), b"")
     failed = cli("replay", saved, "--validate", "-o", "new.pkl", env={"CC": str(compiler)}, code=1)
     assert "kernel 1, 2 differs" in failed.stderr
     assert not (tmp_path / "new.pkl").exists()

@@ -58,7 +58,7 @@ def what_passes(
             program = measurer.served(instance, each.candidate)
             passed.append(each._replace(code=each.code or program.binary, binary=program.compiled))
     checked = replace(with_layer(record, instance.kernel), check=max(record.check, CHECK_VERSION))
-    return (_with_only(checked, passed, default) if failures else replace(checked, candidates=tuple(passed))), failures
+    return _with_only(checked, passed, default), failures
 
 
 def check_holder(kernel: LeasedKernel, submission: Submission) -> Record | None:
@@ -129,9 +129,8 @@ def _raced_again(kernel: LeasedKernel, holder: Record, expected: bytes) -> Recor
                 continue
             each = each._replace(seconds=holder.default_s * result.ratios[0])
         kept.insert(0, each._replace(code=code))
-    raced: Record | None = replace(holder, generators=version.generators(), candidates=tuple(kept))
-    if raced and len(kept) < len(holder.candidates):
-        raced = _with_only(raced, kept, default.plain)
+    raced = _with_only(replace(holder, generators=version.generators()), kept, default.plain)
+    if len(kept) < len(holder.candidates):
         kernel.save(reopened(kernel.progress, kernel.store.trials(kernel.pair)))
         kernel.store.unsettle(kernel.pair)
     kernel.store.replace_record(raced or default, expected, kernel.lease.token)
@@ -147,6 +146,8 @@ def _correct_trial(kernel: LeasedKernel, candidate: Candidate, ratio: float) -> 
 
 def _with_only(record: Record, kept: list[Verified], default: Verified) -> Record | None:
     """A recipe that has lost its opts falls back on the default's. None if no more than those is left."""
+    if len(kept) == len(record.candidates):
+        return replace(record, candidates=tuple(kept))
     if not kept or kept[-1].candidate.recipe:
         kept = [*kept, default._replace(seconds=record.default_s)]
     if kept[0].candidate == default.candidate:
