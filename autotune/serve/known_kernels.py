@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from autotune.compiler.codegen.builder import Builder
 from autotune.compiler.kernel import label, layers
 from autotune.compiler.runtime import schedules
+from autotune.compiler.runtime.recomputed import RecomputedSums
 from autotune.compiler.runtime.schedules import Call, Schedule, Use
 from autotune.serve.choices import Choice
 from autotune.serve.offers import MISSED, Answer, Question, RecordSource, Runs
@@ -16,14 +17,13 @@ from autotune.serve.options import Options
 from autotune.types import Target
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 2.0, 20.0  # between two lookups of one kernel
-_MISALIGNED = Answer(cause="on a misaligned view")
 
 
 class KnownKernel:
     """There is one for each device and set of flags that the kernel has run under."""
 
     def __init__(self, use: Use, builder: Builder) -> None:
-        self.builder, self.device, self.is_misaligned = builder, use.device, use.is_misaligned
+        self.builder, self.device, self.why_default = builder, use.device, use.why_default
         self.choice = Choice(use.ast)
         self.answer: Answer | None = None  # the last one that was acted on
         self.work = 0.0, 0.0  # operations and bytes, once it is compiled
@@ -53,6 +53,7 @@ class KnownKernels:
     def __init__(self, source: RecordSource, options: Options) -> None:
         self._source, self._options = source, options
         self._known: dict[Use, KnownKernel | None] = {}  # None for one that cannot be tuned
+        self._recomputed = RecomputedSums()
         self.misses_expire = not options.live  # under `--live`, a background thread looks them up again
 
     def __len__(self) -> int:
@@ -64,7 +65,7 @@ class KnownKernels:
     def find(self, schedule: Schedule, misaligned_inputs: Mapping[int, int]) -> dict[Call, KnownKernel]:
         """The kernel of each call that can be tuned."""
         found = {}
-        for call, use in schedules.uses(schedule, misaligned_inputs).items():
+        for call, use in schedules.uses(schedule, misaligned_inputs, self._recomputed).items():
             if use not in self._known:
                 builder = schedules.builder_of(use)
                 self._known[use] = KnownKernel(use, builder) if builder else None
@@ -80,11 +81,11 @@ class KnownKernels:
         """Look kernels up, and yield those whose answer has changed. This touches nothing of tinygrad's."""
         groups: defaultdict[Target, list[KnownKernel]] = defaultdict(list)
         for known in kernels:
-            if not known.is_misaligned:
+            if not known.why_default:
                 groups[known.builder.target].append(known)
-            elif known.answer != _MISALIGNED:
-                known.answer = _MISALIGNED
-                yield known, _MISALIGNED
+            elif known.answer != (answer := Answer(cause=known.why_default)):
+                known.answer = answer
+                yield known, answer
         for target, group in groups.items():
             for known, answer in zip(group, self._source.offers(self._question(target, group))):
                 known.was_looked_up()

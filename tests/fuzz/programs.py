@@ -23,7 +23,7 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler.codegen import parts, scratch
 from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.kernel import capture
-from autotune.compiler.serving.recomputed import RecomputedSums
+from autotune.compiler.runtime.recomputed import RecomputedSums
 from autotune.measure.check import Uncheckable
 from autotune.measure.measurer import Measurer
 from autotune.measure.pool import Task

@@ -18,12 +18,14 @@ from autotune.compiler.codegen import alignment, parts, scratch
 from autotune.compiler.codegen.builder import Builder, Code
 from autotune.compiler.device import target
 from autotune.compiler.kernel import codec, flags
+from autotune.compiler.runtime.recomputed import RecomputedSums
 from autotune.errors import FormatError
 from autotune.types import Flags
 
 Schedule = UOp  # one step's calls, in order
 Call = UOp
 _stock = realize.lower_and_compile
+_MISALIGNED, _RECOMPUTED = "on a misaligned view", "whose sums are worked out twice and compared"
 
 
 class Use(NamedTuple):
@@ -32,17 +34,19 @@ class Use(NamedTuple):
     ast: Code
     device: str
     flags: Flags
-    is_misaligned: bool  # the call takes a misaligned view, on a device where only the default is safe on one
+    why_default: str  # why only the default is safe for this call, or ""
 
 
-def uses(schedule: Schedule, misaligned_inputs: Mapping[int, int]) -> dict[Call, Use]:
+def uses(schedule: Schedule, misaligned_inputs: Mapping[int, int], recomputed: RecomputedSums) -> dict[Call, Use]:
     """Those of its calls that have yet to be compiled. `misaligned_inputs` are a TinyJit's."""
     calls = [call for call in schedule.src if call.op is Ops.CALL and call.src[0].op is Ops.SINK]
     active, found = flags.current() if calls else (), {}
+    recomputed.look_at(schedule)
     for call in calls:
         device = to_tuple(call.device)[0]
         is_misaligned = alignment.matters_on(device) and alignment.has_misaligned_view(call, misaligned_inputs)
-        found[call] = Use(call.src[0], device, active, is_misaligned)
+        why_default = _MISALIGNED if is_misaligned else _RECOMPUTED * (call.src[0] in recomputed.kernels)
+        found[call] = Use(call.src[0], device, active, why_default)
     return found
 
 
