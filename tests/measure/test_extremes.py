@@ -13,7 +13,7 @@ from tests.recipes.test_windows import CONVOLUTIONS, gradient
 from tests.support import instance_of
 
 PACKED = Recipe.of("packed", lanes=8)
-WINDOWS = Recipe.of("windows", 1, (Candidate.of(Recipe.of("tiles", lanes=8, pack=1)),))
+WINDOWS = Recipe.of("windows", (Candidate.of(Recipe.of("tiles", lanes=8, pack=1)),))
 NO_REPAIR = r"__builtin_expect\((has_\w+)", r"__builtin_expect(0 && \1"
 TRUSTS_TINY_SUMS = r"_trusted = .*;", "_trusted = 0;"
 
