@@ -21,8 +21,8 @@ import numpy as np
 from bench.timing.launch import AUTOTUNE, ROOT, environment, wall_time
 from bench.workloads import WORKLOADS
 
-Kind = Literal["untuned", "stock", "pytorch", "default", "opts-only", "tenth", "budget"]
-_LEAST_ROUNDS, _LEAST_BUDGET_S = 5, 0.5
+Kind = Literal["untuned", "stock", "pytorch", "default", "opts-only", "budget"]
+_LEAST_ROUNDS = 5
 _SPINNING_S = 0.02  # for which another process's idle threads may still be busy
 
 
@@ -75,11 +75,6 @@ class Comparison:
         [found] = report["targets"]
         figures = found["spent_s"], found["target"], found["trials"], found["speedup"]
         return Run(kind, name, budget_s, wall_s, *figures, worker)
-
-    def tune_in_a_tenth(self, stock: Run, earlier: Run, name: str = "tenth") -> Run:
-        """The budget is a tenth of BEAM=2's time, less the time that an earlier run took outside its budget."""
-        budget_s = max(_LEAST_BUDGET_S, stock.wall_s / 10 - (earlier.wall_s - earlier.spent_s))
-        return self.tune("tenth", name, round(budget_s, 1))
 
     def pytorch(self) -> list[Run]:
         """Empty if PyTorch is not installed, or lacks this workload."""

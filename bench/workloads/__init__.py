@@ -36,7 +36,6 @@ class Workload:
 
 _ALL = (
     Workload("bert", "BERT-base", ModelSpec("bert")),
-    Workload("bert-half", "BERT-base in float16, batch 8", ModelSpec("bert", 8, dtype="float16")),
     Workload("resnet50", "ResNet-50", ModelSpec("resnet50")),
     Workload("llama", "Llama step", script="bench.workloads.llama_step"),
     Workload("training", "Training step", script="bench.workloads.training_step"),
