@@ -84,3 +84,5 @@ def _print(result: Replay) -> None:
         )
     if result.saved:
         click.echo(f"Saved {result.saved}")
+    if result.saved and result.left_out:
+        click.echo(f"Left {result.left_out} tuned kernels out of it, since they would need its inputs to be aligned")

@@ -125,9 +125,12 @@ def export(
             raise AutotuneError("no record matches, so nothing was written; `autotune store ls` lists them")
         written = {}
         if tinygrad_cache:
-            path, written_rows, refused = catalog.fill_tinygrad_cache(exported, name, beam)
+            path, written_rows, refused, unsafe = catalog.fill_tinygrad_cache(exported, name, beam)
             written[path] = written_rows
             _say_refused(refused, "left out")
+            for reason, records_left in unsafe.items():
+                said = f"left out {records_left} records whose opts {reason}; those kernels get the default"
+                click.echo(f"autotune: {said}", err=True)
             if with_recipes := sum(bool(item.record.best.recipe) for item in exported.items):
                 advice = "`autotune tune --opts-only` searches those further"
                 click.echo(

@@ -60,6 +60,7 @@ class Replay:
     run_before_s: float | None
     run_after_s: float | None
     saved: str | None
+    left_out: int = 0  # the kernels that were saved as they were, since tuned they would need aligned inputs
 
 
 def replay(request: Request, terms: Terms, url: str | None, show: Callable[[Report], None]) -> Replay:
@@ -80,6 +81,7 @@ def replay(request: Request, terms: Terms, url: str | None, show: Callable[[Repo
             call("load", request.path, request.device and str(request.device))
             call("choose", _answers(store, hardware, origins))
         results, whole = call("replay", request.validate, request.run, request.output)
+        left_out = call("left_out")
     rows = tuple(_row(index, listed[index], results.get(index)) for index in wanted)
     return Replay(
         target=str(hardware),
@@ -89,6 +91,7 @@ def replay(request: Request, terms: Terms, url: str | None, show: Callable[[Repo
         run_before_s=whole[0] if whole else None,
         run_after_s=whole[1] if whole else None,
         saved=None if any(row.valid is False for row in rows) else request.output,
+        left_out=left_out,
     )
 
 

@@ -65,7 +65,10 @@ class Replayer:
         # A moved program cannot run as it was saved, so its default on the new device stands for "before".
         before = {p: jit.compile(origin, DEFAULT) if jit.moved and origin else p for p, origin in self._origins.items()}
         after = before | {programs[index]: choice.code for index, choice in chosen.items()}
-        saved = jit.dumps(after) if output else b""  # before anything runs and changes a cache or a weight
+        # A saved JIT runs with no hook to notice a misaligned input.
+        self._left_out = jit.needing_aligned_inputs(after, before) if output else []
+        safe = after | {program: before[program] for program in self._left_out}
+        saved = jit.dumps(safe) if output else b""  # before anything runs and changes a cache or a weight
         jit.make_inputs(lambda slot: inputs.fill(slot, Fill.SIGNED).view(np.uint8).data)
 
         indices = {programs[index]: index for index in chosen}
@@ -101,6 +104,10 @@ class Replayer:
             return choice.offer.state, saved_jit.opts_of(choice.code), None
         plain = next(each for each in offers[offers.index(choice.offer) :] if not each.candidate.recipe)
         return choice.offer.state, plain.candidate.opts or (), choice.candidate.recipe
+
+    def left_out(self) -> int:
+        """How many tuned programs the last replay has kept out of the JIT that it saved."""
+        return len(self._left_out)
 
     def _origin(self, program: Any) -> Sighting:
         origin = self._origins[program]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -86,8 +86,10 @@ def export(
     return Export(tuple(items), tuple(kernels.values()), {name: used for name, used in workloads.items() if used})
 
 
-def fill_tinygrad_cache(export: Export, device: DeviceName | None, beam: int) -> tuple[str, int, list[Withdrawal]]:
-    """The cache's path, how many records were written, and those left out because they are known to miscompile.
+def fill_tinygrad_cache(
+    export: Export, device: DeviceName | None, beam: int
+) -> tuple[str, int, list[Withdrawal], Counter[str]]:
+    """The cache's path, how many records were written, those that are wrong, and how many need the hook, by reason.
 
     The cache does not know targets, so only this device's records go in.
     """
@@ -108,6 +110,7 @@ def fill_tinygrad_cache(export: Export, device: DeviceName | None, beam: int) ->
     kernels, held = {kernel.key: kernel for kernel in export.kernels}, defaultdict[str, dict[str, bytes]](dict)
     for record in (item.record for item in export.items if item.record.kernel in kernels):
         held[record.kernel][record.target.key] = wire.pack(replace(record, candidates=(record.plain,)))
+    unsafe = Counter[str]()
     # Nor does it know flags, so where two records differ only in those, the plainer one is written last.
     uses = sorted(
         {(item.record.kernel, item.record.target.flags) for item in export.items}, key=lambda use: -len(use[1])
@@ -120,13 +123,15 @@ def fill_tinygrad_cache(export: Export, device: DeviceName | None, beam: int) ->
         has_any = has_any or bool(records)
         for record in records:
             if choice.offer in picking.offers_of(record, where):
-                written += native_cache.put(here.name, kernels[key], where, record.opts, beam)
+                is_written, fault = native_cache.put_if_safe(here.name, kernels[key], where, record.opts, beam)
+                written += is_written
+                unsafe.update([fault] if fault else [])
                 break
             refused += [Withdrawal(record, kernels[key], each.detail or str(each)) for each in choice.rejections]
     checker.close()
     if not has_any:
         raise AutotuneError(f"no record is for this machine's {here.target}; name another device with --device")
-    return native_cache.PATH, written, refused
+    return native_cache.PATH, written, refused, unsafe
 
 
 def _submissions(store: Store) -> Submissions:

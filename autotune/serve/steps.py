@@ -76,6 +76,9 @@ class Steps:
     def failed(self, problem: str) -> None:
         self._source.failed(problem)
 
+    def say(self, news: str) -> None:
+        self._source.say(news)
+
     def count(self, calls: Mapping[tuple[KnownKernel, Choice], int]) -> None:
         with self._counting:
             for (known, choice), count in calls.items():

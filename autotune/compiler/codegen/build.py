@@ -12,7 +12,7 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.codegen import alignment, nans, parts
+from autotune.compiler.codegen import alignment, halves, nans, parts
 from autotune.compiler.opts import room_for, with_opts
 from autotune.types import DEFAULT, Candidate
 
@@ -27,6 +27,7 @@ def build(kernel: UOp, candidate: Candidate, renderer: Renderer) -> UOp:
         from autotune.compiler import recipes
 
         return recipes.build(kernel, candidate.recipe, renderer, keeps_nans)
+    kernel = halves.like_the_default(kernel, candidate.opts, renderer)
     if keeps_nans:
         return nans.with_opts_keeping_them(kernel, candidate.opts or (), renderer)
     return with_opts(kernel, candidate.opts)

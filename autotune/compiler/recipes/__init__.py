@@ -12,7 +12,7 @@ from tinygrad.codegen.opt.postrange import apply_opts
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.codegen import miscompiles, nans, parts
+from autotune.compiler.codegen import halves, miscompiles, nans, parts
 from autotune.compiler.kernel import inspection
 from autotune.compiler.opts import from_native, with_opts
 from autotune.compiler.recipes.cards import workgroups
@@ -108,6 +108,7 @@ def _build_part(ast: UOp, part: Candidate, renderer: Renderer, keeps_nans: bool)
     opts = part.opts or ()
     if miscompile := miscompiles.of_ast(ast, opts, renderer):
         raise Unfit(f"a part has {miscompile}")
+    ast = halves.like_the_default(ast, opts, renderer)
     return nans.with_opts_keeping_them(ast, opts, renderer) if keeps_nans else with_opts(ast, opts)
 
 

@@ -15,6 +15,7 @@ from tinygrad.helpers import CACHEDB, VERSION, Context, db_connection, diskcache
 from tinygrad.helpers import Target as NativeTarget
 from tinygrad.renderer import Renderer
 
+from autotune.compiler.codegen import unguarded
 from autotune.compiler.kernel import codec, flags, inspection
 from autotune.compiler.opts import apply, from_native, is_outer_loop
 from autotune.types import Kernel, Opts, Target
@@ -42,6 +43,19 @@ def put(device: str, kernel: Kernel, target: Target, opts: Opts, beam: int) -> b
             key = {"ast": bare.ast.key, "amt": beam, "allow_test_size": estimate, "device": renderer.target.device}
             diskcache_put("beam_search", key | {"suffix": renderer.suffix}, state.applied_opts)
     return True
+
+
+def put_if_safe(device: str, kernel: Kernel, target: Target, opts: Opts, beam: int) -> tuple[bool, str]:
+    """Whether the opts were written, and why not if they need autotune's hook.
+
+    The default's are then written in their place. What BEAM found by itself would be no safer.
+    """
+    ast, renderer = codec.decode(kernel, device), Device[device].renderer
+    with flags.applied(target.flags):
+        default = unguarded.default_opts(ast, renderer)
+        fault = "" if opts == default else unguarded.why_unsafe(ast, opts, renderer)
+    is_written = put(device, kernel, target, default if fault else opts, beam)
+    return is_written and not fault, fault
 
 
 class _Row(NamedTuple):

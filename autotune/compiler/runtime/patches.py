@@ -15,7 +15,7 @@ from tinygrad.helpers import JIT, JIT_BATCH_SIZE, getenv
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.codegen import alignment
+from autotune.compiler.codegen import alignment, unguarded
 from autotune.compiler.kernel import capture, flags
 from autotune.compiler.runtime import native_replay
 from autotune.errors import AutotuneError, one_line
@@ -40,6 +40,8 @@ class Server(Protocol):
     def between_steps(self) -> None: ...
 
     def failed(self, problem: str) -> None: ...
+
+    def say(self, news: str) -> None: ...
 
 
 @dataclass
@@ -72,6 +74,8 @@ class Patches:
         capture.patch(undo, jit, "run_linear", self._run)
         capture.patch(undo, jit, "jit_lower", self._lower)
         capture.patch(undo, jit.CapturedJit, "__call__", call)
+        reduce = jit.CapturedJit.__reduce__
+        capture.patch(undo, jit.CapturedJit, "__reduce__", lambda captured: reduce(self._to_save(captured)))
 
     def _compile(self, linear: UOp) -> UOp:
         if (lowering := self._here.lowering) is None:
@@ -128,7 +132,18 @@ class Patches:
             vars(captured).pop(cached, None)
         return self._jits[lowered]
 
-    def _stand_in(self, captured: Any, held: _Jit, inputs: Sequence[UOp], misaligned: Mapping[int, int]) -> Any:
+    def _to_save(self, captured: Any) -> Any:
+        """The JIT to pickle. Once it is loaded, nothing will notice a misaligned input."""
+        if (held := self._jits.get(captured._linear)) is None or not held.needs_aligned_inputs:
+            return captured
+        with flags.applied(held.served.flags):
+            slots = unguarded.inputs_needing_alignment(captured._linear.src, unguarded.with_defaults(held.uncompiled))
+        if not slots:
+            return captured
+        self._server.say(f"left the tuned kernels on {len(slots)} inputs out of a saved JIT: they need aligned inputs")
+        return self._stand_in(captured, held, None, dict.fromkeys(sorted(slots), 1))
+
+    def _stand_in(self, captured: Any, held: _Jit, inputs: Sequence[UOp] | None, misaligned: Mapping[int, int]) -> Any:
         """The same JIT, with the default in each call that takes a misaligned input."""
         if (key := tuple(misaligned.items())) not in held.stand_ins:
             self._here.misaligned_inputs = misaligned
@@ -141,13 +156,13 @@ class Patches:
         return held.stand_ins[key] or captured
 
 
-def _lower_again(held: _Jit, inputs: Sequence[UOp]) -> UOp:
-    """Compile a JIT's calls again with each kernel's current program, and make its graphs ready to run."""
+def _lower_again(held: _Jit, inputs: Sequence[UOp] | None) -> UOp:
+    """Compile a JIT's calls again with each kernel's current program. Given inputs, make its graphs ready to run."""
     with flags.applied(held.served.flags):
         linear = jit.compile_linear(held.uncompiled, beam=0)
     if JIT < 2:
         linear = jit.graph_split_rewrite(linear, JIT_BATCH_SIZE.value)
     for call in linear.src:
-        if call.src[0].op is Ops.CUSTOM_FUNCTION and call.src[0].arg == "graph":
+        if inputs is not None and call.src[0].op is Ops.CUSTOM_FUNCTION and call.src[0].arg == "graph":
             realize.get_graph_runtime(call.src[0], tuple(inputs))
     return linear

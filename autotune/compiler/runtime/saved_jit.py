@@ -16,7 +16,7 @@ from tinygrad.helpers import JIT_BATCH_SIZE, ansistrip, to_tuple
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import ParamArg, UOp, graph_rewrite
 
-from autotune.compiler.codegen import alignment, parts, scratch
+from autotune.compiler.codegen import alignment, parts, scratch, unguarded
 from autotune.compiler.codegen.buffer_numbers import far_number
 from autotune.compiler.codegen.build import build_and_compile
 from autotune.compiler.device import launch
@@ -132,6 +132,16 @@ class SavedJit:
             return time.perf_counter() - start
 
         return run
+
+    def needing_aligned_inputs(self, programs: Mapping[UOp, UOp], safe: Mapping[UOp, UOp]) -> list[UOp]:
+        """The programs whose replacement would need an input of the JIT to be aligned, where its safe one does not."""
+
+        def needs(call: UOp) -> bool:
+            versions = (parts.calls(each[call.src[0]], call) for each in (programs, safe))
+            return bool(unguarded.inputs_needing_alignment(*versions))
+
+        calls = (call for call in self.calls if call.src[0] in programs and alignment.matters_on(self.device))
+        return list(dict.fromkeys(call.src[0] for call in calls if needs(call)))
 
     def dumps(self, programs: Mapping[UOp, UOp]) -> bytes:
         return pickle.dumps(jit._TinyJit(None, self._with(programs)))

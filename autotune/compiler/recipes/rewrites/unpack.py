@@ -16,6 +16,7 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import AxisType, UOp
 
+from autotune.compiler.codegen import halves
 from autotune.compiler.kernel import packed_bytes
 from autotune.compiler.recipes import gpu_repair
 from autotune.compiler.recipes.kind import FirstTries, Kind, has_workgroups
@@ -51,7 +52,7 @@ def build(loops: KernelLoops) -> UOp:
     term = UOp.range(volume(terms), next(numbers), AxisType.REDUCE)
     product = tokens.memory.index(token * size(term) + term) * weights.memory.index(row * size(term) + term)
     summed = product.cast(dtypes.float32).reduce(term, arg=Ops.ADD)
-    products = rewrite.set_aside(summed if _has_cores(loops.renderer) else _widened(summed), [token, row]).src[0]
+    products = rewrite.set_aside(summed if _has_cores(loops.renderer) else halves.widened(summed), [token, row]).src[0]
 
     pairs = list(itertools.product(tokens.pieces, weights.pieces))
     places = [ours * weights.height + theirs for (ours, _), (theirs, _) in pairs]
@@ -77,7 +78,7 @@ def _repair(loops: KernelLoops, total: UOp, quick: UOp, place: UOp, numbers: Ite
 
 def for_candidate(part: UOp, candidate: Candidate) -> UOp:
     """A tensor core keeps the product of two float16 numbers whole. Any other code must multiply them as float32."""
-    return part if any(opt.op == "TC" for opt in candidate.opts or ()) else _widened(part)
+    return part if any(opt.op == "TC" for opt in candidate.opts or ()) else halves.widened(part)
 
 
 class _Matrix:
@@ -124,13 +125,6 @@ def _product(loops: KernelLoops) -> tuple[UOp, Operand, Operand]:
 
 def _has_cores(renderer: Renderer) -> bool:
     return any((core.dtype_in, core.dtype_out) == (dtypes.float16, dtypes.float32) for core in renderer.tensor_cores)
-
-
-def _widened(ast: UOp) -> UOp:
-    terms = (node.src[0] for node in ast.toposort() if node.op is Ops.REDUCE)
-    narrow = [each for each in terms if each.op is Ops.CAST and each.src[0].op is Ops.MUL]
-    products = {each: each.src[0].src for each in narrow if each.src[0].dtype == dtypes.float16}
-    return ast.substitute({each: a.cast(each.dtype) * b.cast(each.dtype) for each, (a, b) in products.items()})
 
 
 KIND = Kind("parts", has_workgroups, NUMBERS, first_tries, build, reads_closely=True, for_candidate=for_candidate)
