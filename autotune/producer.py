@@ -23,10 +23,12 @@ from autotune.fleet import presence, status
 from autotune.fleet.planner import Planner
 from autotune.fleet.status import Report
 from autotune.fleet.submissions import Submissions
-from autotune.measure.sandbox import Sandbox
+from autotune.model.submission import Search, Terms
+from autotune.model.target import Target
+from autotune.model.workload import Workload
 from autotune.store import Store
 from autotune.system.processes import TINYGRAD_VARIABLE
-from autotune.types import Search, Target, Terms, Workload
+from autotune.tune.measure.sandbox import Sandbox
 from autotune.workloads.capture import WorkloadSource, capture
 from autotune.workloads.models import ModelSpec
 
@@ -74,7 +76,7 @@ def _this_cpu() -> Target | None:
 
 
 def _read_checkpoint(path: Path) -> bytes:
-    from autotune.search import policy
+    from autotune.tune.search import policy
 
     try:
         return policy.read_file(path)

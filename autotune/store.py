@@ -15,8 +15,13 @@ from autotune.db import keys, wire
 from autotune.db.batches import OnProgress, batches, ignore
 from autotune.db.migrations import names_in_redis
 from autotune.errors import FormatError
-from autotune.structure import KernelStructure
-from autotune.types import Kernel, Pair, Peaks, Progress, Record, Target, Trial, Withdrawal, digest
+from autotune.model.kernel import Kernel
+from autotune.model.progress import Progress
+from autotune.model.record import Pair, Record, Withdrawal
+from autotune.model.structure import KernelStructure
+from autotune.model.target import Peaks, Target
+from autotune.model.text import digest
+from autotune.model.trial import Trial
 
 if TYPE_CHECKING:
     from redis import Redis

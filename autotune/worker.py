@@ -28,13 +28,15 @@ from autotune.fleet.slices.leased import LeasedKernel
 from autotune.fleet.slices.limits import Limits
 from autotune.fleet.slices.searching import SliceSearch
 from autotune.fleet.submissions import Submissions
-from autotune.measure.device_lock import DeviceLock
-from autotune.measure.measurer import Measurer
-from autotune.measure.sandbox import DeviceSick
+from autotune.model.progress import Progress
+from autotune.model.record import Pair
+from autotune.model.submission import Submission
 from autotune.monitor.metrics import WorkerMetrics
-from autotune.search.proposers import Proposers
 from autotune.store import Store
-from autotune.types import Pair, Progress, Submission
+from autotune.tune.measure.device_lock import DeviceLock
+from autotune.tune.measure.measurer import Measurer
+from autotune.tune.measure.sandbox import DeviceSick
+from autotune.tune.search.proposers import Proposers
 
 REDIS_RETRY_S = 30.0
 IDLE_S = 10.0  # a worker that has had no slice for this long lets go of its device

@@ -12,7 +12,10 @@ import click
 
 from autotune.db import exports
 from autotune.db.connection import Connection
-from autotune.types import Candidate, Kernel, Opt, Record, Verdict, Verified, digest
+from autotune.model.candidate import Candidate, Opt
+from autotune.model.kernel import Kernel
+from autotune.model.record import Record, Verdict, Verified
+from autotune.model.text import digest
 from bench.simulated.device import TARGET
 from bench.timing.launch import AUTOTUNE, environment, wall_time
 

@@ -20,12 +20,14 @@ from autotune.compiler.codegen.builder import Builder
 from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.kernel import layers
 from autotune.local.tune import tune
-from autotune.measure.measurer import Measurer
-from autotune.program import KernelInstance
+from autotune.model.candidate import DEFAULT
+from autotune.model.program import KernelInstance
+from autotune.model.submission import Search, Terms
+from autotune.model.workload import Workload
 from autotune.serve.hook import choose
 from autotune.serve.offers import Question
 from autotune.serve.resolver import Resolver
-from autotune.types import DEFAULT, Search, Terms, Workload
+from autotune.tune.measure.measurer import Measurer
 from autotune.workloads.capture import Command, WorkloadSource, capture
 from autotune.workloads.models import ModelSpec
 from bench.timing.launch import ROOT
@@ -59,11 +61,11 @@ def timed(workload: Workload, left_out: set[str], measurer: Measurer, resolver: 
         instance = KernelInstance(kernel, entry.flags, entry.bindings)
         default, ours = (measurer.program(instance, each) for each in (DEFAULT, choice.candidate))
         seconds = measurer.time_together(instance, [default, ours])
-        total.default_s += entry.calls * seconds[default.binary]
-        total.ours_s += entry.calls * seconds[ours.binary]
+        total.default_s += entry.calls * seconds[default.code]
+        total.ours_s += entry.calls * seconds[ours.code]
         if choice.offer and not choice.is_hit:
             total.refitted += 1
-            total.slower += seconds[ours.binary] > _LOSS * seconds[default.binary]
+            total.slower += seconds[ours.code] > _LOSS * seconds[default.code]
     return total
 
 

@@ -19,16 +19,18 @@ import click
 import numpy as np
 
 from autotune.compiler.device.devices import DeviceName
-from autotune.cost.history import History
 from autotune.learn.training_set import TrainingKernel, TrainingSet
 from autotune.local.tune import capture_for
-from autotune.measure.measurer import Measurer
-from autotune.search import guided, policy, strategies
-from autotune.search.problem import Problem, Proposal, Strategy
-from autotune.search.trials import leader
-from autotune.space.moves import Variant
-from autotune.space.variants import canonical, upcast
-from autotune.types import DEFAULT, Candidate, Search, Trial
+from autotune.model.candidate import DEFAULT, Candidate
+from autotune.model.submission import Search
+from autotune.model.trial import Trial
+from autotune.tune.cost.history import History
+from autotune.tune.measure.measurer import Measurer
+from autotune.tune.search import guided, policy, strategies
+from autotune.tune.search.problem import Problem, Proposal, Strategy
+from autotune.tune.search.trials import leader
+from autotune.tune.space.moves import Variant
+from autotune.tune.space.variants import canonical, upcast
 from autotune.workloads.capture import Command
 from bench.timing.launch import OUT
 from bench.workloads import USUAL, WORKLOADS
@@ -106,7 +108,7 @@ def retime(
         for key, won in winners.items()
     }
     times = measurer.time_together(member.instance, [default, *programs.values()])
-    return {name: [times[default.binary] / times[programs[name, n].binary] for n in budgets] for name in own}
+    return {name: [times[default.code] / times[programs[name, n].code] for n in budgets] for name in own}
 
 
 def interval(values: list[float]) -> str:

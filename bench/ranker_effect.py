@@ -22,11 +22,11 @@ from unittest.mock import patch
 import click
 
 from autotune.compiler.device.devices import DeviceName
-from autotune.cost import holding_out
 from autotune.db.connection import Connection
 from autotune.maintenance.rankers import searched_kernels
 from autotune.store import Store
 from autotune.system.processes import one_math_thread
+from autotune.tune.cost import holding_out
 from bench.timing.launch import AUTOTUNE, OUT, environment, wall_time
 from bench.timing.runs import Comparison, Run
 from bench.workloads import WORKLOADS

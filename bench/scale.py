@@ -20,12 +20,15 @@ import click
 from autotune.db import keys, wire
 from autotune.db.connection import Connection
 from autotune.fleet import presence
+from autotune.model.candidate import Candidate, Opt
+from autotune.model.record import Record, Verdict, Verified
+from autotune.model.submission import Search, Terms
+from autotune.model.workload import Entry, Workload
 from autotune.producer import enqueue
 from autotune.serve.offers import Question
 from autotune.serve.resolver import Resolver
 from autotune.store import Store
 from autotune.system.processes import one_math_thread
-from autotune.types import Candidate, Entry, Opt, Record, Search, Terms, Verdict, Verified, Workload
 from bench.simulated import device
 
 _KERNEL_BYTES, _LOOKUP_KERNELS, _LOOKUP_ROUNDS = 800, 30, 300

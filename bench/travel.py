@@ -24,17 +24,19 @@ from tinygrad import Tensor, dtypes
 from autotune.compiler.codegen.builder import Builder
 from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.kernel import capture
-from autotune.cost.scored_space import ScoredSpace
-from autotune.measure.measurer import Measurer
-from autotune.measure.pool import Task
-from autotune.program import KernelInstance, Program
+from autotune.model.candidate import DEFAULT, Candidate
+from autotune.model.kernel import Kernel
+from autotune.model.program import KernelInstance, Program
+from autotune.model.record import Verdict
 from autotune.serve.checking import Checker
 from autotune.serve.hook import choose
 from autotune.serve.offers import Answer, Offer
 from autotune.serve.picking import SIMILAR_MARGIN
-from autotune.space.moves import Variant
 from autotune.system.child import ChildError
-from autotune.types import DEFAULT, Candidate, Kernel, Verdict
+from autotune.tune.cost.scored_space import ScoredSpace
+from autotune.tune.measure.measurer import Measurer
+from autotune.tune.measure.pool import Task
+from autotune.tune.space.moves import Variant
 
 _EDGES = 1.02, 1.25, 1.5, 2.0, float("inf")
 _LOSS = 1.05
@@ -101,7 +103,7 @@ def speedups(measurers: Sequence[Measurer], instance: KernelInstance, candidate:
         measurer.pool.request(Task("lower", instance, each))
     programs: list[Program] = [measurer.program(instance, each) for measurer, each in wanted]
     # The sandbox tells programs apart by their source's hash, which is the same under both compilers.
-    programs = [replace(each, binary=f"{each.binary}-{at}") for at, each in enumerate(programs)]
+    programs = [replace(each, code=f"{each.code}-{at}") for at, each in enumerate(programs)]
     sandbox = measurers[0].sandbox
     rounds = [[sandbox.time(instance, each, _RUN_LIMIT_S) for each in programs] for _ in range(_ROUNDS)]
     least = [min(times) for times in zip(*rounds)]

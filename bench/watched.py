@@ -30,8 +30,8 @@ class _Mark(NamedTuple):
 class Stopwatches:
     def __init__(self) -> None:
         from autotune.fleet.slices.searching import SliceSearch
-        from autotune.measure.measurer import Measurer
-        from autotune.measure.pool import Pool
+        from autotune.tune.measure.measurer import Measurer
+        from autotune.tune.measure.pool import Pool
 
         self._seconds: Counter[str] = Counter()
         self._calls: Counter[str] = Counter()

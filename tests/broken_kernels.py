@@ -130,4 +130,4 @@ def edited(program, pattern, replacement, part=0, everywhere=False, compile_=Non
         lowered.src[3].replace(arg=(compile_ or Device["CPU"].compiler.compile)(source)),
     )
     built = parts.changed(built, lambda each: each.replace(src=(*each.src[:2], *changed)) if each is lowered else each)
-    return replace(program, binary=str(hash(source)), source=source, payload=pickle.dumps(built))
+    return replace(program, code=str(hash(source)), source=source, payload=pickle.dumps(built))

@@ -101,7 +101,7 @@ def fuzz(monkeypatch):
 @pytest.fixture
 def candidates_win(monkeypatch):
     """Every right candidate is timed at half of the default's time, here and in the commands that the test starts."""
-    from autotune.measure.sandbox import Sandbox
+    from autotune.tune.measure.sandbox import Sandbox
 
     monkeypatch.setenv(made_up_clock.VARIABLE, "0.5")
     monkeypatch.setattr(Sandbox, "_call", made_up_clock.timing(Sandbox._call, 0.5))
@@ -118,7 +118,7 @@ def no_opts():
 def measurer_of():
     """Gives a device's one measurer, which stays open for later tests."""
     from autotune.compiler.device.devices import DeviceName
-    from autotune.measure.measurer import Measurer
+    from autotune.tune.measure.measurer import Measurer
 
     start, close, started = Measurer.__init__, Measurer.__exit__, {}  # `shared_measurers` replaces both methods
 

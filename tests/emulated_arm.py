@@ -9,7 +9,7 @@ from tinygrad.helpers import Target
 from tinygrad.renderer.cstyle import ClangRenderer
 from tinygrad.runtime.support.elf import jit_loader
 
-from autotune.measure import inputs
+from autotune.tune.measure import inputs
 
 _BASE, _PAGE = 0x400000, 0x1000
 _START = """

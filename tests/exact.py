@@ -13,9 +13,9 @@ from tinygrad.uop.ops import UOp, graph_rewrite
 
 from autotune.compiler.device.launch import dtype_name
 from autotune.compiler.kernel import codec
-from autotune.measure import inputs
-from autotune.measure.cases import Case
-from autotune.measure.loaded import LoadedKernel, Outputs
+from autotune.tune.measure import inputs
+from autotune.tune.measure.cases import Case
+from autotune.tune.measure.loaded import LoadedKernel, Outputs
 
 _FUNCTIONS: dict[Ops, Callable[..., Any]] = {
     Ops.ADD: np.add, Ops.MUL: np.multiply, Ops.MAX: np.maximum, Ops.FLOORDIV: np.floor_divide, Ops.FLOORMOD: np.mod,

@@ -2,12 +2,13 @@
 
 import math
 
-from autotune.cost.history import History
-from autotune.cost.scored_space import ScoredSpace
-from autotune.search import strategies
-from autotune.search.problem import Problem
-from autotune.structure import Access, Axis, KernelStructure
-from autotune.types import Outcome, Search, Trial
+from autotune.model.structure import Access, Axis, KernelStructure
+from autotune.model.submission import Search
+from autotune.model.trial import Outcome, Trial
+from autotune.tune.cost.history import History
+from autotune.tune.cost.scored_space import ScoredSpace
+from autotune.tune.search import strategies
+from autotune.tune.search.problem import Problem
 
 
 def matmul_structure(rows=64, columns=96, inner=256, gpu=False):

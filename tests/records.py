@@ -9,10 +9,14 @@ from autotune.fleet import status
 from autotune.fleet.lease import Lease
 from autotune.fleet.slices.baseline import first_progress
 from autotune.fleet.submissions import Submissions
+from autotune.model.candidate import Opt
+from autotune.model.program import KernelInstance
+from autotune.model.record import Pair, Verdict
+from autotune.model.submission import Search, Terms
+from autotune.model.text import digest
+from autotune.model.trial import Outcome, Trial
 from autotune.producer import enqueue
-from autotune.program import KernelInstance
-from autotune.search.trials import leader
-from autotune.types import Opt, Outcome, Pair, Search, Terms, Trial, Verdict, digest
+from autotune.tune.search.trials import leader
 from autotune.worker import Worker
 from tests.support import changed, progress_of, workload_of
 

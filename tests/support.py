@@ -18,9 +18,13 @@ from tinygrad import Tensor, Variable, dtypes
 
 from autotune.compiler.kernel import capture
 from autotune.db import keys
-from autotune.program import KernelInstance
+from autotune.model.candidate import Candidate
+from autotune.model.kernel import Kernel
+from autotune.model.program import KernelInstance
+from autotune.model.progress import Progress, Standing
+from autotune.model.record import Pair, Record, Verified
+from autotune.model.target import Target
 from autotune.serve.offers import Question
-from autotune.types import Candidate, Kernel, Pair, Progress, Record, Standing, Target, Verified
 from autotune.workloads.tally import Tally
 
 DUMMY = ("--model", "dummy")

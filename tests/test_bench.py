@@ -11,8 +11,8 @@ import pytest
 from click.testing import CliRunner
 
 from autotune import settings
-from autotune.cost import rankers
 from autotune.db import exports
+from autotune.tune.cost import rankers
 from bench.card import __main__ as card
 from tests.support import DUMMY, ROOT, with_constants
 

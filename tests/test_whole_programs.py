@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from autotune.measure.sandbox import Sandbox
+from autotune.tune.measure.sandbox import Sandbox
 from tests.fuzz.graphs import Graph
 from tests.fuzz.programs import AnyCandidates, why_worse
 

@@ -8,8 +8,11 @@ from tinygrad import Tensor
 
 from autotune import worker
 from autotune.db import keys
+from autotune.model.kernel import Kernel
+from autotune.model.submission import Search, Terms
+from autotune.model.trial import Outcome
+from autotune.model.workload import Entry
 from autotune.producer import enqueue
-from autotune.types import Entry, Kernel, Outcome, Search, Terms
 from tests.records import StoredSum
 from tests.support import (
     DUMMY,

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from autotune.compiler.kernel.layers import with_layer
 from autotune.db import exports
-from autotune.types import CHECK_VERSION, Candidate, Opt, Recipe, Record, Verdict, Verified
+from autotune.model.candidate import Candidate, Opt, Recipe
+from autotune.model.record import CHECK_VERSION, Record, Verdict, Verified
 from tests.support import instance_of
 
 PLAIN = Candidate((Opt("UPCAST", 0, 2),))
@@ -15,7 +16,7 @@ def tuned(measurer, tensor, *candidates, **target):
     """The tensor's kernel, and a record whose candidates are four times as fast as the default."""
     instance = instance_of(tensor)
     programs = [measurer.served(instance, each) for each in candidates]
-    verified = tuple(Verified(each.candidate, 1.0, each.binary, each.compiled) for each in programs)
+    verified = tuple(Verified(each.candidate, 1.0, each.code, each.binary) for each in programs)
     where = replace(measurer.device.target, **target)
     record = Record(instance.kernel.key, where, Verdict.TUNED, verified, 4.0, check=CHECK_VERSION)
     return instance.kernel, with_layer(record, instance.kernel)

@@ -13,8 +13,11 @@ from autotune.cli import options, output
 from autotune.compiler.device.devices import DeviceName
 from autotune.errors import UsageError
 from autotune.fleet.stored_kernel import as_key_start, only_one
+from autotune.model.kernel import short_id
+from autotune.model.submission import Search
+from autotune.model.text import show_seconds
+from autotune.model.workload import Workload
 from autotune.system.processes import one_math_thread
-from autotune.types import Search, Workload, short_id, show_seconds
 
 if TYPE_CHECKING:
     from autotune.local.compare import KernelComparison, MethodResult
@@ -65,8 +68,8 @@ def compare(
     one_math_thread()
     from autotune.local.compare import METHODS, Comparer
     from autotune.local.tune import capture_for, stored_kernel
-    from autotune.measure.measurer import Measurer
-    from autotune.search import strategies
+    from autotune.tune.measure.measurer import Measurer
+    from autotune.tune.search import strategies
 
     chosen = list(dict.fromkeys(method.strip() for method in methods.split(",")))
     if unknown := [method for method in chosen if method not in METHODS]:

@@ -34,7 +34,7 @@ def _read_checkpoint(_context: click.Context, _option: click.Parameter, path: Pa
     if path is None:
         return b""
     one_math_thread()
-    from autotune.search import policy
+    from autotune.tune.search import policy
 
     return policy.read_file(path)
 
@@ -148,7 +148,7 @@ def search_settings(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def terms(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add the options that say how to tune. The command gets them as one `terms`."""
-    from autotune.types import STRATEGIES, Search, Terms
+    from autotune.model.submission import STRATEGIES, Search, Terms
 
     @functools.wraps(command)
     def with_terms(

@@ -10,8 +10,13 @@ from autotune.cli import report_text, roofline_plot
 from autotune.fleet import status
 from autotune.fleet.status import KernelReport, TargetReport
 from autotune.fleet.submissions import Submissions
+from autotune.model.kernel import short_id
+from autotune.model.record import Pair
+from autotune.model.submission import Submission
+from autotune.model.target import Target
+from autotune.model.text import show_seconds
+from autotune.model.trial import Outcome
 from autotune.store import Store
-from autotune.types import Outcome, Pair, Submission, Target, short_id, show_seconds
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1280px; margin: 2em auto; padding: 0 1em; color: #1c2430 }

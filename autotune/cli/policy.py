@@ -15,9 +15,9 @@ from autotune.cli import INTERRUPTED, options, output
 from autotune.compiler.device.devices import DeviceName
 from autotune.errors import AutotuneError, UsageError
 from autotune.learn.ppo_settings import Settings
+from autotune.model.text import show_seconds
 from autotune.system import files
 from autotune.system.processes import drop_beam_and_debug, one_math_thread
-from autotune.types import show_seconds
 
 if TYPE_CHECKING:
     from autotune.learn.evaluation import Evaluation
@@ -70,7 +70,7 @@ def train(
     """Train a policy with masked PPO. It writes the checkpoint and a learning curve after every iteration."""
     one_math_thread()
     from autotune.learn import config as configs
-    from autotune.search import policy as policies
+    from autotune.tune.search import policy as policies
 
     in_file = configs.read(config) if config else configs.Config({})
     given = {name.removeprefix("set_"): text for name, text in flags.items() if text is not None}
@@ -135,9 +135,9 @@ def evaluate(
     one_math_thread()
     from autotune.learn import evaluation
     from autotune.local.tune import capture_for
-    from autotune.measure.measurer import Measurer
-    from autotune.search import policy as policies
-    from autotune.search import strategies
+    from autotune.tune.measure.measurer import Measurer
+    from autotune.tune.search import policy as policies
+    from autotune.tune.search import strategies
 
     trained = policies.load(checkpoint)
     trained = dataclasses.replace(trained, depth=depth or trained.depth)

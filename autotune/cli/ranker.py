@@ -22,10 +22,10 @@ def fit(device: str | None, url: str | None, as_json: bool) -> None:
     """Learn each target's ranker from its trials, and store it if it does better on held-out workloads."""
     kind = DeviceName.parse(device).kind if device is not None else None
     one_math_thread()
-    from autotune.cost import fitting
     from autotune.db.connection import Connection
     from autotune.maintenance import rankers
     from autotune.store import Store
+    from autotune.tune.cost import fitting
 
     fitting.require_lightgbm()  # before a large store is read for nothing
     with Connection(url) as connection:

@@ -10,7 +10,10 @@ import click
 
 from autotune.cli import output
 from autotune.db import wire
-from autotune.types import Candidate, Opts, Outcome, Record, Trial, Verdict, show_seconds
+from autotune.model.candidate import Candidate, Opts
+from autotune.model.record import Record, Verdict
+from autotune.model.text import show_seconds
+from autotune.model.trial import Outcome, Trial
 
 if TYPE_CHECKING:
     from autotune.compiler.device.listing import Listing

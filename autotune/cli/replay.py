@@ -11,8 +11,9 @@ import click
 from autotune.cli import options, output
 from autotune.compiler.device.devices import DeviceName
 from autotune.errors import AutotuneError, UsageError
+from autotune.model.submission import Terms
+from autotune.model.text import show_seconds
 from autotune.system.processes import one_math_thread
-from autotune.types import Terms, show_seconds
 
 if TYPE_CHECKING:
     from autotune.local.replay import Replay

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 import click
 
 from autotune.cli import output
-from autotune.types import Peaks, short_id, show_seconds
+from autotune.model.kernel import short_id
+from autotune.model.target import Peaks
+from autotune.model.text import show_seconds
 
 if TYPE_CHECKING:
     from autotune.fleet.status import KernelReport, Report, TargetReport

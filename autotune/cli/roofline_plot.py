@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from autotune.cli import report_text
 from autotune.fleet.status import KernelReport
-from autotune.types import Peaks, short_id
+from autotune.model.kernel import short_id
+from autotune.model.target import Peaks
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 860, 480, 70, 840, 24, 432
 _FORWARD, _BACKWARD = "#1f6fd0", "#d9730d"

@@ -20,9 +20,11 @@ from autotune.db import exports
 from autotune.errors import AutotuneError, UsageError
 from autotune.maintenance import catalog, copies
 from autotune.maintenance.catalog import Filter
+from autotune.model.kernel import Kernel
+from autotune.model.record import Record, Withdrawal
+from autotune.model.text import show_seconds
 from autotune.store import Store
 from autotune.system.processes import drop_beam_and_debug
-from autotune.types import Kernel, Record, Withdrawal, show_seconds
 
 if TYPE_CHECKING:
     from autotune.compiler.device.listing import Listing

@@ -16,8 +16,8 @@ from autotune import settings
 from autotune.cli import INTERRUPTED, options
 from autotune.compiler.device.devices import DeviceName
 from autotune.errors import AutotuneError, UsageError
+from autotune.model.submission import Search, Terms
 from autotune.system.processes import one_math_thread
-from autotune.types import Search, Terms
 
 if TYPE_CHECKING:
     from autotune.fleet.status import Report

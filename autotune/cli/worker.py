@@ -72,8 +72,8 @@ def worker(url: str | None, **given: object) -> None:
 def _serve(flags: _Flags, url: str | None) -> None:
     name = DeviceName.chosen(flags.device)
     from autotune.db.connection import Connection
-    from autotune.measure.measurer import Measurer
     from autotune.store import Store
+    from autotune.tune.measure.measurer import Measurer
     from autotune.worker import REDIS_RETRY_S, Worker
 
     with Connection(url, REDIS_RETRY_S) as connection, Measurer(name, flags.compile_processes or 0) as measurer:
@@ -89,7 +89,7 @@ def _serve_all(flags: _Flags, url: str | None) -> None:
     first = DeviceName.parse(_ALL_CARDS.sub("", pattern))
     from autotune.db.connection import Connection
     from autotune.fleet import supervisor
-    from autotune.measure.pool import MOST_PROCESSES
+    from autotune.tune.measure.pool import MOST_PROCESSES
 
     with Connection(url):  # a bad URL fails here, once
         cards, commands = supervisor.usable_cards(first), {}

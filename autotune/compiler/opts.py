@@ -15,7 +15,7 @@ from tinygrad.helpers import NOLOCALS, NUM_CPU_THREADS, Context
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
 
-from autotune.types import Opt, Opts
+from autotune.model.candidate import Opt, Opts
 
 FLAG_DEFAULTS = {"NOLOCALS": 0}  # of the settings that decide which opts are legal
 # The opts that split an axis, each with the largest amount that it takes.

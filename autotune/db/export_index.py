@@ -16,7 +16,8 @@ import msgpack
 from autotune.db import exports, wire
 from autotune.db.exports import Item
 from autotune.errors import FormatError, one_line
-from autotune.types import Kernel, Record
+from autotune.model.kernel import Kernel
+from autotune.model.record import Record
 
 T = TypeVar("T")
 _KEY_BYTES = 64

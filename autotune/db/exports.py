@@ -10,9 +10,12 @@ from typing import BinaryIO, ClassVar, TypeVar
 
 from autotune.db import wire
 from autotune.errors import AutotuneError, FormatError
-from autotune.structure import KernelStructure
+from autotune.model.kernel import Kernel
+from autotune.model.progress import Progress
+from autotune.model.record import Record
+from autotune.model.structure import KernelStructure
+from autotune.model.trial import Trial
 from autotune.system import files
-from autotune.types import Kernel, Progress, Record, Trial
 
 T = TypeVar("T")
 _MAGIC = b"autotune store\n"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autotune.types import Pair
+from autotune.model.record import Pair
 
 PREFIX = "autotune:1:"
 SUBMISSIONS = f"{PREFIX}submissions"

@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Iterable
 
 from autotune.errors import UsageError
+from autotune.model.text import digest
 from autotune.system import scripts
-from autotune.types import digest
 
 MISSES_OF, RETUNE_OF = "misses of ", "retune of "
 PRUNED = "(pruned)"  # for a submission that was still open when its workload's name was removed

@@ -7,9 +7,9 @@ import time
 from typing import TYPE_CHECKING
 
 from autotune.fleet.presence import Heartbeat
-from autotune.measure.device_lock import DeviceLock
-from autotune.measure.measurer import Measurer
-from autotune.measure.sandbox import DeviceSick
+from autotune.tune.measure.device_lock import DeviceLock
+from autotune.tune.measure.measurer import Measurer
+from autotune.tune.measure.sandbox import DeviceSick
 
 if TYPE_CHECKING:
     from autotune.monitor.metrics import WorkerMetrics

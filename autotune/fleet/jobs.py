@@ -15,7 +15,7 @@ from rq.utils import utcparse
 from autotune.db import keys, wire
 from autotune.errors import FormatError
 from autotune.fleet.schedule import Slice
-from autotune.types import Target
+from autotune.model.target import Target
 
 FUNCTION = "autotune.slice"  # a label: nothing is ever imported by this name
 _TIMEOUT_S, _FAILURE_KEPT_S = 3600, 86400

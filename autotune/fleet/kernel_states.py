@@ -7,8 +7,12 @@ from dataclasses import dataclass, replace
 from autotune.compiler import version
 from autotune.compiler.codegen import miscompiles
 from autotune.db import keys
+from autotune.model.progress import Progress
+from autotune.model.record import Pair, Record, Verdict
+from autotune.model.submission import Submission
+from autotune.model.target import Target
+from autotune.model.workload import Entry
 from autotune.store import Store
-from autotune.types import Entry, Pair, Progress, Record, Submission, Target, Verdict
 
 REAL_SEARCH_TRIALS = 8
 REAL_SEARCH_SHARE = 0.01  # of the model's time. One trial is enough for the verdict on a lighter kernel

@@ -10,9 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.db import keys, wire
+from autotune.model.candidate import BARE, Candidate
+from autotune.model.progress import Progress
+from autotune.model.record import Pair
+from autotune.model.structure import KernelStructure
+from autotune.model.target import Target
+from autotune.model.text import digest
+from autotune.model.trial import Trial
 from autotune.store import Store
-from autotune.structure import KernelStructure
-from autotune.types import BARE, Candidate, Pair, Progress, Target, Trial, digest
 
 LEASE_S = 15.0
 _MOST_SEARCHED = 2000

@@ -13,8 +13,11 @@ from autotune.fleet import jobs, kernel_states, presence, schedule
 from autotune.fleet.kernel_states import KernelState
 from autotune.fleet.schedule import Member, Phase, Slice
 from autotune.fleet.submissions import Account, Submissions
+from autotune.model.kernel import Flags
+from autotune.model.record import Pair, Verdict
+from autotune.model.submission import Submission
+from autotune.model.target import Target
 from autotune.store import Store
-from autotune.types import Flags, Pair, Submission, Target, Verdict
 
 _LOCK_MS = 5000
 _BASELINES_PER_WORKER = 16

@@ -15,8 +15,8 @@ from redis import RedisError
 from autotune.db import keys, wire
 from autotune.errors import AutotuneError
 from autotune.fleet.lease import LEASE_S
+from autotune.model.target import Target
 from autotune.store import Store, readable
-from autotune.types import Target
 
 
 @dataclass(frozen=True)

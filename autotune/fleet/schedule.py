@@ -9,7 +9,8 @@ from enum import StrEnum
 from typing import ClassVar
 
 from autotune.fleet.kernel_states import REAL_SEARCH_SHARE, KernelState, is_check_due
-from autotune.types import FIRST_PROMISE, Submission
+from autotune.model.progress import FIRST_PROMISE
+from autotune.model.submission import Submission
 
 MINOR_SHARE = 0.01  # the smallest kernels that add up to this much of the model's time are not searched
 LEAST_GAIN = 0.006  # without a chosen budget, stop when searching as long again is expected to gain less than this

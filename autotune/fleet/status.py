@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from autotune.fleet import kernel_states, presence
 from autotune.fleet.kernel_states import KernelState
 from autotune.fleet.submissions import Account, Ledger, Submissions
-from autotune.measure import roofline
+from autotune.model.record import Verdict
+from autotune.model.submission import Submission
+from autotune.model.target import Peaks, Target
 from autotune.store import Store
-from autotune.types import Peaks, Submission, Target, Verdict
+from autotune.tune.measure import roofline
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 
 from autotune.errors import AutotuneError, UsageError
 from autotune.fleet.submissions import Submissions
+from autotune.model.kernel import short_id
+from autotune.model.record import Record
+from autotune.model.workload import Entry, Workload
 from autotune.store import Store
-from autotune.types import Entry, Record, Workload, short_id
 
 _MOST_NAMED = 5
 

@@ -12,8 +12,12 @@ from autotune import settings
 from autotune.db import keys, wire
 from autotune.errors import AutotuneError, FormatError
 from autotune.fleet import presence
+from autotune.model.record import Pair
+from autotune.model.submission import Search, Submission, Terms
+from autotune.model.target import Target
+from autotune.model.text import digest
+from autotune.model.workload import Workload
 from autotune.store import Store, readable
-from autotune.types import Pair, Search, Submission, Target, Terms, Workload, digest
 
 _MOST_EVENTS = 10_000
 _TIDIED_PER_SUBMISSION = 100  # a sample, so that submitting takes no longer when many are stored

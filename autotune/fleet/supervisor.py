@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from autotune.compiler.device.devices import DeviceName
-from autotune.measure.sandbox import DeviceSick, Sandbox
 from autotune.system.processes import describe_exit
+from autotune.tune.measure.sandbox import DeviceSick, Sandbox
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
 _LEAVING_S = 9.5

@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autotune.fleet.lease import Lease
-from autotune.search.trials import with_failure, with_leaders
+from autotune.model.kernel import Kernel
+from autotune.model.progress import Progress, Standing
+from autotune.model.record import Record, Verdict, Withdrawal
+from autotune.model.trial import Trial
 from autotune.store import Store, readable
-from autotune.types import Kernel, Progress, Record, Standing, Trial, Verdict, Withdrawal
+from autotune.tune.search.trials import with_failure, with_leaders
 
 
 def withdraw(

@@ -19,12 +19,12 @@ from autotune.errors import AutotuneError, UsageError
 from autotune.learn.config import source_of
 from autotune.learn.training_set import FAILED, TrainingKernel, TrainingSet, instances
 from autotune.local.tune import capture_for
-from autotune.measure.measurer import Measurer, Untunable
-from autotune.search import actions
-from autotune.space.moves import Variant
+from autotune.model.candidate import DEFAULT, show_opts
 from autotune.store import Store
 from autotune.system import packages, tools
-from autotune.types import DEFAULT, show_opts
+from autotune.tune.measure.measurer import Measurer, Untunable
+from autotune.tune.search import actions
+from autotune.tune.space.moves import Variant
 
 try:
     import gymnasium

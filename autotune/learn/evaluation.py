@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from autotune.learn.training_set import TrainingKernel, TrainingSet
-from autotune.measure.measurer import Measurer, Untunable
-from autotune.search.policy import Policy
-from autotune.space.moves import Variant
+from autotune.model.candidate import DEFAULT
+from autotune.model.workload import Workload
 from autotune.system.child import ChildError
-from autotune.types import DEFAULT, Workload
+from autotune.tune.measure.measurer import Measurer, Untunable
+from autotune.tune.search.policy import Policy
+from autotune.tune.space.moves import Variant
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,6 @@ def _judge(measurer: Measurer, member: TrainingKernel, variant: Variant, held_ou
     try:
         ours, default = measurer.program(member.instance, candidate), measurer.program(member.instance, DEFAULT)
         times = measurer.time_together(member.instance, [ours, default])
-        return replace(result, speedup=times[default.binary] / times[ours.binary], default_s=times[default.binary])
+        return replace(result, speedup=times[default.code] / times[ours.code], default_s=times[default.code])
     except (ChildError, KeyError):
         return replace(result, failure="it failed while being timed")

@@ -14,10 +14,10 @@ from tinygrad import Context, Tensor, TinyJit, nn
 
 from autotune.errors import AutotuneError, FormatError
 from autotune.learn.ppo_settings import Settings
-from autotune.search import actions
-from autotune.search.actions import Observer
-from autotune.search.policy import Origin, Point, Policy, Step, shapes
-from autotune.space.moves import Variant
+from autotune.tune.search import actions
+from autotune.tune.search.actions import Observer
+from autotune.tune.search.policy import Origin, Point, Policy, Step, shapes
+from autotune.tune.space.moves import Variant
 
 # Given an iteration, and each episode's kernel and last variant: their log speed-ups, and how many real trials it made.
 Price = Callable[[int, Sequence[int], Sequence[Variant]], tuple[np.ndarray, int]]

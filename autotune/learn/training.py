@@ -19,11 +19,11 @@ from autotune.learn.ppo import Trainer
 from autotune.learn.ppo_settings import Settings
 from autotune.learn.training_set import TrainingKernel, TrainingSet
 from autotune.local.tune import capture_for
-from autotune.measure.measurer import Measurer
-from autotune.search.policy import Origin, Point, Policy
-from autotune.space.moves import Variant
 from autotune.store import Store
 from autotune.system import files
+from autotune.tune.measure.measurer import Measurer
+from autotune.tune.search.policy import Origin, Point, Policy
+from autotune.tune.space.moves import Variant
 from autotune.worker import REDIS_RETRY_S
 from autotune.workloads.capture import WorkloadSource
 

@@ -10,22 +10,24 @@ from functools import cached_property
 
 import numpy as np
 
-from autotune.cost.history import History
-from autotune.cost.model import CostModel
-from autotune.cost.scored_space import ScoredSpace
 from autotune.errors import FormatError
 from autotune.fleet.lease import Lease, LeaseLost
 from autotune.fleet.slices.baseline import first_progress
 from autotune.fleet.slices.history_cache import HistoryCache
-from autotune.measure.device_lock import DeviceLock
-from autotune.measure.measurer import Measurer, Untunable
-from autotune.measure.pool import Task
-from autotune.program import KernelInstance
-from autotune.search.actions import Observer
-from autotune.search.trials import leader
-from autotune.space.moves import Variant
+from autotune.model.candidate import OPTS
+from autotune.model.program import KernelInstance
+from autotune.model.record import Pair
+from autotune.model.workload import Entry, Workload
 from autotune.store import Store
-from autotune.types import OPTS, Entry, Pair, Workload
+from autotune.tune.cost.history import History
+from autotune.tune.cost.model import CostModel
+from autotune.tune.cost.scored_space import ScoredSpace
+from autotune.tune.measure.device_lock import DeviceLock
+from autotune.tune.measure.measurer import Measurer, Untunable
+from autotune.tune.measure.pool import Task
+from autotune.tune.search.actions import Observer
+from autotune.tune.search.trials import leader
+from autotune.tune.space.moves import Variant
 
 FAILED = -2.0  # the log speed-up of a variant that is wrong, crashes or hangs
 _AHEAD, _MOST_STORED = 8, 2000

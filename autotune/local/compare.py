@@ -7,16 +7,18 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from autotune.cost.history import History
-from autotune.cost.scored_space import ScoredSpace
-from autotune.measure.device_lock import DeviceLock
-from autotune.measure.measurer import Measurer, Untunable
-from autotune.program import KernelInstance, Program
-from autotune.search import strategies
-from autotune.search.joint import JointSearch
-from autotune.search.kernel_search import KernelSearch, Method
+from autotune.model.candidate import BARE, DEFAULT, Candidate
+from autotune.model.program import KernelInstance, Program
+from autotune.model.submission import STRATEGIES, Search
+from autotune.model.workload import Entry, Workload
 from autotune.system.child import ChildError
-from autotune.types import BARE, DEFAULT, STRATEGIES, Candidate, Entry, Search, Workload
+from autotune.tune.cost.history import History
+from autotune.tune.cost.scored_space import ScoredSpace
+from autotune.tune.measure.device_lock import DeviceLock
+from autotune.tune.measure.measurer import Measurer, Untunable
+from autotune.tune.search import strategies
+from autotune.tune.search.joint import JointSearch
+from autotune.tune.search.kernel_search import KernelSearch, Method
 
 FIXED_METHODS = ("raw", "heuristic", "tc")
 METHODS = (*FIXED_METHODS, *STRATEGIES)
@@ -123,14 +125,14 @@ class Comparer:
         results = tuple(
             replace(
                 result,
-                seconds=times[program.binary],
-                gflops=flops / times[program.binary] / 1e9,
+                seconds=times[program.code],
+                gflops=flops / times[program.code] / 1e9,
                 opts=tuple(map(str, program.opts)),
                 kind=program.candidate.kind,
                 recipe=str(program.recipe or ""),
                 source=program.source if self._with_source else None,
             )
-            if program and program.binary in times
+            if program and program.code in times
             else replace(result, note=result.note or "it failed to run")
             for result, program in picks
         )

@@ -14,11 +14,14 @@ from autotune.errors import AutotuneError, FormatError, UsageError
 from autotune.fleet.status import Report
 from autotune.local.replayed import Listed, Replayed
 from autotune.local.tune import tune
+from autotune.model.kernel import Kernel
+from autotune.model.submission import Terms
+from autotune.model.target import Target
+from autotune.model.workload import Sighting
 from autotune.serve import picking
 from autotune.serve.offers import Answer
 from autotune.store import Store
 from autotune.system.child import Child, ChildError, Raised
-from autotune.types import Kernel, Sighting, Target, Terms
 from autotune.workloads.tally import Tally
 
 HOW_TO_RECORD = "run the program that saves it under `autotune run --`, with this AUTOTUNE_HOME, and replay that file"

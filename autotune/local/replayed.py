@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from autotune.types import Opts, Recipe, Sighting
+from autotune.model.candidate import Opts, Recipe
+from autotune.model.workload import Sighting
 
 
 @dataclass(frozen=True)

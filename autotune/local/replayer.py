@@ -20,15 +20,18 @@ from autotune.compiler.kernel import flags
 from autotune.compiler.runtime import origins, saved_jit
 from autotune.compiler.runtime.saved_jit import SavedJit
 from autotune.local.replayed import Listed, Replayed
-from autotune.measure import inputs, outputs
-from autotune.measure.cases import Fill, allowance
+from autotune.model.candidate import BARE, DEFAULT, Candidate, Opts, Recipe
+from autotune.model.kernel import Kernel
+from autotune.model.target import Target
+from autotune.model.workload import Sighting
 from autotune.serve.checking import Checker
 from autotune.serve.choices import Choice
 from autotune.serve.hook import choose
 from autotune.serve.offers import Answer
 from autotune.system import files
 from autotune.system.cores import usable_cores
-from autotune.types import BARE, DEFAULT, Candidate, Kernel, Opts, Recipe, Sighting, Target
+from autotune.tune.measure import inputs, outputs
+from autotune.tune.measure.cases import Fill, allowance
 
 _ROUNDS = 5
 

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING
 from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.version import Installation
 from autotune.errors import AutotuneError
-from autotune.measure.measurer import Measurer
-from autotune.program import KernelInstance
+from autotune.model.kernel import Kernel
+from autotune.model.program import KernelInstance
+from autotune.model.submission import Terms
+from autotune.model.workload import Sighting, Workload
 from autotune.system.cores import usable_cores
-from autotune.types import Kernel, Sighting, Terms, Workload
+from autotune.tune.measure.measurer import Measurer
 from autotune.workloads.capture import WorkloadSource, capture
 from autotune.workloads.gguf import GgufFile
 from autotune.workloads.models import ModelSpec

@@ -14,10 +14,11 @@ from autotune.db import wire, workload_names
 from autotune.db.batches import OnProgress, batches, ignore
 from autotune.db.exports import Export, Item
 from autotune.errors import AutotuneError, FormatError, one_line
+from autotune.model.kernel import Kernel
+from autotune.model.record import Record, Withdrawal
 from autotune.serve import picking
 from autotune.store import KernelRecords, Store
 from autotune.system import tools
-from autotune.types import Kernel, Record, Withdrawal
 
 if TYPE_CHECKING:
     from autotune.fleet.submissions import Submissions

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from autotune.compiler.codegen import miscompiles
 from autotune.compiler.codegen.miscompiles import known_failure
 from autotune.errors import AutotuneError, FormatError, one_line
+from autotune.model.candidate import Candidate
+from autotune.model.record import Record
 from autotune.serve import local_copy
 from autotune.store import Store
-from autotune.types import Candidate, Record
 
 
 def remove_wrong(store: Store, records: Sequence[Record]) -> int:

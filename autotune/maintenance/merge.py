@@ -11,9 +11,11 @@ from autotune.db import wire
 from autotune.db.batches import OnProgress, batches, ignore
 from autotune.db.exports import Export, Item
 from autotune.fleet.withdrawal import reopened
-from autotune.search.trials import leader, with_failure
+from autotune.model.kernel import Kernel
+from autotune.model.record import Record, Verdict, Withdrawal
+from autotune.model.trial import Outcome, Trial
 from autotune.store import Store
-from autotune.types import Kernel, Outcome, Record, Trial, Verdict, Withdrawal
+from autotune.tune.search.trials import leader, with_failure
 
 _RANK = {Verdict.UNSEARCHED: 0, Verdict.DEFAULT: 1, Verdict.TUNED: 2}
 

@@ -10,8 +10,9 @@ from autotune.errors import UsageError
 from autotune.fleet.submissions import Submissions
 from autotune.maintenance import catalog
 from autotune.maintenance.catalog import Filter
+from autotune.model.record import Record
+from autotune.model.submission import Submission
 from autotune.store import Store
-from autotune.types import Record, Submission
 
 
 @dataclass(frozen=True)

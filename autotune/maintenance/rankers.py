@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from autotune.cost import holding_out, rankers
-from autotune.cost.history import History
-from autotune.cost.holding_out import SearchedKernel
-from autotune.cost.rankers import Ranker
-from autotune.cost.scored_space import ScoredSpace
 from autotune.errors import AutotuneError, FormatError
+from autotune.model.target import Target
 from autotune.store import Store
-from autotune.types import Target
+from autotune.tune.cost import holding_out, rankers
+from autotune.tune.cost.history import History
+from autotune.tune.cost.holding_out import SearchedKernel
+from autotune.tune.cost.rankers import Ranker
+from autotune.tune.cost.scored_space import ScoredSpace
 
 LEAST_KERNELS, LEAST_TRIALS = 5, 4  # new kernels, and timed trials of each
 _MOST_KERNELS = 2000

@@ -8,9 +8,12 @@ from collections.abc import Sequence
 from autotune.db.workload_names import RETUNE_OF
 from autotune.fleet import presence
 from autotune.maintenance import catalog
+from autotune.model.kernel import Flags
+from autotune.model.record import Pair, Record
+from autotune.model.submission import Terms
+from autotune.model.workload import Entry, Workload
 from autotune.producer import enqueue
 from autotune.store import Store
-from autotune.types import Entry, Flags, Pair, Record, Terms, Workload
 
 _MOST_KERNELS = 200  # of one submission, since a planner reads the state of all of them for each slice
 

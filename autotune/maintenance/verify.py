@@ -15,12 +15,14 @@ from autotune.errors import FormatError
 from autotune.fleet.lease import LEASE_S, Lease, LeaseLost
 from autotune.fleet.slices.recheck import Inconclusive, failure_of, what_passes
 from autotune.fleet.withdrawal import withdraw
-from autotune.measure.device_lock import DeviceLock
-from autotune.measure.measurer import Measurer, Untunable
-from autotune.program import KernelInstance
+from autotune.model.kernel import Kernel
+from autotune.model.program import KernelInstance
+from autotune.model.record import Record, Verdict, Verified
+from autotune.model.trial import Trial
 from autotune.store import Store
 from autotune.system.child import ChildError
-from autotune.types import Kernel, Record, Trial, Verdict, Verified
+from autotune.tune.measure.device_lock import DeviceLock
+from autotune.tune.measure.measurer import Measurer, Untunable
 
 _CHANGED = "the record changed meanwhile; run this again"
 _BUSY = "it is wrong, but a worker is searching its kernel; run this again"
@@ -72,7 +74,7 @@ def check_on(measurer: Measurer, store: Store, records: Sequence[Record]) -> Ite
             with device_lock.held_and_renewed():
                 _, default, seconds = measurer.baseline(instance)
                 check = functools.partial(failure_of, measurer, instance, default=default.candidate, default_s=seconds)
-                plain = Verified(default.candidate, seconds, default.binary)
+                plain = Verified(default.candidate, seconds, default.code)
                 left, failures = what_passes(record, measurer, instance, plain, check)
         except (FormatError, Untunable, Inconclusive, ChildError) as error:
             yield Finding(record, State.UNCHECKED, str(error))

@@ -14,12 +14,13 @@ from autotune.compiler.device.devices import DeviceName
 from autotune.db.connection import Connection
 from autotune.errors import AutotuneError
 from autotune.fleet import presence
-from autotune.measure.measurer import Measurer
-from autotune.program import DeviceInfo
+from autotune.model.program import DeviceInfo
+from autotune.model.target import Target
+from autotune.model.text import show_seconds
 from autotune.store import Store
 from autotune.system import tools
 from autotune.system.child import Child, ChildError
-from autotune.types import Target, show_seconds
+from autotune.tune.measure.measurer import Measurer
 
 _LEAST_REDIS = (6, 2)
 _BF16_PROGRAM = "void copy(__bf16 *to, __bf16 *from) { *to = *from; }"

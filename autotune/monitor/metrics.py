@@ -13,7 +13,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from autotune.errors import AutotuneError
-from autotune.types import Outcome, Target, Trial
+from autotune.model.target import Target
+from autotune.model.trial import Outcome, Trial
 
 if TYPE_CHECKING:
     from autotune.monitor.snapshot import Snapshot
@@ -47,7 +48,7 @@ class WorkerMetrics:
 
     def count(self, trial: Trial, measure_s: float) -> None:
         self._trials.labels(trial.outcome.name.lower()).inc()
-        if trial.binary:
+        if trial.code:
             self._compile.observe(trial.compile_s)
             self._run.observe(measure_s)
 

@@ -9,8 +9,8 @@ from autotune.compiler import version
 from autotune.fleet import jobs, presence, status
 from autotune.fleet.presence import Presence
 from autotune.fleet.submissions import Submissions
+from autotune.model.target import Target
 from autotune.store import Store
-from autotune.types import Target
 
 
 @dataclass

@@ -16,8 +16,11 @@ from autotune import settings
 from autotune.compiler.device import notes
 from autotune.db import wire
 from autotune.errors import FormatError
+from autotune.model.kernel import Kernel
+from autotune.model.record import CHECK_VERSION
+from autotune.model.target import Target
+from autotune.model.text import digest
 from autotune.system import cache_folder, files
-from autotune.types import CHECK_VERSION, Kernel, Target, digest
 
 MOST_BYTES = 32 << 20  # beyond this, the results that were used longest ago are forgotten
 _PASSED = "passed"

@@ -22,9 +22,9 @@ from autotune.compiler.codegen.code_hashes import binary_hash
 from autotune.compiler.device.place import Place
 from autotune.compiler.runtime import schedules
 from autotune.errors import AutotuneError
+from autotune.model.candidate import DEFAULT
 from autotune.serve import check_results
 from autotune.serve.choices import Choice, Reason, Rejected, rejecting
-from autotune.types import DEFAULT
 
 if TYPE_CHECKING:
     from autotune.system.child import Child
@@ -127,7 +127,7 @@ class Checker:
 
 def _spot_check() -> object:
     """In the child, which alone loads numpy."""
-    from autotune.measure.spot_check import SpotCheck
+    from autotune.tune.measure.spot_check import SpotCheck
 
     return SpotCheck()
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from autotune.compiler.codegen.builder import Code
 from autotune.errors import one_line
+from autotune.model.candidate import DEFAULT, Candidate
 from autotune.serve.offers import UNUSABLE, Answer, Offer
-from autotune.types import DEFAULT, Candidate
 
 
 class Reason(StrEnum):

@@ -9,9 +9,10 @@ from typing import Any
 
 from autotune.db import wire
 from autotune.errors import FormatError
+from autotune.model.target import Target
+from autotune.model.workload import Workload
 from autotune.serve.offers import Answer, Question, Reply, Runs
 from autotune.system import relay
-from autotune.types import Target, Workload
 
 # The parent keeps its own limits, the longest for an embedded Redis that is loading. This is for a frozen parent.
 _FIRST_REPLY_S, _REPLY_S = 70.0, 5.0

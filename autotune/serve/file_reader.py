@@ -7,8 +7,10 @@ from pathlib import Path
 
 from autotune.db import wire
 from autotune.db.export_index import ExportIndex
+from autotune.model.kernel import Kernel
+from autotune.model.record import Record, Verdict
+from autotune.model.target import Target
 from autotune.store import KernelRecords
-from autotune.types import Kernel, Record, Target, Verdict
 
 
 class FileReader:

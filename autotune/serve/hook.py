@@ -14,11 +14,11 @@ from autotune.compiler.codegen.miscompiles import known_failure
 from autotune.compiler.runtime import origins, schedules
 from autotune.compiler.runtime.schedules import Call, Schedule
 from autotune.errors import one_line
+from autotune.model.candidate import DEFAULT, Candidate
 from autotune.serve.checking import Checker
 from autotune.serve.choices import Choice, Reason, Rejected, Rejection, explained, rejecting
 from autotune.serve.known_kernels import KnownKernel, KnownKernels
 from autotune.serve.offers import Answer, Offer, RecordSource
-from autotune.types import DEFAULT, Candidate
 
 
 class Hook:

@@ -11,10 +11,10 @@ from autotune.compiler.kernel import label, layers
 from autotune.compiler.runtime import schedules
 from autotune.compiler.runtime.recomputed import RecomputedSums
 from autotune.compiler.runtime.schedules import Call, Schedule, Use
+from autotune.model.target import Target
 from autotune.serve.choices import Choice
 from autotune.serve.offers import MISSED, Answer, Question, RecordSource, Runs
 from autotune.serve.options import Options
-from autotune.types import Target
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 2.0, 20.0  # between two lookups of one kernel
 

@@ -21,13 +21,15 @@ from autotune.compiler.device.place import Place
 from autotune.compiler.kernel import flags
 from autotune.compiler.runtime import schedules
 from autotune.errors import AutotuneError, one_line
+from autotune.model.candidate import DEFAULT
+from autotune.model.kernel import Kernel
+from autotune.model.target import Target
 from autotune.serve.checking import Checker
 from autotune.serve.choices import Choice
 from autotune.serve.hook import choose
 from autotune.serve.known_kernels import KnownKernel, KnownKernels
 from autotune.serve.offers import Answer, RecordSource
 from autotune.system.child import Child, ChildError
-from autotune.types import DEFAULT, Kernel, Target
 
 _POLL_S, _COMPILE_LIMIT_S = 0.5, 120.0
 _HAND_OVER_EVERY_S = 10.0  # each hand-over rebuilds the JITs' graphs, so programs are handed over in batches

@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from autotune import settings
+from autotune.model.record import Record
 from autotune.store import readable
 from autotune.system import files
-from autotune.types import Record
 
 
 def read(kernel: str) -> dict[str, bytes]:

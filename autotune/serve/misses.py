@@ -11,10 +11,12 @@ from typing import Protocol
 
 from autotune.compiler.kernel import capture
 from autotune.db.workload_names import MISSES_OF, NAME_VARIABLE
+from autotune.model.kernel import Flags
+from autotune.model.target import Target
+from autotune.model.workload import Sighting, Workload
 from autotune.serve.offers import Answer, Question, RecordSource, Runs
 from autotune.serve.usage import is_miss
 from autotune.system import scripts
-from autotune.types import Flags, Sighting, Target, Workload
 from autotune.workloads.tally import Tally
 
 MOST_KERNELS = 512  # in one process's life: a program that makes new shapes forever must not flood the fleet

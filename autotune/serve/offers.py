@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
-from autotune.types import Candidate, Kernel, Target, Verdict
+from autotune.model.candidate import Candidate
+from autotune.model.kernel import Kernel
+from autotune.model.record import Verdict
+from autotune.model.target import Target
 
 SIMILAR, NEARBY, MISSED = "similar", "nearby", "missed"  # a kernel's state is one of these, or its record's verdict
 UNUSABLE = "with an unusable record"

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from autotune import similarity
 from autotune.compiler import version
 from autotune.db.migrations.targets import stands_for
+from autotune.model import similarity
+from autotune.model.candidate import DEFAULT
+from autotune.model.record import Pair, Record, Verdict, Verified
+from autotune.model.target import Target
 from autotune.serve.offers import Answer, Offer
 from autotune.store import EVERY_TARGET, KernelRecords, read_record, readable
-from autotune.types import DEFAULT, Pair, Record, Target, Verdict, Verified
 
 _MOST_BUILDS = 3  # each costs a compile if its code turns out to differ
 _MOST_SIMILAR = 2  # each may cost a compile and a check

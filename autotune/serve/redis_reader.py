@@ -15,9 +15,10 @@ from typing import Any, TypeVar
 from autotune import settings
 from autotune.db import embedded
 from autotune.errors import AutotuneError, one_line
+from autotune.model.kernel import Kernel
+from autotune.model.target import Target
 from autotune.store import KernelRecords, Store
 from autotune.system.packages import missing_package
-from autotune.types import Kernel, Target
 
 T = TypeVar("T")
 WAIT_S = 0.5  # in all. A healthy Redis uses none of it

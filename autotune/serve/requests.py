@@ -6,9 +6,10 @@ from typing import Any
 
 from autotune.db import wire
 from autotune.errors import AutotuneError
+from autotune.model.target import Target
+from autotune.model.workload import Workload
 from autotune.serve.offers import Question, Reply, Runs
 from autotune.serve.resolver import Resolver
-from autotune.types import Target, Workload
 
 
 def answer(resolver: Resolver, method: str, *args: Any) -> Any:

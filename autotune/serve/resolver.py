@@ -12,13 +12,16 @@ from typing import Any
 
 from autotune.compiler.kernel import layers
 from autotune.errors import AutotuneError, FormatError, UsageError
+from autotune.model.kernel import Kernel
+from autotune.model.record import Pair, Record, Verdict
+from autotune.model.target import Target
+from autotune.model.workload import Workload
 from autotune.serve import local_copy, picking, usage
 from autotune.serve.file_reader import FileReader, merit
 from autotune.serve.offers import UNUSABLE, Answer, Offer, Question, Runs
 from autotune.serve.options import ONLY_A_FILE
 from autotune.serve.redis_reader import Reader
 from autotune.store import KernelRecords, Store, readable
-from autotune.types import Kernel, Pair, Record, Target, Verdict, Workload
 
 _MOST_SIZES = 3
 _MOST_PROBLEMS = 1000

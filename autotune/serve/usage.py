@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from autotune.model.record import Verdict
 from autotune.serve.offers import MISSED, NEARBY, SIMILAR, Runs
-from autotune.types import Verdict
 
 _COVERED = (Verdict.TUNED, Verdict.DEFAULT, SIMILAR)
 # An untuned kernel's launch in seconds, and its operations and bytes a second. Records correct their common scale.

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from autotune.compiler import version
 from autotune.errors import AutotuneError
-from autotune.types import Sighting
+from autotune.model.workload import Sighting
 from autotune.workloads import recorder
 from autotune.workloads.models import ModelSpec
 

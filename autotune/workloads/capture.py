@@ -15,9 +15,9 @@ from autotune.compiler import version
 from autotune.compiler.device.devices import DeviceName
 from autotune.db import workload_names
 from autotune.errors import AutotuneError, UsageError
+from autotune.model.workload import Sighting, Workload
 from autotune.system import scripts
 from autotune.system.processes import python_command
-from autotune.types import Sighting, Workload
 from autotune.workloads import recorder
 from autotune.workloads.gguf import GgufFile
 from autotune.workloads.models import ModelSpec

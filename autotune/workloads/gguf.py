@@ -12,8 +12,8 @@ from pathlib import Path
 
 from autotune.compiler import version
 from autotune.errors import AutotuneError
+from autotune.model.workload import Sighting
 from autotune.system import scripts
-from autotune.types import Sighting
 from autotune.workloads import model_files, recorder
 
 MAX_CONTEXT = 4096  # the app's own default

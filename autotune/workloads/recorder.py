@@ -9,8 +9,8 @@ import os
 from autotune.compiler import llm_app, version
 from autotune.db import wire
 from autotune.errors import AutotuneError, UsageError
+from autotune.model.workload import Sighting
 from autotune.system import relay, scripts
-from autotune.types import Sighting
 
 RELAY_VARIABLE, DEVICE_VARIABLE = "AUTOTUNE_CAPTURE_RELAY", "AUTOTUNE_CAPTURE_DEVICE"
 _REPLY_S = 60.0

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 
-from autotune.types import Entry, Flags, Kernel, Sighting, Target, WeightBuffers, Workload
+from autotune.model.kernel import Flags, Kernel, WeightBuffers
+from autotune.model.target import Target
+from autotune.model.workload import Entry, Sighting, Workload
 
 
 class Tally:

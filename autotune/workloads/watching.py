@@ -15,10 +15,11 @@ from typing import Any, Protocol
 
 from autotune.db import wire
 from autotune.errors import AutotuneError, UsageError, one_line
+from autotune.model.target import Target
+from autotune.model.workload import Sighting
 from autotune.system import scripts, tools
 from autotune.system.processes import describe_exit
 from autotune.system.relay import Relay
-from autotune.types import Sighting, Target
 from autotune.workloads import recorder, warm_ups
 from autotune.workloads.tally import Tally
 

@@ -7,9 +7,9 @@ import random
 from dataclasses import replace
 
 from autotune.compiler.device import devices, target
-from autotune.measure.sandbox import Sandbox
-from autotune.program import DeviceInfo, KernelInstance, Program
-from autotune.types import BARE
+from autotune.model.candidate import BARE
+from autotune.model.program import DeviceInfo, KernelInstance, Program
+from autotune.tune.measure.sandbox import Sandbox
 from bench import watched
 from bench.simulated import card as simulated_card
 
@@ -27,7 +27,7 @@ class Runner(simulated_card.Runner):
         if program.recipe is None:
             return super()._seconds(instance, program)
         bare_s = super()._seconds(instance, replace(program, opts=BARE.opts or (), recipe=None))
-        return bare_s * _RECIPE_SHARE * math.exp(random.Random(program.binary).gauss(0, 0.15))
+        return bare_s * _RECIPE_SHARE * math.exp(random.Random(program.code).gauss(0, 0.15))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler import recipes
 from autotune.compiler.codegen.build import build_and_compile
 from autotune.compiler.kernel import capture, codec, inspection
-from autotune.types import DEFAULT, Candidate, Kernel, Opt, show_opts
+from autotune.model.candidate import DEFAULT, Candidate, Opt, show_opts
+from autotune.model.kernel import Kernel
 from bench.card_counts import assembly
 
 ROWS, TERMS = 4096, 14336

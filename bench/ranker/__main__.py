@@ -16,19 +16,22 @@ import click
 import msgpack
 
 from autotune.compiler.device.devices import DeviceName
-from autotune.cost import fitting, rankers
-from autotune.cost.history import History
-from autotune.cost.scored_space import ScoredSpace
 from autotune.db import wire
-from autotune.measure.measurer import Measurer, Untunable
-from autotune.program import KernelInstance
-from autotune.search.joint import JointSearch
-from autotune.search.kernel_search import KernelSearch, Method
-from autotune.search.proposers import Proposers
-from autotune.search.trials import leader
-from autotune.structure import KernelStructure
+from autotune.model.candidate import show_opts
+from autotune.model.program import KernelInstance
+from autotune.model.structure import KernelStructure
+from autotune.model.submission import Search
+from autotune.model.text import show_seconds
+from autotune.model.trial import Trial
 from autotune.system.processes import one_math_thread
-from autotune.types import Search, Trial, show_opts, show_seconds
+from autotune.tune.cost import fitting, rankers
+from autotune.tune.cost.history import History
+from autotune.tune.cost.scored_space import ScoredSpace
+from autotune.tune.measure.measurer import Measurer, Untunable
+from autotune.tune.search.joint import JointSearch
+from autotune.tune.search.kernel_search import KernelSearch, Method
+from autotune.tune.search.proposers import Proposers
+from autotune.tune.search.trials import leader
 from bench.ranker import curious
 from bench.timing.launch import OUT
 from bench.workloads import layers

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 
-from autotune.search import guided
-from autotune.search.problem import Problem, Proposal
+from autotune.tune.search import guided
+from autotune.tune.search.problem import Problem, Proposal
 
 
 def propose(problem: Problem, trials: int) -> Iterator[Proposal]:

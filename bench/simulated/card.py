@@ -15,17 +15,17 @@ from unittest.mock import patch
 
 from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.kernel import codec, inspection
-from autotune.cost.scored_space import ScoredSpace
 from autotune.fleet.schedule import Phase, Slice
 from autotune.local.tune import tune
-from autotune.measure import measurer, runner
-from autotune.measure.cases import USUAL, Case
-from autotune.measure.sandbox import Sandbox
-from autotune.program import DeviceInfo, KernelInstance, Program
-from autotune.search import proposers
-from autotune.space import features
+from autotune.model.program import DeviceInfo, KernelInstance, Program
+from autotune.model.submission import Search, Terms
 from autotune.system.processes import one_math_thread
-from autotune.types import Search, Terms
+from autotune.tune.cost.scored_space import ScoredSpace
+from autotune.tune.measure import measurer, runner
+from autotune.tune.measure.cases import USUAL, Case
+from autotune.tune.measure.sandbox import Sandbox
+from autotune.tune.search import proposers
+from autotune.tune.space import features
 from autotune.worker import Worker
 from autotune.workloads.capture import Command, capture
 from bench.simulated.pool import SleepingPool
@@ -73,7 +73,7 @@ class Runner(runner.Runner):
             self._scored_spaces[instance] = ScoredSpace(inspection.read(ast, self._renderer, instance.bindings))
         scored = self._scored_spaces[instance]
         guess = scored.describe([scored.space.variant(program.candidate) or ()])[0][0, 0]
-        return features.work(scored.space.structure) * math.exp(guess + random.Random(program.binary).gauss(0, 0.15))
+        return features.work(scored.space.structure) * math.exp(guess + random.Random(program.code).gauss(0, 0.15))
 
 
 def _mark_search_slices() -> list[tuple[float, float]]:

@@ -11,11 +11,15 @@ from unittest.mock import Mock
 
 import msgpack
 
-from autotune.measure.pool import Task
-from autotune.measure.race import RaceResult
-from autotune.program import DeviceInfo, KernelInstance, Program
-from autotune.structure import Access, Axis, KernelStructure
-from autotune.types import Candidate, Kernel, Outcome, Target, Trial, digest
+from autotune.model.candidate import Candidate
+from autotune.model.kernel import Kernel
+from autotune.model.program import DeviceInfo, KernelInstance, Program
+from autotune.model.structure import Access, Axis, KernelStructure
+from autotune.model.target import Target
+from autotune.model.text import digest
+from autotune.model.trial import Outcome, Trial
+from autotune.tune.measure.pool import Task
+from autotune.tune.measure.race import RaceResult
 
 TARGET = Target("SIMULATED", "no hardware", "none", "none", "none", "none")
 TRIAL_S = 0.5  # about what a real one takes on two cores, with its lowering

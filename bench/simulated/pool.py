@@ -7,10 +7,11 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-from autotune.measure.pool import Pool, Task
-from autotune.program import DeviceInfo
+from autotune.model.candidate import DEFAULT
+from autotune.model.program import DeviceInfo
+from autotune.model.text import digest
 from autotune.system.child import ChildError
-from autotune.types import DEFAULT, digest
+from autotune.tune.measure.pool import Pool, Task
 
 _COMPILE_S = 0.4, 1.8  # what a candidate took beside an H100
 _REAL_PROCESSES = 2
@@ -46,4 +47,4 @@ class SleepingPool(Pool):
         default = self._real.result(replace(task, candidate=DEFAULT))
         name = digest(task.instance.kernel.key, task.candidate)
         time.sleep(took_s := random.Random(name).uniform(*_COMPILE_S))
-        return replace(default, opts=task.candidate.opts, binary=name, compile_s=took_s)
+        return replace(default, opts=task.candidate.opts, code=name, compile_s=took_s)

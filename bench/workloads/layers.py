@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterator
 from tinygrad import Context, Tensor
 
 from autotune.compiler.kernel import capture
-from autotune.program import KernelInstance
-from autotune.types import Kernel, Sighting
+from autotune.model.kernel import Kernel
+from autotune.model.program import KernelInstance
+from autotune.model.workload import Sighting
 from autotune.workloads import recorder
 
 WIDTHS = (96, 160, 192, 320, 384, 448, 640, 896, 1152, 1280, 1536, 2304, 2560)

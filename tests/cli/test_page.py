@@ -7,7 +7,12 @@ from autotune.cli import page
 from autotune.fleet import status
 from autotune.fleet.lease import Lease
 from autotune.fleet.submissions import Submissions
-from autotune.types import Entry, Opt, Outcome, Progress, Search, Terms, Trial, Verdict, Workload
+from autotune.model.candidate import Opt
+from autotune.model.progress import Progress
+from autotune.model.record import Verdict
+from autotune.model.submission import Search, Terms
+from autotune.model.trial import Outcome, Trial
+from autotune.model.workload import Entry, Workload
 from tests.support import HARDWARE, record_of
 
 HOSTILE = "<script>alert(1)</script><img src=x>"

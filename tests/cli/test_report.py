@@ -12,7 +12,14 @@ from autotune.db import exports, keys, wire
 from autotune.fleet import presence
 from autotune.fleet.presence import Activity, Heartbeat, Presence
 from autotune.fleet.submissions import Submissions
-from autotune.types import Entry, Opt, Peaks, Progress, Search, Terms, Verdict, Work, Workload, digest
+from autotune.model.candidate import Opt
+from autotune.model.kernel import Work
+from autotune.model.progress import Progress
+from autotune.model.record import Verdict
+from autotune.model.submission import Search, Terms
+from autotune.model.target import Peaks
+from autotune.model.text import digest
+from autotune.model.workload import Entry, Workload
 from tests.in_process import CommandsInProcess
 from tests.records import RIGHT, StoredSum
 from tests.support import HARDWARE, SAMPLES, program, record_of, workload_of
@@ -142,7 +149,7 @@ def test_source_that_is_not_what_was_timed_says_so(command, store, measurer):
         [found] = command.json("store show", "--src")
         return found["source"], found["source_note"]
 
-    source, note = shown(code=timed.binary)
+    source, note = shown(code=timed.code)
     assert (source in timed.source, len(source) > 100, note) == (True, True, "")
     assert "other code than was timed" in shown(code="0" * 16)[1]
     store.delete_kernel(kernel.kernel.key)

@@ -10,8 +10,9 @@ from dataclasses import replace
 import pytest
 
 from autotune.cli import terminal
+from autotune.model.record import Verdict
+from autotune.model.submission import Search, Terms
 from autotune.producer import enqueue
-from autotune.types import Search, Terms, Verdict
 from tests.support import HARDWARE, matmul, record_of, workload_of
 
 TITLE = "\x1b]0;title\x07"  # sets the window's title

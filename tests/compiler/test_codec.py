@@ -11,7 +11,7 @@ from tinygrad.uop import Ops
 from autotune.compiler.kernel import codec
 from autotune.compiler.opts import with_opts
 from autotune.errors import FormatError
-from autotune.types import Kernel
+from autotune.model.kernel import Kernel
 from autotune.workloads.models import ModelSpec
 from autotune.workloads.models.layers import Values
 from tests.support import convolution, instance_of, matmul, symbolic

@@ -7,7 +7,7 @@ from tinygrad import dtypes
 
 from autotune.compiler.codegen import miscompiles
 from autotune.compiler.kernel import padding
-from autotune.types import Opt
+from autotune.model.candidate import Opt
 from tests import odd_kernels
 from tests.support import HARDWARE, instance_of
 

@@ -12,7 +12,7 @@ from autotune.compiler.codegen import source_cache
 from autotune.compiler.codegen.build import build
 from autotune.compiler.device import target
 from autotune.compiler.kernel import codec
-from autotune.types import Candidate, Recipe
+from autotune.model.candidate import Candidate, Recipe
 from tests import odd_kernels
 from tests.support import instance_of
 

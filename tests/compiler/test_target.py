@@ -12,8 +12,8 @@ from tinygrad.runtime.support import hcq
 
 from autotune.compiler.device import launch, target
 from autotune.db.migrations.targets import stands_for
-from autotune.measure.device_lock import DeviceLock
-from autotune.program import DeviceInfo
+from autotune.model.program import DeviceInfo
+from autotune.tune.measure.device_lock import DeviceLock
 from tests.support import HARDWARE
 
 

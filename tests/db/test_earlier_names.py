@@ -18,10 +18,11 @@ from autotune.db.connection import Connection
 from autotune.db.embedded import Embedded
 from autotune.db.migrations import names
 from autotune.fleet.submissions import Submissions
-from autotune.search import policy
+from autotune.model.submission import Search, Terms
+from autotune.model.text import digest
 from autotune.serve.redis_reader import Reader
 from autotune.store import Store
-from autotune.types import Search, Terms, digest
+from autotune.tune.search import policy
 from tests.support import HARDWARE, SAMPLES, matmul, workload_of
 
 SAMPLE = SAMPLES / "names-1"

@@ -12,18 +12,21 @@ from tinygrad import Tensor
 
 from autotune.compiler.kernel import codec
 from autotune.compiler.recipes.vector.source import VectorSource
-from autotune.cost import rankers
-from autotune.cost.scored_space import ScoredSpace
 from autotune.db import exports, wire
 from autotune.fleet.jobs import Msgpack
 from autotune.fleet.schedule import Member, Slice
 from autotune.fleet.submissions import Submissions
-from autotune.program import KernelInstance
-from autotune.search import policy
-from autotune.search.actions import Observer
+from autotune.model.kernel import Kernel
+from autotune.model.program import KernelInstance
+from autotune.model.record import Record, Withdrawal
+from autotune.model.target import Peaks
+from autotune.model.workload import Sighting
 from autotune.serve.resolver import Resolver
-from autotune.space.moves import Move
-from autotune.types import Kernel, Peaks, Record, Sighting, Withdrawal
+from autotune.tune.cost import rankers
+from autotune.tune.cost.scored_space import ScoredSpace
+from autotune.tune.search import policy
+from autotune.tune.search.actions import Observer
+from autotune.tune.space.moves import Move
 from tests.records import in_process
 from tests.support import SAMPLES, best_offers, free_port, instance_of
 

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from autotune import settings
 from autotune.db import wire
 from autotune.errors import FormatError, UsageError
-from autotune.types import Opt, Outcome, Pair, Record, Trial, Verdict
+from autotune.model.candidate import Opt
+from autotune.model.record import Pair, Record, Verdict
+from autotune.model.trial import Outcome, Trial
 from tests.support import HARDWARE, record_of
 
 RECORD = record_of(

@@ -14,9 +14,9 @@ from autotune.db.connection import Connection
 from autotune.errors import UsageError
 from autotune.fleet import presence
 from autotune.fleet.submissions import Submissions
+from autotune.model.submission import Search, Terms
 from autotune.producer import enqueue
 from autotune.store import Store
-from autotune.types import Search, Terms
 from tests.support import (
     DUMMY,
     HARDWARE,

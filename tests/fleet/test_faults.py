@@ -23,9 +23,11 @@ from autotune.db import keys
 from autotune.db.connection import Connection
 from autotune.fleet import consumer, jobs, presence, status
 from autotune.fleet.submissions import Submissions
+from autotune.model.progress import Progress
+from autotune.model.submission import Search, Terms
+from autotune.model.trial import Outcome
 from autotune.producer import enqueue
 from autotune.store import Store
-from autotune.types import Outcome, Progress, Search, Terms
 from tests.records import StoredSum
 from tests.support import (
     DUMMY,
@@ -76,7 +78,7 @@ def assert_it_finishes_with_nothing_lost(store, submission, trials, records=()):
     use_up_budgets(store)
     eventually(lambda: state(store, submission) == "done", 90)
     after = all_trials(store)
-    assert [each.binary for each in after[: len(trials)]] == [each.binary for each in trials]  # a race corrects ratios
+    assert [each.code for each in after[: len(trials)]] == [each.code for each in trials]  # a race corrects ratios
     assert len(trials) < len(after) == len({trial.candidate for trial in after})
     assert all(trial.outcome is Outcome.TIMED for trial in after)
     [record] = store.all_records()

@@ -5,7 +5,11 @@ from dataclasses import fields, replace
 
 from autotune.db import keys, wire
 from autotune.fleet.slices.history_cache import HistoryCache
-from autotune.types import Opt, Outcome, Progress, Recipe, Trial, Verdict, digest
+from autotune.model.candidate import Opt, Recipe
+from autotune.model.progress import Progress
+from autotune.model.record import Verdict
+from autotune.model.text import digest
+from autotune.model.trial import Outcome, Trial
 from tests.made_up_kernels import matmul_structure
 from tests.support import HARDWARE, record_of
 

@@ -3,7 +3,10 @@ import pytest
 from autotune.db import keys
 from autotune.fleet.lease import Lease, LeaseLost
 from autotune.fleet.submissions import Submissions
-from autotune.types import BARE, Opt, Outcome, Pair, Progress, Trial, Verdict
+from autotune.model.candidate import BARE, Opt
+from autotune.model.progress import Progress
+from autotune.model.record import Pair, Verdict
+from autotune.model.trial import Outcome, Trial
 from tests.support import HARDWARE, record_of
 
 PAIR = Pair("k", HARDWARE.key)

@@ -6,8 +6,10 @@ import pytest
 
 from autotune.fleet import status
 from autotune.fleet.submissions import Submissions
+from autotune.model.kernel import Work
+from autotune.model.submission import Search, Terms
+from autotune.model.target import Peaks
 from autotune.producer import enqueue
-from autotune.types import Peaks, Search, Terms, Work
 from autotune.worker import Worker
 from tests.records import StoredSum
 
@@ -28,7 +30,7 @@ def tune(store, measurer, monkeypatch):
             store.put_peaks(target, stored)
         monkeypatch.setattr(measurer, "peaks", lambda: measured.append(fresh) or fresh)
         monkeypatch.setattr(measurer, "work", lambda _: work)
-        monkeypatch.setattr(measurer, "time_together", lambda _, programs: {programs[0].binary: timed * seconds})
+        monkeypatch.setattr(measurer, "time_together", lambda _, programs: {programs[0].code: timed * seconds})
         submission = enqueue(store, kernel.workload, None, Terms(Search(opts_only=True), 0.001, **terms))
         Worker(store, measurer).serve(burst=True, only=submission)
         return status.report(store, Submissions(store), submission).targets[0].kernels[0]
@@ -69,7 +71,7 @@ def test_a_target_s_peaks_are_measured_once(tune):
 
 
 def test_a_cpu_s_limits_are_those_of_all_the_cores_that_its_kernels_use(measurer, monkeypatch):
-    monkeypatch.setattr("autotune.measure.measurer.usable_cores", lambda: 4)
+    monkeypatch.setattr("autotune.tune.measure.measurer.usable_cores", lambda: 4)
     for threads, cores in ((1, 1), (4, 4), (16, 4)):
         monkeypatch.setattr(measurer, "device", replace(measurer.device, threads=threads))
         assert measurer.cores == cores

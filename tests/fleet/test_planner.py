@@ -12,9 +12,13 @@ from autotune.fleet.lease import Lease
 from autotune.fleet.planner import Planner
 from autotune.fleet.schedule import Slice
 from autotune.fleet.submissions import Submissions
+from autotune.model.progress import Progress
+from autotune.model.record import Pair, Verdict
+from autotune.model.structure import KernelStructure
+from autotune.model.submission import Search, Terms
+from autotune.model.trial import Outcome, Trial
+from autotune.model.workload import Entry, Workload
 from autotune.producer import enqueue
-from autotune.structure import KernelStructure
-from autotune.types import Entry, Outcome, Pair, Progress, Search, Terms, Trial, Verdict, Workload
 from tests.support import HARDWARE, record_of
 
 

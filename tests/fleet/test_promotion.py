@@ -5,11 +5,13 @@ import logging
 import pytest
 
 from autotune.db import keys
-from autotune.measure.measurer import Untunable
-from autotune.measure.race import RaceResult
-from autotune.search import guided
-from autotune.search.trials import leader, with_ratio
-from autotune.types import CHECK_VERSION, Opt, Outcome, Recipe, Trial, Verdict
+from autotune.model.candidate import Opt, Recipe
+from autotune.model.record import CHECK_VERSION, Verdict
+from autotune.model.trial import Outcome, Trial
+from autotune.tune.measure.measurer import Untunable
+from autotune.tune.measure.race import RaceResult
+from autotune.tune.search import guided
+from autotune.tune.search.trials import leader, with_ratio
 from tests.records import ALSO_RIGHT, RIGHT, StoredSum
 
 

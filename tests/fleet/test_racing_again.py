@@ -4,8 +4,10 @@ import pytest
 
 from autotune.compiler import version
 from autotune.maintenance.verify import State, check_on
-from autotune.measure.race import RaceResult
-from autotune.types import CHECK_VERSION, Candidate, Outcome, Recipe, Trial, Verdict
+from autotune.model.candidate import Candidate, Recipe
+from autotune.model.record import CHECK_VERSION, Verdict
+from autotune.model.trial import Outcome, Trial
+from autotune.tune.measure.race import RaceResult
 from tests.records import ILLEGAL, RIGHT, StoredSum
 
 ROWS = Candidate.of(Recipe.of("rows", lanes=8))
@@ -23,7 +25,7 @@ def hold(kernel, measurer):
     """Stores a record whose recipe was raced as other code."""
 
     def write(opts=RIGHT):
-        code = measurer.program(kernel.instance, Candidate(RIGHT)).binary
+        code = measurer.program(kernel.instance, Candidate(RIGHT)).code
         times = {"tuned_s": kernel.default.default_s / 4, "opts_s": kernel.default.default_s / 2}
         return kernel.hold(opts, code=code, recipe=ROWS.recipe, recipe_code="0" * 16, check=CHECK_VERSION - 1, **times)
 
@@ -50,7 +52,7 @@ def test_only_the_code_that_changed_is_raced_and_only_once(kernel, measurer, hol
     hold()
     assert (kernel.tune().trials, kernel.tune().trials, races) == (0, 0, [(ROWS, Candidate(RIGHT))])
     record, program = kernel.record, measurer.served(kernel.instance, ROWS)
-    assert record.candidates[0] == (ROWS, pytest.approx(record.default_s / 10), program.binary, program.compiled)
+    assert record.candidates[0] == (ROWS, pytest.approx(record.default_s / 10), program.code, program.binary)
     assert (record.check, record.generators) == (CHECK_VERSION, version.generators())
 
 

@@ -8,7 +8,8 @@ from tinygrad import Tensor, TinyJit
 from autotune.compiler.runtime import origins
 from autotune.db import keys
 from autotune.fleet.submissions import Submissions
-from autotune.types import Entry, Search, Terms, Workload
+from autotune.model.submission import Search, Terms
+from autotune.model.workload import Entry, Workload
 from tests.support import HARDWARE
 
 WEEK = pytest.approx(7 * 86400, abs=600)

@@ -2,7 +2,9 @@ from dataclasses import replace
 
 from autotune.fleet.kernel_states import REAL_SEARCH_TRIALS, KernelState
 from autotune.fleet.schedule import Phase, major, next_slices
-from autotune.types import Entry, Pair, Search, Submission, Verdict
+from autotune.model.record import Pair, Verdict
+from autotune.model.submission import Search, Submission
+from autotune.model.workload import Entry
 from tests.support import HARDWARE, progress_of, record_of
 
 SUBMISSION = Submission("s", "test", (), None, Search(), 60.0, patient=True, force=False, created=0.0)

@@ -23,14 +23,15 @@ from autotune.compiler.codegen.lowering import Lowerer
 from autotune.compiler.device import launch
 from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.kernel import capture
-from autotune.measure import choose_cases
-from autotune.measure.cases import Case, Fill
-from autotune.measure.loaded import LoadedKernel, Outputs
-from autotune.program import KernelInstance, Program
-from autotune.space.moves import LoopNest, Move, Space, Variant
+from autotune.model.candidate import Candidate, show_opts
+from autotune.model.kernel import Kernel
+from autotune.model.program import KernelInstance, Program
 from autotune.system.child import Child, ChildError
 from autotune.system.cores import usable_cores
-from autotune.types import Candidate, Kernel, show_opts
+from autotune.tune.measure import choose_cases
+from autotune.tune.measure.cases import Case, Fill
+from autotune.tune.measure.loaded import LoadedKernel, Outputs
+from autotune.tune.space.moves import LoopNest, Move, Space, Variant
 from tests import exact, odd_kernels
 
 ROOT = Path(__file__).parents[2]

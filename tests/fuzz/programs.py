@@ -24,14 +24,15 @@ from autotune.compiler.codegen import parts, scratch
 from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.kernel import capture
 from autotune.compiler.runtime.recomputed import RecomputedSums
-from autotune.measure.check import Uncheckable
-from autotune.measure.measurer import Measurer
-from autotune.measure.pool import Task
-from autotune.program import KernelInstance, Seed
-from autotune.space.moves import Space, Variant
-from autotune.structure import KernelStructure
+from autotune.model.candidate import Candidate
+from autotune.model.kernel import Kernel
+from autotune.model.program import KernelInstance, Seed
+from autotune.model.structure import KernelStructure
 from autotune.system.child import ChildError
-from autotune.types import Candidate, Kernel
+from autotune.tune.measure.check import Uncheckable
+from autotune.tune.measure.measurer import Measurer
+from autotune.tune.measure.pool import Task
+from autotune.tune.space.moves import Space, Variant
 from tests.fuzz.graphs import Graph
 
 _TOLERANCES = {"float32": 2e-3, "float16": 5e-2, "bfloat16": 1e-1}

@@ -24,14 +24,14 @@ from autotune.compiler.codegen.lowering import Lowerer
 from autotune.compiler.device import launch
 from autotune.compiler.kernel import codec, inspection
 from autotune.compiler.recipes.loops import Unfit
-from autotune.measure import task_check
-from autotune.measure.cases import Case
-from autotune.measure.loaded import LoadedKernel, Outputs
-from autotune.program import Program
-from autotune.space.moves import Space
+from autotune.model.candidate import BARE, Candidate, Recipe
+from autotune.model.program import Program
 from autotune.system import tools
 from autotune.system.cores import usable_cores
-from autotune.types import BARE, Candidate, Recipe
+from autotune.tune.measure import task_check
+from autotune.tune.measure.cases import Case
+from autotune.tune.measure.loaded import LoadedKernel, Outputs
+from autotune.tune.space.moves import Space
 from tests import odd_kernels, packed_kernels
 from tests.fuzz import opts
 

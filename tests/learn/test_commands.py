@@ -8,7 +8,7 @@ import safetensors.numpy
 from autotune.errors import UsageError
 from autotune.fleet.slices.history_cache import HistoryCache
 from autotune.learn import config
-from autotune.search import policy
+from autotune.tune.search import policy
 from autotune.workloads.capture import Command
 from autotune.workloads.models import ModelSpec
 from tests.support import DUMMY, all_trials, program

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from autotune.search import actions
+from autotune.tune.search import actions
 from tests.support import all_trials, program
 
 ID = "autotune.learn.env:autotune/KernelOpt-v0"
@@ -53,7 +53,6 @@ def test_episodes_go_through_the_workload_and_the_cost_model_times_only_defaults
 
 
 def test_a_worker_s_strategy_loads_neither_gymnasium_nor_tinygrad(cli):
-    check = (
-        "import sys, autotune.worker, autotune.search.rl; sys.exit(bool({'gymnasium', 'tinygrad'} & set(sys.modules)))"
-    )
+    check = "import sys, autotune.worker, autotune.tune.search.rl\n"
+    check += "sys.exit(bool({'gymnasium', 'tinygrad'} & set(sys.modules)))"
     cli("run", "--", sys.executable, "-c", check)

@@ -11,11 +11,11 @@ from tinygrad import Tensor
 from autotune.errors import FormatError
 from autotune.learn.ppo import Trainer
 from autotune.learn.ppo_settings import Settings
-from autotune.search import actions, policy, strategies
-from autotune.search.actions import Observer
-from autotune.search.problem import Problem
-from autotune.space.moves import Space
-from autotune.types import Search
+from autotune.model.submission import Search
+from autotune.tune.search import actions, policy, strategies
+from autotune.tune.search.actions import Observer
+from autotune.tune.search.problem import Problem
+from autotune.tune.space.moves import Space
 from tests.made_up_kernels import bowl, matmul_structure, run
 
 STRUCTURE = matmul_structure()

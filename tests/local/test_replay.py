@@ -10,8 +10,11 @@ from tinygrad import Device
 
 from autotune.compiler.codegen.code_hashes import binary_hash
 from autotune.db import wire
-from autotune.program import KernelInstance
-from autotune.types import BARE, CHECK_VERSION, Candidate, Kernel, Opt, Recipe, Sighting, Verdict
+from autotune.model.candidate import BARE, Candidate, Opt, Recipe
+from autotune.model.kernel import Kernel
+from autotune.model.program import KernelInstance
+from autotune.model.record import CHECK_VERSION, Verdict
+from autotune.model.workload import Sighting
 from tests.support import Commands, program, record_of
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from autotune.db.connection import Connection
+from autotune.model.record import Verdict
 from autotune.store import Store
-from autotune.types import Verdict
 from tests.records import OPTS
 from tests.support import all_trials, changed, eventually, processes_of, program, use_up_budgets
 

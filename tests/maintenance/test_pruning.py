@@ -8,9 +8,12 @@ import pytest
 from autotune.db import exports
 from autotune.db.connection import Connection
 from autotune.fleet.submissions import Submissions
+from autotune.model.kernel import Kernel
+from autotune.model.record import Verdict
+from autotune.model.submission import Search, Terms
+from autotune.model.workload import Entry, Workload
 from autotune.store import Store
 from autotune.system import cache_folder, files
-from autotune.types import Entry, Kernel, Search, Terms, Verdict, Workload
 from tests.records import in_process
 from tests.support import HARDWARE, record_of
 

@@ -10,15 +10,18 @@ import safetensors.numpy
 from click.testing import CliRunner
 
 from autotune.cli.ranker import ranker
-from autotune.cost import holding_out, rankers
-from autotune.cost.model import CostModel
-from autotune.cost.scored_space import OWN, ScoredSpace
 from autotune.errors import AutotuneError, FormatError
 from autotune.fleet.slices.history_cache import HistoryCache
 from autotune.maintenance.rankers import fit_all, searched_kernels
-from autotune.space import variants
-from autotune.space.moves import Space
-from autotune.types import Outcome, Progress, Trial, Verdict, digest
+from autotune.model.progress import Progress
+from autotune.model.record import Verdict
+from autotune.model.text import digest
+from autotune.model.trial import Outcome, Trial
+from autotune.tune.cost import holding_out, rankers
+from autotune.tune.cost.model import CostModel
+from autotune.tune.cost.scored_space import OWN, ScoredSpace
+from autotune.tune.space import variants
+from autotune.tune.space.moves import Space
 from tests.made_up_kernels import matmul_structure
 from tests.support import HARDWARE, record_of
 

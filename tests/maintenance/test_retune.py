@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 from tinygrad import Tensor
 
-from autotune.measure import measurer as measuring
-from autotune.measure.race import RaceResult
-from autotune.program import KernelInstance
-from autotune.types import Opt, Pair, Verdict
+from autotune.model.candidate import Opt
+from autotune.model.program import KernelInstance
+from autotune.model.record import Pair, Verdict
+from autotune.tune.measure import measurer as measuring
+from autotune.tune.measure.race import RaceResult
 from autotune.worker import Worker
 from tests.support import record_of, workload_of
 
@@ -37,7 +38,7 @@ def retuned(store, measurer, warm_cli, monkeypatch):
 def test_an_old_winner_that_holds_costs_one_trial(retuned, measurer):
     record, trials, instance = retuned(WINNER)
     assert (record.verdict, record.opts, record.calls, len(trials)) == (Verdict.TUNED, WINNER, 7, 2)
-    assert record.plain.code == measurer.program(instance, record.plain.candidate).binary
+    assert record.plain.code == measurer.program(instance, record.plain.candidate).code
 
 
 def test_an_old_winner_that_no_longer_applies_is_searched_afresh(retuned):

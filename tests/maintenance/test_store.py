@@ -10,7 +10,8 @@ import msgpack
 import pytest
 
 from autotune.db import exports, keys
-from autotune.types import CHECK_VERSION, Opt, Verdict
+from autotune.model.candidate import Opt
+from autotune.model.record import CHECK_VERSION, Verdict
 from tests.records import in_process
 from tests.support import HARDWARE, free_port, program, record_of
 

@@ -17,10 +17,13 @@ from autotune.fleet.kernel_states import REAL_SEARCH_TRIALS
 from autotune.local import replay
 from autotune.local.replayer import Replayer
 from autotune.maintenance.verify import State, check_on
-from autotune.measure.sandbox import DeviceSick
-from autotune.search.trials import leader
+from autotune.model.candidate import Candidate
+from autotune.model.record import CHECK_VERSION, Verdict
+from autotune.model.trial import Outcome, Trial
+from autotune.model.workload import Sighting
 from autotune.serve import local_copy
-from autotune.types import CHECK_VERSION, Candidate, Outcome, Sighting, Trial, Verdict
+from autotune.tune.measure.sandbox import DeviceSick
+from autotune.tune.search.trials import leader
 from tests.records import ALSO_RIGHT, ILLEGAL, MISCOMPILED, RIGHT, StoredSum, in_process
 from tests.support import HARDWARE, changed, instance_of, record_of, symbolic
 
@@ -74,7 +77,7 @@ def test_force_checks_even_a_record_that_names_today_s_check(kernel):
 def passed(kernel, record):
     """It names today's check, and has gained the fields that the first release left out."""
     program = kernel.measurer.program(kernel.instance, record.plain.candidate)
-    hashes = {"code": program.binary, "binaries": (program.compiled, "")}
+    hashes = {"code": program.code, "binaries": (program.binary, "")}
     return changed(with_layer(record, kernel.kernel), check=CHECK_VERSION, **hashes)
 
 
@@ -100,7 +103,7 @@ def test_no_trial_is_timed_beside_an_old_leader_that_miscompiles(kernel):
     assert kernel.tune().trials > 0
     wrong = kernel.trials[MISCOMPILED]
     assert wrong.outcome is Outcome.WRONG
-    assert wrong.binary not in {trial.beside for trial in kernel.trials.values()}
+    assert wrong.code not in {trial.beside for trial in kernel.trials.values()}
 
 
 @pytest.mark.parametrize(
@@ -222,7 +225,7 @@ def test_replay_takes_a_miscompiled_record_for_none(kernel, measurer, tmp_path, 
 
 @pytest.mark.parametrize("is_the_same", [True, False])
 def test_replay_and_the_tinygrad_cache_take_another_build_s_record_as_run_does(kernel, measurer, cache, is_the_same):
-    target, code = measurer.device.target, measurer.program(kernel.instance, Candidate(RIGHT)).binary
+    target, code = measurer.device.target, measurer.program(kernel.instance, Candidate(RIGHT)).code
     kernel.hold(RIGHT, target=replace(target, tinygrad="0.14.0+0"), code=code if is_the_same else "0" * 16)
     [answer] = replay._answers(kernel.store, target, {0: Sighting(kernel.kernel.data, "", "", (), 1, {})}).values()
     assert [offer.candidate for offer in answer.offers] == [Candidate(RIGHT)]

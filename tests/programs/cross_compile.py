@@ -8,12 +8,14 @@ from tinygrad import Device, Tensor, dtypes
 
 from autotune.compiler.codegen.lowering import Lowerer
 from autotune.compiler.kernel import capture
-from autotune.cost.history import History
-from autotune.cost.scored_space import ScoredSpace
-from autotune.program import KernelInstance
-from autotune.search import guided
-from autotune.search.problem import Problem
-from autotune.types import Kernel, Outcome, Search, Trial
+from autotune.model.kernel import Kernel
+from autotune.model.program import KernelInstance
+from autotune.model.submission import Search
+from autotune.model.trial import Outcome, Trial
+from autotune.tune.cost.history import History
+from autotune.tune.cost.scored_space import ScoredSpace
+from autotune.tune.search import guided
+from autotune.tune.search.problem import Problem
 
 lowerer, found = Lowerer(), []
 lowerer.use("NULL", pickle.dumps(Device["NULL"].renderer))

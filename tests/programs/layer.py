@@ -25,5 +25,5 @@ for _ in range(5):
     result = step(x).numpy()
 assert np.array_equal(result, (x.numpy() @ weight.numpy().T).max(1))
 opts = [[[o.op.name, o.axis, o.arg] for o in p.src[0].arg.applied_opts] for p in to_program_cache.values()]
-heavy = [name for name in ("rq", "autotune.search", "autotune.cost") if name in sys.modules]
+heavy = [name for name in ("rq", "autotune.tune.search", "autotune.tune.cost") if name in sys.modules]
 print(json.dumps({"sum": float(result.sum()), "opts": opts, "heavy": heavy}))

@@ -23,16 +23,18 @@ from autotune.compiler.device import launch
 from autotune.compiler.kernel import codec, inspection
 from autotune.compiler.recipes.loops import Unfit
 from autotune.compiler.recipes.rewrites.rewriting import MOST_SCRATCH_BYTES
-from autotune.cost.history import History
-from autotune.cost.scored_space import ScoredSpace
 from autotune.db import exports
-from autotune.measure.cases import Case, Fill
-from autotune.measure.loaded import LoadedKernel
-from autotune.program import Program
-from autotune.search import guided
-from autotune.search.batches import batch
-from autotune.search.problem import Problem
-from autotune.types import BARE, Candidate, Outcome, Recipe, Search, Trial
+from autotune.model.candidate import BARE, Candidate, Recipe
+from autotune.model.program import Program
+from autotune.model.submission import Search
+from autotune.model.trial import Outcome, Trial
+from autotune.tune.cost.history import History
+from autotune.tune.cost.scored_space import ScoredSpace
+from autotune.tune.measure.cases import Case, Fill
+from autotune.tune.measure.loaded import LoadedKernel
+from autotune.tune.search import guided
+from autotune.tune.search.batches import batch
+from autotune.tune.search.problem import Problem
 from tests import broken_kernels
 from tests.packed_kernels import USES, layer, sized_weights
 from tests.support import ROOT, SAMPLES, instance_of
@@ -53,7 +55,7 @@ def emulator(arch):
 def program_of(tensor, candidate, renderer):
     built = build.launchable(build.build_and_compile(ast_of(tensor), candidate, renderer))
     source = "\n".join(each.src[2].arg for each in parts.each(built))
-    return Program(opts=(), binary=str(candidate), name="", compile_s=0, source=source, payload=pickle.dumps(built))
+    return Program(opts=(), code=str(candidate), name="", compile_s=0, source=source, payload=pickle.dumps(built))
 
 
 def source_of(kernel, recipe, renderer):

@@ -9,10 +9,10 @@ from tinygrad import Device, Tensor
 from autotune.compiler import recipes
 from autotune.compiler.device import launch
 from autotune.compiler.kernel import codec
-from autotune.measure import inputs
-from autotune.measure.cases import Case, Fill
-from autotune.measure.loaded import LoadedKernel
-from autotune.types import BARE, DEFAULT, Candidate, Recipe
+from autotune.model.candidate import BARE, DEFAULT, Candidate, Recipe
+from autotune.tune.measure import inputs
+from autotune.tune.measure.cases import Case, Fill
+from autotune.tune.measure.loaded import LoadedKernel
 from tests.packed_kernels import FORMATS, layer
 from tests.recipes.test_cards import OPENCL, SMALL, program_of
 from tests.recipes.test_windows import CONVOLUTIONS, OTHERS, gradient

@@ -20,9 +20,9 @@ from autotune.compiler.device import launch
 from autotune.compiler.kernel import codec
 from autotune.compiler.recipes.kind import has_workgroups
 from autotune.compiler.recipes.loops import Unfit
-from autotune.measure.cases import Case, Fill
-from autotune.measure.loaded import LoadedKernel
-from autotune.types import BARE, Candidate, Opt, Recipe
+from autotune.model.candidate import BARE, Candidate, Opt, Recipe
+from autotune.tune.measure.cases import Case, Fill
+from autotune.tune.measure.loaded import LoadedKernel
 from tests import broken_kernels, odd_kernels
 from tests.fuzz.opts import PAIRS_PER_KERNEL
 from tests.fuzz.recipes import RecipeFuzzer

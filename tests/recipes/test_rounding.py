@@ -5,9 +5,9 @@ import pytest
 from tinygrad import Tensor
 
 from autotune.compiler.device import launch
-from autotune.measure import inputs
-from autotune.measure.loaded import LoadedKernel
-from autotune.types import DEFAULT, Candidate, Recipe
+from autotune.model.candidate import DEFAULT, Candidate, Recipe
+from autotune.tune.measure import inputs
+from autotune.tune.measure.loaded import LoadedKernel
 from tests.support import instance_of
 
 E = Tensor.empty

@@ -5,14 +5,17 @@ from dataclasses import replace
 import pytest
 from tinygrad import Tensor
 
-from autotune.cost.history import History
-from autotune.cost.scored_space import ScoredSpace
-from autotune.measure.race import RaceResult
-from autotune.search import guided
-from autotune.search.batches import batch
-from autotune.search.problem import Problem
-from autotune.search.trials import fastest, with_leaders
-from autotune.types import CHECK_VERSION, Candidate, Outcome, Recipe, Search, Trial, Verdict
+from autotune.model.candidate import Candidate, Recipe
+from autotune.model.record import CHECK_VERSION, Verdict
+from autotune.model.submission import Search
+from autotune.model.trial import Outcome, Trial
+from autotune.tune.cost.history import History
+from autotune.tune.cost.scored_space import ScoredSpace
+from autotune.tune.measure.race import RaceResult
+from autotune.tune.search import guided
+from autotune.tune.search.batches import batch
+from autotune.tune.search.problem import Problem
+from autotune.tune.search.trials import fastest, with_leaders
 from tests.records import RIGHT, StoredSum
 from tests.support import DUMMY, changed, gated, instance_of, matmul
 

@@ -16,9 +16,9 @@ from autotune.compiler.device import launch
 from autotune.compiler.kernel import codec
 from autotune.compiler.recipes import weights
 from autotune.compiler.recipes.loops import loops_of
-from autotune.measure.cases import Case, Fill
-from autotune.measure.loaded import LoadedKernel
-from autotune.types import BARE, Candidate, Recipe
+from autotune.model.candidate import BARE, Candidate, Recipe
+from autotune.tune.measure.cases import Case, Fill
+from autotune.tune.measure.loaded import LoadedKernel
 from tests import broken_kernels, emulated_arm, exact, odd_kernels, packed_kernels
 from tests.packed_kernels import MAIN_FORMATS, OTHERS, layer
 from tests.support import instance_of

@@ -12,11 +12,11 @@ from autotune.compiler.codegen.build import build_and_compile
 from autotune.compiler.device import launch
 from autotune.compiler.kernel import codec
 from autotune.db import keys
-from autotune.measure import task_check
-from autotune.measure.cases import Case, Fill
-from autotune.measure.loaded import LoadedKernel
+from autotune.model.candidate import BARE, Candidate, Recipe
 from autotune.system.cores import usable_cores
-from autotune.types import BARE, Candidate, Recipe
+from autotune.tune.measure import task_check
+from autotune.tune.measure.cases import Case, Fill
+from autotune.tune.measure.loaded import LoadedKernel
 from tests import broken_kernels, emulated_arm, odd_kernels
 from tests.packed_kernels import layer
 from tests.support import DUMMY, all_trials, eventually, instance_of, matmul

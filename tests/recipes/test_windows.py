@@ -11,9 +11,9 @@ from autotune.compiler import recipes
 from autotune.compiler.device import launch
 from autotune.compiler.kernel import codec
 from autotune.compiler.recipes.loops import Unfit
-from autotune.measure.cases import Case, Fill
-from autotune.measure.loaded import LoadedKernel
-from autotune.types import BARE, Candidate, Recipe
+from autotune.model.candidate import BARE, Candidate, Recipe
+from autotune.tune.measure.cases import Case, Fill
+from autotune.tune.measure.loaded import LoadedKernel
 from tests.support import instance_of
 
 E = Tensor.empty

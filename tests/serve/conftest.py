@@ -3,8 +3,9 @@ from dataclasses import replace
 
 import pytest
 
-from autotune.program import KernelInstance
-from autotune.types import CHECK_VERSION, Candidate, Verdict
+from autotune.model.candidate import Candidate
+from autotune.model.program import KernelInstance
+from autotune.model.record import CHECK_VERSION, Verdict
 from autotune.workloads.capture import Command, capture
 from tests.records import OPTS
 from tests.support import program, record_of
@@ -23,7 +24,7 @@ def put(store, measurer, workload):
         where = replace(measurer.device.target, **target)
         instance, binary = KernelInstance(workload.kernels[index]), ""
         if measurer.can_build(instance, Candidate(opts)):
-            binary = measurer.served(instance, Candidate(opts)).compiled
+            binary = measurer.served(instance, Candidate(opts)).binary
         fields = {"code": code, "check": CHECK_VERSION, "binaries": (binary, "")}
         record = record_of(workload.entries[index].kernel, where, verdict, opts, 2.0, 1.0, **fields)
         assert store.replace_record(record, store.records([record.pair])[0][1])

@@ -6,9 +6,9 @@ import pytest
 
 from autotune import settings
 from autotune.errors import UsageError
+from autotune.model.record import Verdict
 from autotune.serve.offers import Runs
 from autotune.serve.usage import Usage, summary
-from autotune.types import Verdict
 from tests.support import program
 
 

@@ -19,8 +19,8 @@ import autotune
 from autotune.compiler.codegen.build import build_and_compile
 from autotune.compiler.codegen.code_hashes import binary_hash
 from autotune.compiler.kernel import codec
+from autotune.model.record import CHECK_VERSION
 from autotune.system import child
-from autotune.types import CHECK_VERSION
 from tests.support import instance_of, matmul
 from tests.travelling import PLAIN, WITH_TASKS, export, tuned
 

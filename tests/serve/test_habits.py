@@ -14,8 +14,9 @@ from tinygrad import Tensor
 
 from autotune.compiler.device.devices import DeviceName
 from autotune.db import exports
-from autotune.measure.sandbox import Sandbox
-from autotune.types import BARE, Candidate, Opt, Recipe, Verdict
+from autotune.model.candidate import BARE, Candidate, Opt, Recipe
+from autotune.model.record import Verdict
+from autotune.tune.measure.sandbox import Sandbox
 from tests.support import SAMPLES, free_port, instance_of, program, record_of
 
 RELEASED = SAMPLES / "recipes-1"  # written by fc641bc, with a recipe for each kernel of habits.py

@@ -9,9 +9,9 @@ from autotune.cli import output
 from autotune.db import batches, exports, wire
 from autotune.db.connection import Connection
 from autotune.db.export_index import ExportIndex
+from autotune.model.kernel import Kernel
 from autotune.serve.redis_reader import WAIT_S, Reader
 from autotune.store import Store, read_record
-from autotune.types import Kernel
 from tests.records import in_process
 from tests.support import ROOT
 

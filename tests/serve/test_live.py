@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from autotune.types import Opt
+from autotune.model.candidate import Opt
 from tests.records import LISTED
 from tests.support import Serving, program
 

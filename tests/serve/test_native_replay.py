@@ -7,7 +7,8 @@ from tinygrad.runtime.ops_cpu import CPUProgram
 
 import autotune
 from autotune.db import exports
-from autotune.types import Opt, Verdict
+from autotune.model.candidate import Opt
+from autotune.model.record import Verdict
 from tests.support import instance_of, record_of
 
 pytestmark = pytest.mark.quick

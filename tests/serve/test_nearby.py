@@ -9,7 +9,8 @@ from tinygrad import Device, Tensor
 from autotune.compiler.codegen.refit import refit
 from autotune.compiler.kernel import codec
 from autotune.compiler.kernel.layers import layer_of, with_layer
-from autotune.types import CHECK_VERSION, Opt, Verdict
+from autotune.model.candidate import Opt
+from autotune.model.record import CHECK_VERSION, Verdict
 from tests.support import instance_of, matmul, program, record_of
 
 TILE = Opt("UPCAST", 0, 4), Opt("UPCAST", 1, 16)

@@ -10,9 +10,10 @@ import pytest
 
 from autotune.db import keys
 from autotune.fleet.submissions import Submissions
+from autotune.model.candidate import Candidate
+from autotune.model.record import CHECK_VERSION
 from autotune.serve.offers import MISSED, Runs
 from autotune.serve.resolver import Resolver
-from autotune.types import CHECK_VERSION, Candidate
 from tests.records import ALSO_RIGHT, MISCOMPILED, RIGHT, StoredSum, in_process
 from tests.support import PROGRAMS, best_offers, eventually, program
 

@@ -9,8 +9,8 @@ import pytest
 
 from autotune.compiler import version
 from autotune.fleet import presence
-from autotune.program import KernelInstance
-from autotune.types import Candidate
+from autotune.model.candidate import Candidate
+from autotune.model.program import KernelInstance
 from tests.records import LISTED, OPTS
 from tests.support import ROOT, eventually, program
 
@@ -32,7 +32,7 @@ def vendored(folder, name):
 
 
 def test_another_build_hits_if_its_code_is_the_same_and_says_so_if_not(put, cli, measurer, workload, edited):
-    put(code=measurer.program(KernelInstance(workload.kernels[0]), Candidate(OPTS)).binary)
+    put(code=measurer.program(KernelInstance(workload.kernels[0]), Candidate(OPTS)).code)
     put(OPTS[:1], index=1, code="0" * 16)
     result = cli.run(*vendored(edited, "layer.py"))
     ran = json.loads(result.stdout)["opts"]

@@ -11,7 +11,8 @@ import pytest
 
 from autotune.compiler.kernel.layers import with_layer
 from autotune.db import wire
-from autotune.types import BARE, CHECK_VERSION, Candidate, Opt, Recipe, Record, Verdict
+from autotune.model.candidate import BARE, Candidate, Opt, Recipe
+from autotune.model.record import CHECK_VERSION, Record, Verdict
 from tests.support import Serving, changed, gated, instance_of, program, record_of
 
 TILES = Recipe.of("tiles", side=0, lanes=8, vectors=2, rows=6, width=32, height=64, depth=64, pack=0)
@@ -32,7 +33,7 @@ def hold(store, measurer):
             measurer.served(instance, each) for each in (Candidate(opts), Candidate.of(recipe))[: 1 + is_checked]
         ]
         plain = record_of(instance.kernel.key, measurer.device.target, Verdict.TUNED, opts, 3.0, 1.0)
-        binaries = programs[0].compiled, programs[-1].compiled
+        binaries = programs[0].binary, programs[-1].binary
         record = changed(plain, check=CHECK_VERSION, recipe=recipe, binaries=binaries, opts_s=2.0, shape="20x24")
         assert store.replace_record(with_layer(record, instance.kernel), store.records([record.pair])[0][1])
         return record

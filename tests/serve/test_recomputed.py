@@ -5,7 +5,7 @@ import pytest
 from tinygrad import Tensor
 
 import autotune
-from autotune.types import Candidate, Recipe
+from autotune.model.candidate import Candidate, Recipe
 from tests.travelling import PLAIN, export, tuned
 
 ROWS = Candidate.of(Recipe.of("rows", lanes=8, rows=4))

@@ -16,9 +16,10 @@ import pytest
 
 from autotune.compiler import version
 from autotune.db import keys
+from autotune.model.candidate import Opt, Recipe
+from autotune.model.record import Verdict
 from autotune.serve import redis_reader
 from autotune.serve.resolver import Resolver
-from autotune.types import Opt, Recipe, Verdict
 from tests.records import LISTED, MISCOMPILED, StoredSum
 from tests.support import HARDWARE, ROOT, best_offers, changed, free_port, importing_from, program
 

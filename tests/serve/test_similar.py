@@ -6,10 +6,13 @@ import pytest
 from tinygrad import Tensor
 
 from autotune.db import exports, wire
+from autotune.model.candidate import Candidate, Recipe
+from autotune.model.record import CHECK_VERSION, Verdict
+from autotune.model.submission import Search, Terms
+from autotune.model.target import Target
 from autotune.producer import enqueue
 from autotune.serve import check_results, picking
 from autotune.store import KernelRecords
-from autotune.types import CHECK_VERSION, Candidate, Recipe, Search, Target, Terms, Verdict
 from autotune.worker import Worker
 from tests.records import OPTS
 from tests.support import HARDWARE, SAMPLES, instance_of, record_of, workload_of
@@ -105,4 +108,4 @@ def test_a_worker_tries_a_similar_target_s_winner_first_and_stores_the_binary_th
     assert [trial.candidate for trial in store.trials(pair)[1:3]] == [PLAIN, tiles]
     [(ours, _)] = store.records([pair])
     assert ours.target.instructions == measurer.device.target.instructions != ""
-    assert ours.candidates[0].binary == measurer.served(instance_of(layer), ours.best).compiled
+    assert ours.candidates[0].binary == measurer.served(instance_of(layer), ours.best).binary

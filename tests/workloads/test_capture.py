@@ -9,7 +9,9 @@ from autotune.compiler.device import cold, launch
 from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.kernel.capture import of_tensors
 from autotune.db import exports
-from autotune.types import BARE, Opt, Verdict, WeightBuffers
+from autotune.model.candidate import BARE, Opt
+from autotune.model.kernel import WeightBuffers
+from autotune.model.record import Verdict
 from autotune.workloads.capture import Command, capture
 from autotune.workloads.models import ModelSpec
 from tests.support import PROGRAMS, instance_of, matmul, program, record_of

@@ -14,7 +14,7 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.codegen import alignment, halves, nans, parts
 from autotune.compiler.opts import room_for, with_opts
-from autotune.types import DEFAULT, Candidate
+from autotune.model.candidate import DEFAULT, Candidate
 
 
 def build(kernel: UOp, candidate: Candidate, renderer: Renderer) -> UOp:

@@ -14,7 +14,9 @@ from autotune.compiler.codegen import alignment, parts, refit
 from autotune.compiler.codegen.build import build, build_and_compile, launchable
 from autotune.compiler.kernel import codec
 from autotune.errors import FormatError
-from autotune.types import DEFAULT, Candidate, Kernel, Target
+from autotune.model.candidate import DEFAULT, Candidate
+from autotune.model.kernel import Kernel
+from autotune.model.target import Target
 
 Code = UOp  # a kernel at any stage: an AST, a program's source, a compiled program, or several parts
 

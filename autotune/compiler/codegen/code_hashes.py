@@ -9,7 +9,7 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.codegen import parts
 from autotune.compiler.codegen.alignment import ANY_ADDRESS
-from autotune.types import digest
+from autotune.model.text import digest
 
 _ELF, _MACHINE, _AMD_GPU = b"\x7fELF", slice(18, 20), b"\xe0\x00"
 _WHAT_AN_AMD_GPU_RUNS = ".text", ".rodata", ".data", ".note"

@@ -18,9 +18,10 @@ from autotune.compiler.codegen.build import build_and_compile, compiles_to_ptx, 
 from autotune.compiler.codegen.code_hashes import binary_hash, code_hash
 from autotune.compiler.kernel import capture, codec, flags, inspection
 from autotune.compiler.opts import from_native
-from autotune.program import KernelInstance, Program, Seed
-from autotune.structure import KernelStructure
-from autotune.types import DEFAULT, Candidate, Kernel
+from autotune.model.candidate import DEFAULT, Candidate
+from autotune.model.kernel import Kernel
+from autotune.model.program import KernelInstance, Program, Seed
+from autotune.model.structure import KernelStructure
 
 _COLLECT_AFTER_OBJECTS = 1_500_000
 
@@ -83,8 +84,8 @@ class Lowerer:
         return Program(
             opts=() if candidate.recipe else from_native(program.src[0].arg.applied_opts),
             recipe=candidate.recipe,
-            binary=code_hash(program),
-            compiled=binary_hash(program),
+            code=code_hash(program),
+            binary=binary_hash(program),
             name=ansistrip(parts.searched(program)[-1].arg.name),
             source="\n".join(part.src[2].arg for part in parts.each(program)),
             payload=pickle.dumps(parts.changed(launchable(program), _without_estimates)),

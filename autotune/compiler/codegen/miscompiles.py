@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING
 
 from autotune.compiler import version
 from autotune.errors import FormatError
-from autotune.types import Candidate, Kernel, Opts, Outcome, Target, Trial
+from autotune.model.candidate import Candidate, Opts
+from autotune.model.kernel import Kernel
+from autotune.model.target import Target
+from autotune.model.trial import Outcome, Trial
 
 if TYPE_CHECKING:
     from tinygrad.renderer import Renderer

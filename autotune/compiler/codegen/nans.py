@@ -19,7 +19,8 @@ from tinygrad.uop.ops import AxisType, UOp
 
 from autotune.compiler.kernel import flags, inspection
 from autotune.compiler.opts import with_opts
-from autotune.types import Flags, Opts
+from autotune.model.candidate import Opts
+from autotune.model.kernel import Flags
 
 _LARGEST_WINDOW = 128  # tinygrad's heuristic unrolls no more terms than this
 

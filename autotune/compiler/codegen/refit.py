@@ -13,7 +13,7 @@ from tinygrad.uop.ops import AxisType, UOp
 from autotune.compiler.codegen import miscompiles
 from autotune.compiler.kernel import inspection
 from autotune.compiler.opts import SPLITS, WITHOUT_A_SIZE, apply, axis_of, is_outer_loop, room_for_any
-from autotune.types import Opt, Opts, Recipe
+from autotune.model.candidate import Opt, Opts, Recipe
 
 _MOST_SHRINK, _MOST_GROWTH = 2, 1.75
 _LEAST_TILE_LEFT = 8

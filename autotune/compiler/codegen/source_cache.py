@@ -16,8 +16,10 @@ from autotune.compiler.codegen.build import build as build_afresh
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.db import wire
 from autotune.errors import FormatError
+from autotune.model.candidate import Candidate, Recipe
+from autotune.model.target import Target
+from autotune.model.text import digest
 from autotune.system import cache_folder, files
-from autotune.types import Candidate, Recipe, Target, digest
 
 MOST_BYTES = 32 << 20  # beyond this, the sources that were used longest ago are forgotten
 

@@ -12,8 +12,10 @@ from tinygrad.codegen.opt import KernelOptError
 from autotune.compiler.codegen.build import build_and_compile, launchable
 from autotune.compiler.device import launch
 from autotune.compiler.kernel import capture, codec
-from autotune.program import KernelInstance, Program
-from autotune.types import Candidate, Kernel, Opt, Peaks
+from autotune.model.candidate import Candidate, Opt
+from autotune.model.kernel import Kernel
+from autotune.model.program import KernelInstance, Program
+from autotune.model.target import Peaks
 
 _CHAIN, _STEPS, _ROWS = 32, 256, 16
 _RUNS = 5

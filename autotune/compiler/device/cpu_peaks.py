@@ -21,7 +21,7 @@ from tinygrad.device import Buffer
 from tinygrad.dtype import dtypes
 
 from autotune.compiler.device import cold, native
-from autotune.types import Peaks
+from autotune.model.target import Peaks
 
 _PIECE_BYTES, _PIECE_FLOPS = 1 << 16, 3 << 17
 _ALL_BYTES, _LEAST_THREAD_BYTES = 16 << 20, 2 << 20  # what is read from memory: by all threads together, and by each

@@ -24,7 +24,7 @@ from autotune.compiler.device import clock, cold, native, target
 from autotune.compiler.device.thread_pool import POOL
 from autotune.compiler.kernel import codec
 from autotune.compiler.kernel.operands import Operands
-from autotune.program import DeviceInfo, KernelInstance, Program
+from autotune.model.program import DeviceInfo, KernelInstance, Program
 from autotune.system.cores import usable_cores
 
 _Launch = Callable[[dict[str, int]], clock.Launch]  # of one part, given the variables' values

@@ -9,8 +9,9 @@ from tinygrad import Device, dtypes
 
 from autotune.compiler.device import card_peaks, cold, cpu_peaks, target
 from autotune.compiler.kernel import codec, work
-from autotune.program import KernelInstance
-from autotune.types import Peaks, Work
+from autotune.model.kernel import Work
+from autotune.model.program import KernelInstance
+from autotune.model.target import Peaks
 
 _BEYOND_A_CARD_S_CACHE = 1 << 30  # four times the largest. CUDA's clock empties the cache before each run
 

@@ -16,7 +16,10 @@ from autotune.compiler.codegen.code_hashes import code_hash
 from autotune.compiler.device import target
 from autotune.compiler.kernel import codec, flags
 from autotune.errors import AutotuneError, one_line
-from autotune.types import DEFAULT, Kernel, Record, Target, Verdict
+from autotune.model.candidate import DEFAULT
+from autotune.model.kernel import Kernel
+from autotune.model.record import Record, Verdict
+from autotune.model.target import Target
 
 
 @dataclass(frozen=True)

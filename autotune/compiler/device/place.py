@@ -13,7 +13,7 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler import version
 from autotune.compiler.codegen import parts
 from autotune.compiler.device import target
-from autotune.types import digest
+from autotune.model.text import digest
 
 
 class Place(NamedTuple):

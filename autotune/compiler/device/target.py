@@ -16,7 +16,8 @@ from tinygrad.helpers import DEV
 
 from autotune.compiler import version
 from autotune.compiler.device import notes, process_settings
-from autotune.types import Target, digest
+from autotune.model.target import Target
+from autotune.model.text import digest
 
 _PCI_DEVICE_ID_OFFSET = 2  # in a card's configuration space
 _MOST_CARDS = 1024

@@ -18,7 +18,8 @@ from tinygrad.uop.ops import PatternMatcher, UOp
 
 from autotune.compiler.kernel import codec, flags, label, user_lines
 from autotune.errors import FormatError
-from autotune.types import NO_WEIGHTS, Flags, Sighting, WeightBuffers
+from autotune.model.kernel import NO_WEIGHTS, Flags, WeightBuffers
+from autotune.model.workload import Sighting
 
 _Counts = Mapping[UOp, tuple[int, WeightBuffers]]  # each kernel of a step, with its calls
 

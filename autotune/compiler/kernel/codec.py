@@ -18,7 +18,7 @@ from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import AxisType, KernelInfo, ParamArg, UOp
 
 from autotune.errors import FormatError, one_line
-from autotune.types import Kernel
+from autotune.model.kernel import Kernel
 
 FORMAT = 1
 MAX_BYTES, MAX_NODES, MAX_DEPTH, MAX_NESTING = 1 << 20, 20_000, 1_000, 4

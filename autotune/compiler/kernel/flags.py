@@ -9,7 +9,7 @@ from tinygrad.helpers import Context, ContextVar
 
 from autotune.compiler.opts import FLAG_DEFAULTS
 from autotune.errors import FormatError
-from autotune.types import Flags
+from autotune.model.kernel import Flags
 
 # tinygrad's `to_program_config` at its defaults, without the number of cores, which a target leaves out.
 DEFAULTS: dict[str, int | str] = {

@@ -19,8 +19,9 @@ from tinygrad.uop.ops import AxisType, UOp, exec_alu, graph_rewrite
 
 from autotune.compiler import opts
 from autotune.compiler.kernel import padding
-from autotune.structure import Access, Axis, KernelStructure
-from autotune.types import Bindings, Opt
+from autotune.model.candidate import Opt
+from autotune.model.kernel import Bindings
+from autotune.model.structure import Access, Axis, KernelStructure
 
 # The axes of which the default writes several iterations out in one loop body, each with the turns that its loop keeps.
 Upcasts = dict[tuple[int, ...], int]

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from autotune.types import Kernel, Record, digest
+from autotune.model.kernel import Kernel
+from autotune.model.record import Record
+from autotune.model.text import digest
 
 _MOST_STRETCH = 4  # how many times longer or shorter any one axis may be
 _EITHER_ORDER = {"ADD", "MUL", "MAX", "AND", "OR", "XOR", "CMPNE", "CMPEQ"}

@@ -17,7 +17,7 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler import llm_app
 from autotune.compiler.kernel import capture
 from autotune.errors import AutotuneError, one_line
-from autotune.types import Sighting
+from autotune.model.workload import Sighting
 
 CHUNK = 32  # the tokens of a prompt that the app takes in one step
 

@@ -16,7 +16,7 @@ from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import AxisType, UOp
 
 from autotune.compiler.opts import apply, axis_of, from_native
-from autotune.types import Opts
+from autotune.model.candidate import Opts
 
 UNROLLED = "UNROLL of a padded reduced axis, which makes tinygrad drop its last iterations"
 COUNTED = "padding of a reduced axis whose extra iterations tinygrad would count"

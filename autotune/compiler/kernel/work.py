@@ -11,7 +11,7 @@ from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.kernel import inspection
-from autotune.types import Bindings, Work
+from autotune.model.kernel import Bindings, Work
 
 _NEARLY_ALL = 0.98
 _MOST_WRITTEN = 0.05  # of the bytes. Bandwidth is measured by reading, and writes may travel beside the reads

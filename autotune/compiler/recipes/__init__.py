@@ -21,8 +21,9 @@ from autotune.compiler.recipes.loops import Unfit, loops_of
 from autotune.compiler.recipes.rewrites import hoist, split, transpose, unpack, windows
 from autotune.compiler.recipes.vector import columns, packed, rows, tiles
 from autotune.compiler.recipes.vector.source import VectorSource
-from autotune.program import Seed
-from autotune.types import Bindings, Candidate, Opts, Recipe
+from autotune.model.candidate import Candidate, Opts, Recipe
+from autotune.model.kernel import Bindings
+from autotune.model.program import Seed
 
 KINDS: dict[str, Kind] = {
     "windows": windows.KIND,

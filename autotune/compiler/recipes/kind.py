@@ -11,7 +11,7 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler import opts
 from autotune.compiler.recipes.loops import KernelLoops
-from autotune.types import Candidate
+from autotune.model.candidate import Candidate
 
 CLOSELY = "closely"
 FirstTries = Iterator[tuple[dict[str, int], float]]  # numbers to start from, each with its chance of winning

@@ -14,7 +14,7 @@ from tinygrad.uop.ops import AxisType, UOp
 from autotune.compiler.codegen import nans
 from autotune.compiler.kernel import flags, inspection
 from autotune.compiler.recipes import indices, masks, rounding
-from autotune.types import Flags
+from autotune.model.kernel import Flags
 
 COSTLY = Ops.EXP2, Ops.LOG2, Ops.SIN, Ops.POW, Ops.SQRT, Ops.RECIPROCAL, Ops.THREEFRY
 _LONGEST_AXIS = 1 << 30  # so that a loop's counter and its step fit an int

@@ -18,7 +18,9 @@ from tinygrad.renderer import Renderer
 from autotune.compiler.codegen import unguarded
 from autotune.compiler.kernel import codec, flags, inspection
 from autotune.compiler.opts import apply, from_native, is_outer_loop
-from autotune.types import Kernel, Opts, Target
+from autotune.model.candidate import Opts
+from autotune.model.kernel import Kernel
+from autotune.model.target import Target
 
 PATH = CACHEDB
 _TABLE = f"beam_search_{VERSION}"

@@ -19,8 +19,9 @@ from autotune.compiler.codegen.builder import Builder
 from autotune.compiler.kernel import capture
 from autotune.db import wire
 from autotune.errors import FormatError
+from autotune.model.candidate import Recipe
+from autotune.model.workload import Sighting
 from autotune.system import cache_folder, files
-from autotune.types import Recipe, Sighting
 
 MOST_BYTES = 32 << 20  # beyond this, the programs that were used longest ago are forgotten
 _kernels_of_parts: weakref.WeakKeyDictionary[UOp, UOp] = weakref.WeakKeyDictionary()

@@ -19,7 +19,7 @@ from autotune.compiler.codegen import alignment, unguarded
 from autotune.compiler.kernel import capture, flags
 from autotune.compiler.runtime import native_replay
 from autotune.errors import AutotuneError, one_line
-from autotune.types import Flags
+from autotune.model.kernel import Flags
 
 
 class Served(Protocol):

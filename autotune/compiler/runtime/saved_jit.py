@@ -24,7 +24,9 @@ from autotune.compiler.device.launch import Slot
 from autotune.compiler.kernel import codec, flags
 from autotune.compiler.opts import from_native
 from autotune.errors import AutotuneError, one_line
-from autotune.types import Candidate, Kernel, Opts, Sighting
+from autotune.model.candidate import Candidate, Opts
+from autotune.model.kernel import Kernel
+from autotune.model.workload import Sighting
 
 _HOLD_DATA = ("NPY", "DISK", "PYTHON")
 _HAVE_NO_VIEWS = ("CL", "WEBGPU")

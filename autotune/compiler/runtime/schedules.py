@@ -20,7 +20,7 @@ from autotune.compiler.device import target
 from autotune.compiler.kernel import codec, flags
 from autotune.compiler.runtime.recomputed import RecomputedSums
 from autotune.errors import FormatError
-from autotune.types import Flags
+from autotune.model.kernel import Flags
 
 Schedule = UOp  # one step's calls, in order
 Call = UOp

@@ -44,7 +44,7 @@ def _part(old: Fields) -> Fields:
 
 
 def _trial(old: Fields) -> Fields:
-    return old | {"recipe": old.get("recipe") and _recipe(old["recipe"])}
+    return old | {"code": old.get("binary", ""), "recipe": old.get("recipe") and _recipe(old["recipe"])}
 
 
 def _progress(old: Fields) -> Fields:

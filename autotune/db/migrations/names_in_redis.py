@@ -16,7 +16,8 @@ from autotune.db import keys, wire
 from autotune.db.batches import batches
 from autotune.db.migrations import names
 from autotune.errors import FormatError
-from autotune.types import Submission, digest
+from autotune.model.submission import Submission
+from autotune.model.text import digest
 
 _OLD_NAMES, _OLD_KERNELS = f"{keys.PREFIX}workloads", f"{keys.PREFIX}workload:".encode()
 _DONE = f"{keys.PREFIX}submissions-renamed"  # the producer's role may write a key that starts like this

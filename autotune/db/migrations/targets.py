@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from autotune.types import Target
+from autotune.model.target import Target
 
 # These settings were part of the compiler's name whenever they were set, even to their defaults.
 _AT_THEIR_DEFAULTS = {"ALIGNED=1", "ALLOW_HALF8=0", "DMC=0", "EXPAND_SSA=0", "LLVMOPT=1", "THREADS=1"}

@@ -15,10 +15,14 @@ from autotune.fleet.slices.carrying import carry_over, try_a_similar_winner
 from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
 from autotune.fleet.slices.recheck import check_holder, drop_miscompiled_leaders
-from autotune.measure.measurer import Measurer, Untunable
-from autotune.program import KernelInstance
-from autotune.structure import KernelStructure
-from autotune.types import CHECK_VERSION, Entry, Progress, Record, Submission, Trial, Verdict, Verified
+from autotune.model.program import KernelInstance
+from autotune.model.progress import Progress
+from autotune.model.record import CHECK_VERSION, Record, Verdict, Verified
+from autotune.model.structure import KernelStructure
+from autotune.model.submission import Submission
+from autotune.model.trial import Trial
+from autotune.model.workload import Entry
+from autotune.tune.measure.measurer import Measurer, Untunable
 
 
 def first_progress(
@@ -30,7 +34,7 @@ def first_progress(
         kernel=entry.kernel,
         target=device.target.with_flags(entry.flags),
         verdict=Verdict.UNSEARCHED,
-        candidates=(Verified(trial.candidate, seconds, trial.binary),),
+        candidates=(Verified(trial.candidate, seconds, trial.code),),
         default_s=seconds,
         flops=structure.flops,
         label=entry.label,

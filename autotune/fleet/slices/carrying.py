@@ -7,10 +7,13 @@ from dataclasses import replace
 from autotune.fleet.slices import promotion
 from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.leased import LeasedKernel
-from autotune.similarity import is_similar
+from autotune.model.candidate import Candidate
+from autotune.model.record import Record, Verdict
+from autotune.model.similarity import is_similar
+from autotune.model.submission import Submission
+from autotune.model.trial import Outcome, Trial
 from autotune.store import readable
 from autotune.system.child import ChildError
-from autotune.types import Candidate, Outcome, Record, Submission, Trial, Verdict
 
 
 def carry_over(context: WorkerContext, kernel: LeasedKernel, submission: Submission) -> None:
@@ -79,9 +82,9 @@ def _race_the_old_winner(
         program = kernel.measurer.program(kernel.instance, old)
     except ChildError:
         return False
-    if program.miscompile or program.binary == kernel.default.plain.code or not 0 < ratio < 1:
+    if program.miscompile or program.code == kernel.default.plain.code or not 0 < ratio < 1:
         return False
-    seed = Trial.of(old, Outcome.TIMED, ratio, program.binary, program.compile_s)
+    seed = Trial.of(old, Outcome.TIMED, ratio, program.code, program.compile_s)
     kernel.rewrite(
         replace(kernel.progress, trials=kernel.progress.trials + 1), [*kernel.store.trials(kernel.pair), seed]
     )

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 from autotune.fleet.slices.history_cache import HistoryCache
 from autotune.fleet.slices.leased import LeasedKernel
 from autotune.fleet.submissions import Submissions
-from autotune.measure.measurer import Measurer
-from autotune.measure.pool import Task
-from autotune.search.proposers import Proposers
+from autotune.model.record import Pair
+from autotune.model.submission import Search
 from autotune.store import Store
-from autotune.types import Pair, Search
+from autotune.tune.measure.measurer import Measurer
+from autotune.tune.measure.pool import Task
+from autotune.tune.search.proposers import Proposers
 
 if TYPE_CHECKING:
     from autotune.monitor.metrics import WorkerMetrics

@@ -7,16 +7,18 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from autotune.cost import rankers
-from autotune.cost.history import RELATIVES, History
-from autotune.cost.scored_space import ScoredSpace, cached_scored_space
 from autotune.errors import FormatError
-from autotune.search import policy
-from autotune.space import transfer
-from autotune.space.features import Features
+from autotune.model.progress import Progress
+from autotune.model.record import Pair
+from autotune.model.structure import KernelStructure
+from autotune.model.target import Target
 from autotune.store import Store
-from autotune.structure import KernelStructure
-from autotune.types import Pair, Progress, Target
+from autotune.tune.cost import rankers
+from autotune.tune.cost.history import RELATIVES, History
+from autotune.tune.cost.scored_space import ScoredSpace, cached_scored_space
+from autotune.tune.search import policy
+from autotune.tune.space import transfer
+from autotune.tune.space.features import Features
 
 _CONSIDERED = 256
 _FARTHEST = 6.0

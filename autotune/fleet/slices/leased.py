@@ -12,12 +12,17 @@ from redis import RedisError
 
 from autotune.errors import AutotuneError, FormatError, one_line
 from autotune.fleet.lease import Lease, LeaseLost
-from autotune.measure.measurer import Measurer, Untunable
-from autotune.measure.sandbox import DeviceSick
-from autotune.program import KernelInstance
-from autotune.search.trials import with_leaders
+from autotune.model.candidate import BARE, Candidate
+from autotune.model.kernel import short_id
+from autotune.model.program import KernelInstance
+from autotune.model.progress import Progress
+from autotune.model.record import Pair, Record
+from autotune.model.trial import Trial
+from autotune.model.workload import Entry
 from autotune.store import Store
-from autotune.types import BARE, Candidate, Entry, Pair, Progress, Record, Trial, short_id
+from autotune.tune.measure.measurer import Measurer, Untunable
+from autotune.tune.measure.sandbox import DeviceSick
+from autotune.tune.search.trials import with_leaders
 
 T = TypeVar("T")
 KILLS_WORKERS = "it took two workers down"

@@ -9,11 +9,13 @@ from dataclasses import replace
 
 from autotune.fleet.kernel_states import REAL_SEARCH_TRIALS
 from autotune.fleet.slices.leased import LeasedKernel
-from autotune.measure import roofline
-from autotune.measure.measurer import Measurer
+from autotune.model.candidate import Candidate
+from autotune.model.submission import Submission
+from autotune.model.target import Peaks
 from autotune.store import Store
 from autotune.system.child import ChildError
-from autotune.types import Candidate, Peaks, Submission
+from autotune.tune.measure import roofline
+from autotune.tune.measure.measurer import Measurer
 
 _TRUSTED_S = 60.0  # how long a fresh measurement may be used to end searches
 log = logging.getLogger("autotune")
@@ -64,7 +66,7 @@ class Limits:
         except ChildError:
             return False
         measurer.floor_s()
-        seconds = measurer.time_together(kernel.instance, [program]).get(program.binary, 0.0)
+        seconds = measurer.time_together(kernel.instance, [program]).get(program.code, 0.0)
         return roofline.is_at_limit(work, seconds, peaks, was_searched)
 
     def _stored(self) -> Peaks | None:

@@ -17,21 +17,13 @@ from autotune.fleet.schedule import Phase, Slice
 from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
 from autotune.fleet.slices.recheck import check_holder
-from autotune.measure.race import RaceResult
-from autotune.search.trials import leader, with_failure, with_leaders, with_ratio
-from autotune.types import (
-    CHECK_VERSION,
-    OPTS,
-    Candidate,
-    Outcome,
-    Progress,
-    Record,
-    Standing,
-    Submission,
-    Trial,
-    Verdict,
-    Verified,
-)
+from autotune.model.candidate import OPTS, Candidate
+from autotune.model.progress import Progress, Standing
+from autotune.model.record import CHECK_VERSION, Record, Verdict, Verified
+from autotune.model.submission import Submission
+from autotune.model.trial import Outcome, Trial
+from autotune.tune.measure.race import RaceResult
+from autotune.tune.search.trials import leader, with_failure, with_leaders, with_ratio
 
 _PROMOTE_EARLY = 0.7  # a smaller gain waits until the search ends, since a better one may yet replace it
 _MOST_LOST_RACES = 3  # in a row. Races run even after the budget has ended, so their number is limited
@@ -144,8 +136,8 @@ def _new_record(
     kernel: LeasedKernel, submission: Submission, finalist: Trial, result: RaceResult, holder: Record | None
 ) -> Record:
     measurer, default_s = kernel.measurer, result.seconds[0]
-    code = measurer.program(kernel.instance, finalist.candidate).binary
-    binary = measurer.served(kernel.instance, finalist.candidate).compiled
+    code = measurer.program(kernel.instance, finalist.candidate).code
+    binary = measurer.served(kernel.instance, finalist.candidate).binary
     candidates = [Verified(finalist.candidate, default_s * result.ratios[0], code, binary)]
     if finalist.recipe:
         before = holder or kernel.default

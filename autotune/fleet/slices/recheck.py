@@ -13,11 +13,14 @@ from autotune.db import wire
 from autotune.fleet import kernel_states
 from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
 from autotune.fleet.withdrawal import reopened, withdraw
-from autotune.measure.measurer import Measurer
-from autotune.program import KernelInstance
-from autotune.search.trials import leader, with_failure, with_ratio
+from autotune.model.candidate import OPTS, Candidate
+from autotune.model.program import KernelInstance
+from autotune.model.record import CHECK_VERSION, Record, Verdict, Verified
+from autotune.model.submission import Submission
+from autotune.model.trial import Outcome, Trial
 from autotune.system.child import ChildError
-from autotune.types import CHECK_VERSION, OPTS, Candidate, Outcome, Record, Submission, Trial, Verdict, Verified
+from autotune.tune.measure.measurer import Measurer
+from autotune.tune.search.trials import leader, with_failure, with_ratio
 
 log = logging.getLogger("autotune")
 
@@ -56,7 +59,7 @@ def what_passes(
             failures.append(failure)
         else:
             program = measurer.served(instance, each.candidate)
-            passed.append(each._replace(code=each.code or program.binary, binary=program.compiled))
+            passed.append(each._replace(code=each.code or program.code, binary=program.binary))
     checked = replace(with_layer(record, instance.kernel), check=max(record.check, CHECK_VERSION))
     return _with_only(checked, passed, default), failures
 
@@ -102,7 +105,7 @@ def _checked(kernel: LeasedKernel, holder: Record, force: bool) -> tuple[Record 
 
     def failure(candidate: Candidate) -> Trial | None:
         is_known = candidate in binaries and measurer.can_build(instance, candidate)
-        if is_known and measurer.served(instance, candidate).compiled == binaries[candidate]:
+        if is_known and measurer.served(instance, candidate).binary == binaries[candidate]:
             return None
         if not kernel.begin("check", candidate):
             return Trial.of(candidate, Outcome.CRASHED, detail=KILLS_WORKERS)
@@ -118,7 +121,7 @@ def _raced_again(kernel: LeasedKernel, holder: Record, expected: bytes) -> Recor
     measurer, instance, default = kernel.measurer, kernel.instance, kernel.default
     kept: list[Verified] = []
     for each in reversed(holder.candidates):
-        code = measurer.program(instance, each.candidate).binary
+        code = measurer.program(instance, each.candidate).code
         if code not in (each.code, default.plain.code):
             rival = kept[0].candidate if kept and kept[0].code != default.plain.code else None
             result = measurer.race(instance, each.candidate, rival, default.default_s, defends=True)

@@ -8,15 +8,18 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from autotune.cost.history import History
 from autotune.fleet.schedule import Slice
 from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
-from autotune.search import strategies
-from autotune.search.joint import JointSearch
-from autotune.search.kernel_search import KernelSearch, Method
-from autotune.search.trials import with_leaders
-from autotune.types import Candidate, Outcome, Pair, Submission, Trial
+from autotune.model.candidate import Candidate
+from autotune.model.record import Pair
+from autotune.model.submission import Submission
+from autotune.model.trial import Outcome, Trial
+from autotune.tune.cost.history import History
+from autotune.tune.search import strategies
+from autotune.tune.search.joint import JointSearch
+from autotune.tune.search.kernel_search import KernelSearch, Method
+from autotune.tune.search.trials import with_leaders
 
 log = logging.getLogger("autotune")
 

@@ -12,8 +12,8 @@ def timing(call, share):
     defaults = {}
 
     def made_up(instance, program, seconds):
-        default, default_s = defaults.setdefault(instance, (program.binary, seconds))
-        return default_s if program.binary == default else share * default_s
+        default, default_s = defaults.setdefault(instance, (program.code, seconds))
+        return default_s if program.code == default else share * default_s
 
     def call_on_this_clock(sandbox, method, instance, *args, **options):
         found = call(sandbox, method, instance, *args, **options)

@@ -41,11 +41,11 @@ quick_start.install()
 quick_start.install_outside_pytest()
 quick_start.after_import("autotune.compiler.codegen.lowering", _compile_each_candidate_once)
 _set("autotune.fleet.health", _FIRST_PAUSE_S=0.5)
-_set("autotune.measure.measurer", MOST_PROCESSES=1, _RECOVERY_S=0.1)
+_set("autotune.tune.measure.measurer", MOST_PROCESSES=1, _RECOVERY_S=0.1)
 if "FULL_SLICES" not in os.environ:
     _set("autotune.fleet.schedule", SLICE_S=1.0)
 if made_up_clock.VARIABLE in os.environ:
-    quick_start.after_import("autotune.measure.sandbox", _use_the_made_up_clock)
+    quick_start.after_import("autotune.tune.measure.sandbox", _use_the_made_up_clock)
 for _change in os.environ.get("CONSTANTS", "").split():  # see `support.with_constants`
     _module, _name, _value = _change.split(":")
     _set(_module, **{_name: float(_value)})

@@ -10,7 +10,7 @@ import quick_start
 
 quick_start.install()
 quick_start.install_outside_pytest()
-if "autotune.measure.runner:Runner" in sys.orig_argv:
+if "autotune.tune.measure.runner:Runner" in sys.orig_argv:
     from tinygrad.device import Compiled
 
     def init(self, device, *args, stock=Compiled.__init__, **options):

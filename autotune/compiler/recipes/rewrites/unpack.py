@@ -24,7 +24,7 @@ from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, unravelled
 from autotune.compiler.recipes.products import Operand, operands
 from autotune.compiler.recipes.rewrites.rewriting import Rewrite, offset_along
 from autotune.compiler.recipes.weights import weights_of
-from autotune.types import Candidate
+from autotune.model.candidate import Candidate
 
 NUMBERS: dict[str, tuple[int, ...]] = {}
 _MOST_PARTS = 7  # two for each side, the product, the repair, and the rest of the kernel

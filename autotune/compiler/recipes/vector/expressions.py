@@ -16,7 +16,7 @@ from tinygrad.uop.ops import KernelInfo, UOp
 
 from autotune.compiler.kernel import flags
 from autotune.compiler.recipes.loops import KernelLoops, size, working_type
-from autotune.types import Flags
+from autotune.model.kernel import Flags
 
 INLINE = "static inline __attribute__((always_inline)) void"
 RESULT = "result"

@@ -1,0 +1,79 @@
+"""Search the parts of a rewritten kernel, each as a kernel of its own. One trial times a candidate of each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from autotune.model.candidate import Recipe
+from autotune.model.program import Seed
+from autotune.model.trial import Outcome, Trial
+from autotune.tune.cost.history import History
+from autotune.tune.cost.scored_space import cached_scored_space
+from autotune.tune.search.problem import Problem, Prospect
+from autotune.tune.search.trials import fastest
+
+BestProspect = Callable[[Problem], Prospect | None]
+
+
+class PartsSearch:
+    def __init__(self, whole: Problem, seed: Seed, trials: Sequence[Trial]) -> None:
+        self._whole, self._seed = whole, seed
+        self._trials = [(t.recipe.parts, t) for t in trials if t.recipe and self._is_ours(t.recipe)]
+        self._pending = [recipe.parts for recipe in whole.pending_recipes if self._is_ours(recipe)]
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the parts' defaults have been timed."""
+        return any(parts == self._seed.recipe.parts and _has_shares(trial) for parts, trial in self._trials)
+
+    @property
+    def rounds(self) -> int:
+        return len(self._trials) + len(self._pending)
+
+    def leaders(self) -> tuple[Recipe, float]:
+        """The recipe with the best of each part, and the ratio that it should have."""
+        parts = tuple(best.candidate for _, best, _ in self._parts)
+        ratio = sum(seconds for _, _, seconds in self._parts) / self._whole.history.default_s
+        return replace(self._seed.recipe, parts=parts), ratio
+
+    def next_try(self, best_prospect: BestProspect) -> tuple[Recipe, float]:
+        """With its promise, as a share of the parts' time."""
+        whole, chosen, saved_s = self._whole, [], 0.0
+        for at, (history, best, seconds) in enumerate(self._parts):
+            relatives = history.nearest([whole.history, *whole.relatives])
+            problem = Problem(history, whole.search, relatives, policy=whole.policy, seeds=self._seed.parts[at][1])
+            prospect = best_prospect(problem.with_pending([parts[at] for parts in self._pending]))
+            chosen.append((prospect or best).candidate)
+            saved_s += prospect.promise * seconds if prospect else 0.0
+        return replace(self._seed.recipe, parts=tuple(chosen)), saved_s / sum(each for _, _, each in self._parts)
+
+    @cached_property
+    def _parts(self) -> list[tuple[History, Trial, float]]:
+        """For each: its history, its best trial, and that one's time."""
+        histories = map(self._history, range(len(self._seed.parts)))
+        bests = ((history, fastest([*history.trials, *history.recipe_trials])) for history in histories)
+        return [(history, best, history.default_s * best.ratio) for history, best in bests]
+
+    def _history(self, at: int) -> History:
+        """A candidate that was only ever part of a failure counts as failed."""
+        whole, default = self._whole.history, self._seed.recipe.parts[at]
+        ratios = {default: 0.0} | {parts[at]: 0.0 for parts, _ in self._trials}
+        ratios |= {parts[at]: trial.ratio * trial.shares[at] for parts, trial in self._trials if _has_shares(trial)}
+        trials = [
+            Trial.of(part, Outcome.TIMED if ratio else Outcome.ILLEGAL, ratio / ratios[default] or math.inf)
+            for part, ratio in ratios.items()
+        ]
+        structure = replace(self._seed.parts[at][0], clang=whole.scored.space.structure.clang)
+        scored = cached_scored_space(structure, whole.scored.own_ranker)
+        return History(scored, (), ratios[default] * whole.default_s).with_trials(trials)
+
+    def _is_ours(self, recipe: Recipe) -> bool:
+        return self._seed.recipe.is_of_a_kind_with(recipe) and recipe.numbers == self._seed.recipe.numbers
+
+
+def _has_shares(trial: Trial) -> bool:
+    has_all = trial.recipe is not None and len(trial.shares) == len(trial.recipe.parts)
+    return trial.outcome is Outcome.TIMED and has_all and all(trial.ratio * share > 0 for share in trial.shares)
