@@ -15,8 +15,9 @@ from autotune.compiler.codegen import build, unguarded
 from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.kernel import codec
 from autotune.db import exports
-from autotune.measure.sandbox import Sandbox
-from autotune.types import BARE, DEFAULT, Opt, Verdict
+from autotune.model.candidate import BARE, DEFAULT, Opt
+from autotune.model.record import Verdict
+from autotune.tune.measure.sandbox import Sandbox
 from tests.support import instance_of, record_of
 
 E = Tensor.empty

@@ -10,7 +10,7 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.kernel import inspection
 from autotune.compiler.opts import with_opts
-from autotune.types import Opts
+from autotune.model.candidate import Opts
 
 
 def widened(ast: UOp) -> UOp:

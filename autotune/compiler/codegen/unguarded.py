@@ -17,7 +17,7 @@ from autotune.compiler.codegen import alignment, scratch
 from autotune.compiler.codegen.build import build, build_and_render
 from autotune.compiler.kernel import codec
 from autotune.compiler.opts import from_native, room_for, with_opts
-from autotune.types import DEFAULT, Candidate, Opts
+from autotune.model.candidate import DEFAULT, Candidate, Opts
 
 EXTREMES = "would treat a NaN or an overflow differently from the default"
 ALIGNMENT = "would need aligned buffers where the default does not"
