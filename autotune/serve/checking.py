@@ -16,7 +16,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from autotune.compiler.codegen.build import build_and_compile
 from autotune.compiler.codegen.builder import Builder, pickled
 from autotune.compiler.codegen.code_hashes import binary_hash
 from autotune.compiler.device.place import Place
@@ -29,8 +28,7 @@ from autotune.serve.choices import Choice, Reason, Rejected, rejecting
 if TYPE_CHECKING:
     from autotune.system.child import Child
 
-_OPEN_LIMIT_S, _CHECK_LIMIT_S = 60.0, 120.0
-_MOST_RUNS = 200  # of the default, that one check may take on top of its limit
+_OPEN_LIMIT_S, _CHECK_LIMIT_S = 60.0, 600.0  # the child keeps tighter limits, on processor time
 _FAULTS = signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP
 _NOTICE = "checking tuned kernels whose binaries are new to this machine, once each, before their first use"
 
@@ -86,8 +84,6 @@ class Checker:
         is_new = place not in self._children
         child = self._child(place)
         self.announce()
-        # This process lowers far sooner than a new one, and does so while the child starts.
-        default = pickled(build_and_compile(builder.ast, DEFAULT, builder.renderer))
         try:
             child.call("open", place.device, timeout=_OPEN_LIMIT_S)
         except ChildError as error:
@@ -95,15 +91,12 @@ class Checker:
             if is_new:
                 self._closed[place] = f"a second process cannot use {place.device}: {error}"
             return self._why_wrong(place, builder, choice)
-        is_to_blame = False
         try:
-            default_s = child.call("run_default", builder.kernel, builder.target.flags, default, timeout=_CHECK_LIMIT_S)
-            is_to_blame = True
-            limit_s = _CHECK_LIMIT_S + _MOST_RUNS * default_s
-            return child.call("why_wrong", pickled(choice.code), choice.candidate, timeout=limit_s)
+            arguments = builder.kernel, builder.target.flags, pickled(choice.code), choice.candidate
+            return child.call("why_wrong", *arguments, timeout=_CHECK_LIMIT_S)
         except ChildError as error:
             self._children.pop(place).kill()  # after a failed launch, a driver's state cannot be trusted
-            if is_to_blame and isinstance(error, Died) and (fault := _fault(str(error))):
+            if isinstance(error, Died) and (fault := _fault(str(error))):
                 return fault
             raise
         except BaseException:  # Ctrl-C. Its reply would be taken for that of the next kernel

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from autotune.model.candidate import BARE, DEFAULT, Candidate
 from autotune.model.program import KernelInstance, Program
 from autotune.system.child import ChildError
-from autotune.tune.measure.cases import MOST_ALLOWANCE, Case, Fill, allowance
+from autotune.tune.measure.cases import MOST_ALLOWANCE, USUAL, Case, Fill, allowance
 from autotune.tune.measure.sandbox import DEFAULT_RUN_LIMIT_S, Sandbox, run_limit
 
 # With no opts, a kernel has been seen to take up to this many times its default's time.
@@ -62,6 +62,11 @@ class Check:
         if program.has_tasks and (wrong := sandbox.fault_in_tasks(instance, program, self._limit(8))):
             return wrong
         return "" if sandbox.keeps_its_inputs(instance, program, self._limit(1)) else "it writes to an input"
+
+    def why_plainly_wrong(self, program: Program) -> str:
+        """A quick look on one case, for a trial. Raises ChildError after a crash or hang."""
+        differs = self._error(program, self._default, USUAL) > MOST_ALLOWANCE
+        return self.why_wrong_on(program, USUAL) if differs else ""
 
     def why_wrong_on(self, program: Program, case: Case) -> str:
         reference = self._bare(case) or self._default

@@ -5,6 +5,8 @@ It has a worker's cases and tolerances. Every fill is tried, and then needles fo
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import os
 import signal
@@ -15,7 +17,7 @@ from typing import Any
 
 from autotune.compiler.device import launch
 from autotune.compiler.kernel import codec
-from autotune.model.candidate import Candidate, Recipe
+from autotune.model.candidate import DEFAULT, Candidate, Recipe
 from autotune.model.kernel import Flags, Kernel
 from autotune.model.program import DeviceInfo, KernelInstance, Program
 from autotune.settings import THREADS_VARIABLE
@@ -28,6 +30,7 @@ _FIRST_CALL_S, _IDLE_S = 120, 10  # after so long without a call it ends, and fr
 _NEEDLES_UNTIL_S = 0.2  # of processor time, from the start of a kernel's check
 _MOST_SLOWDOWN = 8  # one step of the check may take as long as this many runs at their limit
 _THREADS = 2  # whatever the program uses. A kernel with tasks is also tried on other numbers
+_FAULTS = signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP
 _FIRST = Case(Fill.SIGNED)
 
 
@@ -46,7 +49,10 @@ class _InThisProcess(Sandbox):
 
 
 class SpotCheck:
-    """For each kernel, call `open`, `run_default` and `why_wrong`. Only in the last can the kernel be to blame."""
+    """For each kernel, call `open` and `why_wrong`.
+
+    A program that faults ends this process by that signal, and one that does not end by SIGVTALRM. Nothing else does.
+    """
 
     def __init__(self) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the program may have blocked or ignored any signal
@@ -60,19 +66,17 @@ class SpotCheck:
         signal.alarm(0)
         self._sandbox = self._sandbox or _InThisProcess(device)
 
-    def run_default(self, kernel: Kernel, flags: Flags, payload: bytes) -> float:
-        """Returns its time. `payload` is a pickled program from our parent process, here and below."""
+    def why_wrong(self, kernel: Kernel, flags: Flags, payload: bytes, candidate: Candidate) -> str:
+        """It is "" if the program is right. `payload` is the pickled program, from our parent process."""
         assert self._sandbox is not None
-        self._start = time.process_time()
-        variables = codec.decode(kernel, self._sandbox.open().name).variables()
-        self._instance = KernelInstance(kernel, flags, tuple((v.expr, launch.middle_value(v)) for v in variables))
-        self._default = _program(payload)
-        self._default_s = self._sandbox.runner.remember(self._instance, self._default, _FIRST) or 0.0
-        return self._default_s
-
-    def why_wrong(self, payload: bytes, candidate: Candidate) -> str:
-        """It is "" if the program is right. One that faults or does not end takes this process with it."""
         try:
+            with _not_to_blame():
+                variables = codec.decode(kernel, self._sandbox.open().name).variables()
+                bindings = tuple((each.expr, launch.middle_value(each)) for each in variables)
+                self._instance = KernelInstance(kernel, flags, bindings)
+                self._default = self._lowerer.lower_as_served(self._instance, DEFAULT)
+                self._start = time.process_time()
+                self._default_s = self._sandbox.runner.remember(self._instance, self._default, _FIRST) or 0.0
             return next(filter(None, self._faults(_program(payload, candidate.recipe))), "")
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
@@ -128,3 +132,16 @@ class SpotCheck:
 
 def _program(payload: bytes, recipe: Recipe | None = None) -> Program:
     return Program((), str(hash(payload)), "", 0.0, "", payload, recipe=recipe)
+
+
+@contextlib.contextmanager
+def _not_to_blame() -> Iterator[None]:
+    """Meanwhile a fault ends the process with an exit status, in place of a signal."""
+    libc = ctypes.CDLL(None)
+    libc.signal.argtypes, libc.signal.restype = (ctypes.c_int, ctypes.c_void_p), ctypes.c_void_p
+    before = [libc.signal(number, ctypes.cast(libc._exit, ctypes.c_void_p)) for number in _FAULTS]
+    try:
+        yield
+    finally:
+        for number, handler in zip(_FAULTS, before):
+            libc.signal(number, handler)

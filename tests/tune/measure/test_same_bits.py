@@ -14,6 +14,7 @@ from autotune.model.candidate import BARE, DEFAULT, Candidate, Opt
 from autotune.model.kernel import Kernel
 from autotune.model.program import KernelInstance
 from autotune.system.child import Child
+from autotune.tune.measure.spot_check import SpotCheck
 from tests import broken_kernels
 from tests.support import candidate, instance_of
 
@@ -70,12 +71,12 @@ def test_a_gradient_that_merges_two_copies_of_an_activation_fails_both_checks(me
     merged = build_and_compile(codec.decode(instance.kernel, "CPU"), windows, Device["CPU"].renderer)
     merged = replace(right, code="merged", payload=pickle.dumps(launchable(merged)))
     assert "compare" in check.why_wrong(merged)
-    child = Child("autotune.tune.measure.spot_check:SpotCheck", {})
+    child = Child(SpotCheck, {})
     try:
         child.call("open", "CPU", timeout=60)
-        default = measurer.program(instance, DEFAULT)
-        child.call("run_default", instance.kernel, instance.flags, default.payload, timeout=60)
-        assert "compare" in child.call("why_wrong", merged.payload, windows, timeout=60)
+        assert "compare" in child.call(
+            "why_wrong", instance.kernel, instance.flags, merged.payload, windows, timeout=60
+        )
     finally:
         child.kill()
 
