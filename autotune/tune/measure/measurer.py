@@ -21,7 +21,7 @@ from autotune.model.target import Peaks
 from autotune.model.trial import Outcome, Trial
 from autotune.system.child import ChildError, Raised, TimedOut
 from autotune.system.cores import usable_cores
-from autotune.tune.measure.cases import MOST_ALLOWANCE, USUAL, Case
+from autotune.tune.measure.cases import USUAL, Case
 from autotune.tune.measure.check import Check, Uncheckable, may_share_a_fault
 from autotune.tune.measure.pool import MOST_PROCESSES, Pool, Task
 from autotune.tune.measure.race import RaceResult, Timer, race, unless_far_behind
@@ -225,7 +225,7 @@ class Measurer:
                 if candidate.recipe and candidate.recipe.parts:
                     made = functools.partial(made, shares=self.sandbox.shares(instance, program, run_limit(default_s)))
             # Only a new leader's output matters. Promotion makes the strict check, of whichever trial gets that far.
-            if ratio < 1 and (wrong := self._why_plainly_wrong(instance, program, default, default_s)):
+            if ratio < 1 and (wrong := self.check(instance, default_s).why_plainly_wrong(program)):
                 return self._blame(made(Outcome.WRONG, detail=wrong))
         except ChildError as error:
             failure = made(_outcome(error), detail=str(error))
@@ -319,15 +319,6 @@ class Measurer:
         """Return this failure, after making sure that the device is healthy. Raises DeviceSick if it is not."""
         self.check_device()
         return failure
-
-    def _why_plainly_wrong(self, instance: KernelInstance, program: Program, default: Program, default_s: float) -> str:
-        """A loose check on one fill, since the default has rounding error of its own."""
-        try:
-            self.sandbox.remember(instance, default, USUAL, DEFAULT_RUN_LIMIT_S)
-        except ChildError as error:
-            raise self._blame(Untunable(_why_untunable(error))) from None
-        differs = self.sandbox.error(instance, program, default, USUAL, DEFAULT_RUN_LIMIT_S) > MOST_ALLOWANCE
-        return self.check(instance, default_s).why_wrong_on(program, USUAL) if differs else ""
 
     def _measure_floor(self) -> float:
         """Time the smallest kernel. On a card most of that time is the clock's own, and is taken off later timings."""
