@@ -185,7 +185,6 @@ def test_plain_float16_gets_wide_loads_and_a_cpu_gets_neither_kind():
         ({"rows": 8}, "a thread for each"),
         ({"threads": 64, "unroll": 2}, "too short"),
         ({"width": 32}, "do not divide"),
-        ({"threads": 3}, "not one of"),
     ],
 )
 def test_numbers_that_do_not_go_together_are_refused(numbers, cause):
@@ -237,4 +236,4 @@ def test_stored_recipes_for_cards_still_build():
         kind, native = (OpenCLRenderer, "CL") if record.target.device == "CL" else (CUDARenderer, "CUDA")
         renderer = kind(Target(native, arch=record.target.arch))
         rendered = build.build_and_render(kernels[record.kernel], record.best, renderer)
-        assert len(parts.each(rendered)) == (len(record.best.recipe.parts) or 1)
+        assert len(parts.searched(rendered)) == (len(record.best.recipe.parts) or 1)

@@ -41,7 +41,8 @@ CHANGES = {
     "minus infinity": with_one(-np.inf, -1),
     "a NaN": with_one(np.nan, 0),
     "a huge number": with_one(2.0**100, 0),
-    "a number that nearly overflows": with_one(2.0**125, 0),
+    # Times a byte it overflows, and times four bits it does not: tinygrad multiplies by those before their scale.
+    "a number that nearly overflows": with_one(2.0**124, 0),
     "huge numbers": times(2.0**112),
     "tiny numbers": times(2.0**-118),
 }
