@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
-from autotune.model.candidate import SORTS
+from autotune.model.candidate import OPTS, RECIPES, SORTS
 from autotune.model.record import Record
 
 FIRST_PROMISE = 0.4  # the share of a kernel's time that its first second of search is taken to save
 _WORTH_A_RACE = 0.98
+_SLOW_OPTS_S, _FAR_BEHIND = 0.03, 3.0
 
 
 class Standing(NamedTuple):
@@ -38,6 +39,8 @@ class Progress:
     carried: bool = False  # another target's record held here too, so a retune searches no further
     at_limit: float = 0.0  # when a worker last found it at the device's limit, and left it alone
     cores: int = 1  # as in Peaks, of the last worker that timed or searched it
+    guess_is_due: bool = False  # its guess, if it has one, is still to be raced. Until then it gets no verdict
+    promotion_s: float = 0.0  # how long its last check and race took
 
     @property
     def best(self) -> float:
@@ -48,9 +51,15 @@ class Progress:
         """The sort whose leader beats the record, and every earlier sort, by enough to be worth a check and a race."""
         for sort, (leader, judged) in reversed(list(enumerate(self.standings))):
             to_beat = min([judged, *(earlier.leader for earlier in self.standings[:sort])])
-            if leader < _WORTH_A_RACE * to_beat and not self.failure:
+            if leader < _WORTH_A_RACE * to_beat and not (self.failure or self._is_not_worth_a_wait(sort)):
                 return sort
         return None
+
+    def _is_not_worth_a_wait(self, sort: int) -> bool:
+        """Slow opts take long to check, and are only there for a recipe that fails."""
+        ratio, recipes = self.standings[sort].leader, self.standings[RECIPES].judged
+        is_slow = self.default is not None and ratio * self.default.default_s > _SLOW_OPTS_S
+        return sort == OPTS and is_slow and ratio > _FAR_BEHIND * recipes
 
     @property
     def has_finalist(self) -> bool:

@@ -75,6 +75,7 @@ class Record:
     work: Work | None = None
     shares: tuple[float, ...] = ()  # how its best recipe's time divides among the parts
     generators: str = ""  # those of the last worker that raced it, or found its code to be what was raced
+    estimated: bool = False  # whether `default_s` comes from a part of the default's work
 
     def __post_init__(self) -> None:
         if not self.candidates:

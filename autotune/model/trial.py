@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 from autotune.model.candidate import Candidate, Opts, Recipe
 
+ESTIMATED = "estimated from a part of its work"  # the detail of a trial that was too slow to wait for
+
 
 class Outcome(StrEnum):
     TIMED = "timed"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -23,8 +25,9 @@ class Sighting:
     values: dict[str, int]
     refusal: str = ""
     weights: WeightBuffers = NO_WEIGHTS
-    line: str = ""  # these two are as in Entry
+    line: str = ""  # these three are as in Entry
     backward: bool = False
+    startup: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,12 @@ class Entry:
     weights: WeightBuffers = NO_WEIGHTS
     line: str = ""  # where in the user's program it comes from, as in `train.py:31`; empty if that is not known
     backward: bool = False  # whether it computes a gradient of that line
+    startup: bool = False  # whether it runs only once, before the program's loop. It is then not searched
+
+    @property
+    def iterations(self) -> int:
+        """Of its loops, over all its calls: a rough idea of its weight, for as long as it has not been timed."""
+        return self.calls * math.prod(int(size) for size in re.findall(r"\d{1,18}", self.shape))
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from autotune.model.structure import Access, Axis, KernelStructure
 from autotune.model.target import Target
 from autotune.model.text import digest
 from autotune.model.trial import Outcome, Trial
+from autotune.tune.measure.deadline import Deadline
 from autotune.tune.measure.pool import Task
 from autotune.tune.measure.race import RaceResult
 
@@ -54,6 +55,7 @@ class Measurer:
     def __init__(self, index: int, busy: Any) -> None:
         self.device = DeviceInfo(f"SIMULATED:{index}", TARGET, "none", False, b"")
         self.sandbox = Mock()  # an idle worker closes it
+        self.deadline = Deadline()
         self.pool, self._index, self._busy = Pool(), index, busy
 
     def device_seconds(self) -> float:

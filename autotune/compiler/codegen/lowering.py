@@ -16,6 +16,7 @@ from autotune.compiler import recipes
 from autotune.compiler.codegen import miscompiles, parts
 from autotune.compiler.codegen.build import build_and_compile, compiles_to_ptx, launchable
 from autotune.compiler.codegen.code_hashes import binary_hash, code_hash
+from autotune.compiler.codegen.guess import guess
 from autotune.compiler.kernel import capture, codec, flags, inspection
 from autotune.compiler.opts import from_native
 from autotune.model.candidate import DEFAULT, Candidate
@@ -60,6 +61,10 @@ class Lowerer:
     def seeds(self, instance: KernelInstance) -> tuple[Seed, ...]:
         with flags.applied(instance.flags):
             return recipes.seeds(codec.decode(instance.kernel, self._device), self._renderer, instance.bindings)
+
+    def guess(self, instance: KernelInstance) -> Candidate | None:
+        with flags.applied(instance.flags):
+            return guess(codec.decode(instance.kernel, self._device), self._renderer)
 
     def text(self, instance: KernelInstance) -> str:
         return codec.decode(instance.kernel, self._device).pyrender()

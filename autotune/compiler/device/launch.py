@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import pickle
 import re
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from tinygrad.device import Buffer
 from tinygrad.dtype import AddrSpace, DType, dtypes
 from tinygrad.engine.realize import optimize_local_size
 from tinygrad.uop import Ops
-from tinygrad.uop.ops import UOp
+from tinygrad.uop.ops import UOp, sym_infer
 
 from autotune import settings
 from autotune.compiler import version
@@ -123,6 +124,21 @@ class KernelBuffers:
         self.load(program)
         outputs = [self._buffers[slot.index] for slot in self.slots if slot.written]
         return [_in_place(each) for each in outputs], [_in_place(each) for each in self._loaded[program.key][1]]
+
+    def input_memory(self) -> list[memoryview]:
+        """On a CPU, all that a program only reads."""
+        return [_in_place(self._buffers[slot.index]) for slot in self.slots if not slot.written]
+
+    def stores(self, values: dict[str, int]) -> int:
+        """How many elements one run writes."""
+        targets = (node.src[0] for node in self._ast.toposort() if node.op is Ops.STORE)
+        return sum(math.prod(sym_infer(axis.src[0], values) for axis in each.ranges) for each in targets)
+
+    def launcher(self, program: Program, values: dict[str, int]) -> Callable[[], float]:
+        """Make everything ready for one run, and return the function that starts it and gives its time."""
+        launches = [launch(values) for launch in self.load(program)]
+        cold.evict(self._device, self._cold)
+        return lambda: sum(max(self._clock(launch), 1e-9) for launch in launches)
 
     def launch(self, program: Program, values: dict[str, int]) -> float:
         """Run once and return the device's own time for it."""

@@ -20,7 +20,7 @@ from autotune.model.progress import Progress
 from autotune.model.record import CHECK_VERSION, Record, Verdict, Verified
 from autotune.model.structure import KernelStructure
 from autotune.model.submission import Submission
-from autotune.model.trial import Trial
+from autotune.model.trial import ESTIMATED, Trial
 from autotune.model.workload import Entry
 from autotune.tune.measure.measurer import Measurer, Untunable
 
@@ -48,6 +48,7 @@ def first_progress(
         weights=entry.weights,
         line=entry.line,
         backward=entry.backward,
+        estimated=trial.detail == ESTIMATED,
     )
     return Progress(now, default, floor_s=measurer.floor_s(), cores=measurer.cores)
 

@@ -152,6 +152,7 @@ def _new_record(
         verdict=Verdict.TUNED,
         candidates=tuple(candidates),
         default_s=default_s,
+        estimated=kernel.default.estimated and result.default_stood_in,
         spread=result.spread,
         work=measurer.work(kernel.instance),  # its weights may now be timed cold where its default's were warm
         shares=holder.shares if holder and candidates[0].candidate != finalist.candidate else finalist.shares,

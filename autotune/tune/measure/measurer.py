@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 import statistics
 import time
@@ -18,14 +19,15 @@ from autotune.model.kernel import Work
 from autotune.model.program import DeviceInfo, KernelInstance, Program, Seed
 from autotune.model.structure import KernelStructure
 from autotune.model.target import Peaks
-from autotune.model.trial import Outcome, Trial
+from autotune.model.trial import ESTIMATED, Outcome, Trial
 from autotune.system.child import ChildError, Raised, TimedOut
 from autotune.system.cores import usable_cores
-from autotune.tune.measure.cases import USUAL, Case
+from autotune.tune.measure.cases import Case
 from autotune.tune.measure.check import Check, Uncheckable, may_share_a_fault
 from autotune.tune.measure.pool import MOST_PROCESSES, Pool, Task
-from autotune.tune.measure.race import RaceResult, Timer, race, unless_far_behind
+from autotune.tune.measure.race import RaceResult, race
 from autotune.tune.measure.sandbox import DEFAULT_RUN_LIMIT_S, DeviceSick, Sandbox, is_refusal, run_limit
+from autotune.tune.measure.slow_runs import SLOW_S, SlowRuns
 from autotune.tune.measure.trial_timer import TrialTimer
 
 T = TypeVar("T")
@@ -36,6 +38,7 @@ _SIDE_BY_SIDE_ROUNDS = 5
 _TRIFLE = 0.005  # of its gain at the usual size: what a finalist's set-up may cost it where there is nothing to do
 _CLEAR_LEAD = 2.0
 _MOST_SEEDED = 256
+_FEW_ITERATIONS = 1 << 20  # no default is slow with so few
 _KNOWN_KERNEL = Task("known_kernel")
 
 
@@ -60,6 +63,7 @@ class Measurer:
 
     def _start(self, pool_size: int, environment: Mapping[str, str]) -> None:
         self.sandbox, self.pool = Sandbox(self._name, environment), Pool(pool_size, environment)
+        self.deadline = self.pool.deadline = self.sandbox.deadline
         self.was_opened = False
         self._floor_s: float | None = None
         self._seeds: dict[KernelInstance, Sequence[Seed]] = {}
@@ -170,6 +174,17 @@ class Measurer:
                 self._seeds[instance] = ()
         return self._seeds[instance]
 
+    def prepare_guess(self, instance: KernelInstance) -> None:
+        if self.device.target.device == "CPU":
+            self.pool.request(Task("guess", instance))
+
+    def guess(self, instance: KernelInstance) -> Candidate | None:
+        """What a program runs this kernel on while it has no record. None if that is the default."""
+        try:
+            return self.pool.result(Task("guess", instance)) if self.device.target.device == "CPU" else None
+        except ChildError:
+            return None
+
     def can_build(self, instance: KernelInstance, candidate: Candidate) -> bool:
         return bool(self._if_it_compiles(instance, candidate))
 
@@ -185,12 +200,14 @@ class Measurer:
             structure, default = self.pool.result(Task("structure", instance)), self.program(instance, DEFAULT)
             self.sandbox.load(instance, default)
             with self.pool.paused():
-                seconds = self._timer.default_seconds(instance, default)
+                may_be_slow = math.prod(axis.size for axis in structure.axes) > _FEW_ITERATIONS
+                seconds, is_estimate = self._timer.default_timing(instance, default, may_be_slow)
         except ChildError as error:
             raise self._blame(Untunable(_why_untunable(error))) from None
         clang = re.match(r"clang (\d+)", self.device.target.compiler)
         structure = replace(structure, clang=int(clang[1]) if clang else 0)
-        return structure, Trial.of(default.candidate, Outcome.TIMED, 1.0, default.code, default.compile_s), seconds
+        trial = Trial.of(default.candidate, Outcome.TIMED, 1.0, default.code, default.compile_s)
+        return structure, replace(trial, detail=ESTIMATED if is_estimate else ""), seconds
 
     def trial(
         self, instance: KernelInstance, candidate: Candidate, trials: Sequence[Trial], leader: Trial, default_s: float
@@ -220,9 +237,14 @@ class Measurer:
             made = functools.partial(
                 made, compile_s=program.compile_s + time.monotonic() - start
             )  # OpenCL compiles now
+            leader_s = leader.ratio * default_s
+            beside = instance, program, reference, leader_s, run_limit(min(default_s, SLOW_S + leader_s))
             with self.pool.paused():
-                ratio = self._timer.ratio(instance, program, reference, leader.ratio * default_s, run_limit(default_s))
-                if candidate.recipe and candidate.recipe.parts:
+                alone = self._timer.alone(*beside) if default_s > SLOW_S else None
+                ratio = alone.seconds / leader_s if alone else self._timer.ratio(*beside)
+                if alone and alone.is_estimate:
+                    made = functools.partial(made, detail=ESTIMATED)
+                elif candidate.recipe and candidate.recipe.parts:
                     made = functools.partial(made, shares=self.sandbox.shares(instance, program, run_limit(default_s)))
             # Only a new leader's output matters. Promotion makes the strict check, of whichever trial gets that far.
             if ratio < 1 and (wrong := self.check(instance, default_s).why_plainly_wrong(program)):
@@ -274,16 +296,15 @@ class Measurer:
             self.served(instance, DEFAULT),
             *self._if_it_compiles(instance, holder),
         ]
-        ours, default, *held = (
-            functools.partial(self.sandbox.time, instance, p, run_limit(default_s)) for p in programs
-        )
+        ours, _, *held = (functools.partial(self.sandbox.time, instance, p, run_limit(default_s)) for p in programs)
         with self.pool.paused():
-            earlier_s = self.sandbox.earlier_time(instance, programs[1], USUAL)
-            result = race(ours, [unless_far_behind(default, earlier_s, ours), *held])
+            default, stood_in = SlowRuns(self.sandbox, instance).rival(programs[1], default_s, ours)
+            result = race(ours, [default, *held])
             trifle_s = _TRIFLE * result.seconds[0] * (1 - result.ratios[0])
             won = result.won or (defends and max(result.ratios) < 1)
             won = won and not self._loses_at_bounds(instance, programs[0], programs[1], trifle_s)
-            return replace(result, won=won and not self._loses_alone(instance, programs[0], default, result))
+            won = won and not self._loses_alone(instance, programs[0], programs[1], result)
+            return replace(result, won=won, default_stood_in=stood_in)
 
     def rematch(
         self, instance: KernelInstance, candidate: Candidate, rival: Candidate, default_s: float
@@ -334,24 +355,24 @@ class Measurer:
 
     def _loses_at_bounds(self, instance: KernelInstance, finalist: Program, default: Program, trifle_s: float) -> bool:
         """A symbolic kernel's record serves every size, so it may not be slower at the least or the greatest."""
-        sizes = {case.size for case in self.sandbox.cases(instance, default, DEFAULT_RUN_LIMIT_S)}
-        for case in (Case(size=size) for size in sorted(sizes) if size != "usual"):
+        for case in (Case(size=size) for size in self.sandbox.other_sizes(instance)):
             ours, theirs = (
                 functools.partial(self.sandbox.time, instance, program, DEFAULT_RUN_LIMIT_S, case)
                 for program in (finalist, default)
             )
-            if (earlier_s := self.sandbox.earlier_time(instance, default, case)) and earlier_s > _CLEAR_LEAD * ours():
+            enough_s = _CLEAR_LEAD * ours()
+            if SlowRuns(self.sandbox, instance).at_least(default, enough_s, case).seconds >= enough_s:
                 continue
             if (result := race(theirs, [ours])).won and result.seconds[0] * (1 - result.ratios[0]) > trifle_s:
                 return True
         return False
 
-    def _loses_alone(self, instance: KernelInstance, finalist: Program, default: Timer, result: RaceResult) -> bool:
+    def _loses_alone(self, instance: KernelInstance, finalist: Program, default: Program, result: RaceResult) -> bool:
         """A record serves any number of threads, so it may not be slower than the default on one."""
         if not finalist.has_tasks or result.ratios[0] * self.device.threads < 1 / _CLEAR_LEAD:
             return False
         alone = functools.partial(self.sandbox.time_on_one_thread, instance, finalist, DEFAULT_RUN_LIMIT_S)
-        return race(unless_far_behind(default, result.seconds[0], alone), [alone]).won
+        return race(SlowRuns(self.sandbox, instance).rival(default, result.seconds[0], alone)[0], [alone]).won
 
     def _if_it_compiles(self, instance: KernelInstance, candidate: Candidate | None) -> list[Program]:
         try:

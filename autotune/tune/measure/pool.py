@@ -16,6 +16,7 @@ from autotune.model.candidate import BARE, DEFAULT, Candidate
 from autotune.model.kernel import Kernel
 from autotune.model.program import DeviceInfo, KernelInstance
 from autotune.system.child import Child, ChildError, Raised
+from autotune.tune.measure.deadline import Deadline
 
 MOST_PROCESSES = 16  # unless the user asks for more
 COMPILE_LIMIT_S = 20.0
@@ -29,7 +30,9 @@ _TASKS_PER_PROCESS = 256  # tinygrad's caches keep a little of every kernel that
 class Task:
     """A call of one of the methods of compiler.codegen.lowering.Lowerer."""
 
-    method: Literal["lower", "lower_as_served", "structure", "seeds", "text", "smallest_kernel", "known_kernel"]
+    method: Literal[
+        "lower", "lower_as_served", "structure", "seeds", "guess", "text", "smallest_kernel", "known_kernel"
+    ]
     instance: KernelInstance = KernelInstance(Kernel(b""))  # noqa: RUF009 - it is frozen
     candidate: Candidate = DEFAULT
 
@@ -49,7 +52,7 @@ class Task:
     def arguments(self) -> tuple[object, ...]:
         if self.method.startswith("lower"):
             return self.instance, self.candidate
-        return (self.instance,) if self.method in ("structure", "seeds", "text") else ()
+        return (self.instance,) if self.method in ("structure", "seeds", "guess", "text") else ()
 
 
 class Pool:
@@ -61,6 +64,7 @@ class Pool:
     def __init__(self, size: int, environment: Mapping[str, str] | None = None) -> None:
         self.size, self._environment = size, environment or {}
         self.busy_s = 0.0  # summed over the processes, for the tasks that have ended
+        self.deadline = Deadline()
         self._lock = threading.RLock()  # guards everything below
         self._has_work = threading.Condition(self._lock)  # the feeding threads wait on this
         self._has_news = threading.Condition(self._lock)  # and the worker on this
@@ -144,8 +148,9 @@ class Pool:
         """Wait for the task. Raises the ChildError that it ended with."""
         with self._lock:
             while task not in self._results:
+                self.deadline.enforce()
                 self.request(task, urgent=True)
-                self._wait_for(lambda: task in self._results, 1.0)
+                self._wait_for(lambda: task in self._results, 0.2)
             result = self._results.pop(task)
             if isinstance(result, ChildError):
                 raise result

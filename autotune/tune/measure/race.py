@@ -25,6 +25,7 @@ class RaceResult:
     ratios: tuple[float, ...]  # the challenger's time over each rival's
     seconds: tuple[float, ...]  # each rival's median time
     spread: float
+    default_stood_in: bool = False  # whether the default's earlier time took the place of its runs
 
 
 def race(challenger: Timer, rivals: Sequence[Timer]) -> RaceResult:
@@ -53,9 +54,9 @@ def race(challenger: Timer, rivals: Sequence[Timer]) -> RaceResult:
     )
 
 
-def unless_far_behind(rival: Timer, earlier_s: float | None, challenger: Timer) -> Timer:
-    """A slow rival that is several times behind is not run again. Its fastest earlier time stands for it."""
-    if earlier_s is None or earlier_s < _SLOW_S or earlier_s < FAR_BEHIND * challenger():
+def unless_far_behind(rival: Timer, earlier_s: float, challenger: Timer) -> Timer:
+    """A slow rival that is several times behind is not run again. Its earlier time stands for it."""
+    if earlier_s < _SLOW_S or earlier_s < FAR_BEHIND * challenger():
         return rival
     return lambda: earlier_s
 

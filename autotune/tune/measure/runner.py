@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable, Sequence
+import typing
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,14 +12,13 @@ from autotune.compiler.device import launch, limits
 from autotune.model.kernel import Work
 from autotune.model.program import DeviceInfo, KernelInstance, Program
 from autotune.model.target import Peaks
-from autotune.tune.measure import choose_cases, same_bits, task_check
+from autotune.tune.measure import choose_cases, glimpse, same_bits, task_check
 from autotune.tune.measure.cases import USUAL, Case, Fill, Size
 from autotune.tune.measure.loaded import LoadedKernel, Outputs
 
 _OUTPUT_CACHE_BYTES, _MOST_OUTPUTS = 128 << 20, 512
 _KEPT_BUFFER_BYTES = {True: 192 << 20, False: 4 << 30}  # of other kernels: on the host's cores, and on a card
 _MOST_KERNELS = 32
-_ENOUGH_RUNS, _MOST_EARLIER_TIMES = 2, 4096
 _SAMPLE_S, _MOST_LAUNCHES = 1e-3, 20
 
 
@@ -26,7 +26,6 @@ class Runner:
     def __init__(self) -> None:
         self._kernels: dict[KernelInstance, LoadedKernel] = {}  # the last used comes last
         self._outputs: dict[tuple[KernelInstance, tuple[str, bool], Case], Outputs] = {}
-        self._earlier: dict[Hashable, tuple[int, float]] = {}  # how many runs, and the fastest
 
     def open(self, device: str | None) -> DeviceInfo:
         info = launch.open_device(device)
@@ -61,18 +60,12 @@ class Runner:
         key, seconds = (instance, program.key, case), None
         if (found := self._outputs.pop(key, None)) is None:
             found, seconds = self._loaded(instance).run(program, case)
-            self._note_time((instance, program.key, case.size), seconds)
         self._outputs[key] = found
         while len(self._outputs) > _MOST_OUTPUTS or (
             len(self._outputs) > 3 and self._kept_bytes() > _OUTPUT_CACHE_BYTES
         ):
             del self._outputs[next(iter(self._outputs))]
         return seconds
-
-    def earlier_time(self, instance: KernelInstance, program: Program, size: Size) -> float | None:
-        """The fastest of the runs that it has made for their outputs, if it has made enough to rule out a hiccup."""
-        runs, seconds = self._earlier.get((instance, program.key, size), (0, 0.0))
-        return seconds if runs >= _ENOUGH_RUNS else None
 
     def error(self, instance: KernelInstance, program: Program, reference: Program, case: Case) -> float:
         """How far two programs' outputs differ, in units of the kernel's tolerance."""
@@ -124,6 +117,14 @@ class Runner:
     def times(self, instance: KernelInstance, programs: Sequence[Program], case: Case) -> list[float]:
         return [self._sample(self._loaded(instance), program, case) for program in programs]
 
+    def glimpse(self, instance: KernelInstance, program: Program, most_s: float, case: Case) -> glimpse.Glimpse:
+        kernel = self._loaded(instance)
+        return glimpse.take(kernel.buffers, program, kernel.values(case.size), most_s)
+
+    def other_sizes(self, instance: KernelInstance) -> list[Size]:
+        kernel = self._loaded(instance)
+        return [size for size in typing.get_args(Size) if kernel.values(size) != kernel.values(USUAL.size)]
+
     def shares(self, instance: KernelInstance, program: Program) -> tuple[float, ...]:
         """How a program's time divides among the parts that its recipe lists."""
         kernel = self._loaded(instance)
@@ -139,12 +140,6 @@ class Runner:
         while len(times) < _MOST_LAUNCHES and time.perf_counter() < end:
             times.append(kernel.buffers.launch(program, values))
         return min(times)
-
-    def _note_time(self, key: Hashable, seconds: float) -> None:
-        runs, least = self._earlier.pop(key, (0, seconds))
-        self._earlier[key] = runs + 1, min(least, seconds)
-        if len(self._earlier) > _MOST_EARLIER_TIMES:
-            del self._earlier[next(iter(self._earlier))]
 
     def _output(self, instance: KernelInstance, program: Program, case: Case) -> Outputs:
         self.remember(instance, program, case)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from autotune import settings
 from autotune.compiler import version
@@ -15,7 +15,11 @@ from autotune.model.program import DeviceInfo, KernelInstance, Program
 from autotune.model.target import Peaks, Target
 from autotune.system.child import Child, ChildError, Raised
 from autotune.system.tools import explain_device_error
-from autotune.tune.measure.cases import USUAL, Case
+from autotune.tune.measure.cases import USUAL, Case, Size
+from autotune.tune.measure.deadline import Deadline
+
+if TYPE_CHECKING:
+    from autotune.tune.measure.glimpse import Glimpse
 
 OPEN_LIMIT_S = 120.0
 LOAD_LIMIT_S = 60.0
@@ -59,6 +63,7 @@ class Sandbox:
         self._instance: KernelInstance | None = None
         self._cases: dict[KernelInstance, list[Case]] = {}
         self.busy_s = 0.0
+        self.deadline = Deadline()
         self.overhead_s = 0.0  # what the device's clock adds to a kernel, and is taken off again
 
     def open(self) -> DeviceInfo:
@@ -130,11 +135,6 @@ class Sandbox:
         seconds = self._call("remember", instance, program, case, timeout=self._first_run_limit(limit_s))
         return seconds and self._less_overhead(seconds)
 
-    def earlier_time(self, instance: KernelInstance, program: Program, case: Case) -> float | None:
-        """How long it took at this case's size, on the runs that the output check has made."""
-        seconds = self._call("earlier_time", instance, program, case.size, timeout=LOAD_LIMIT_S)
-        return seconds and self._less_overhead(seconds)
-
     def error(
         self, instance: KernelInstance, program: Program, reference: Program, case: Case, limit_s: float
     ) -> float:
@@ -172,6 +172,15 @@ class Sandbox:
         found = self._call("times", instance, loaded, case, timeout=self._first_run_limit(limit_s))
         return [self._less_overhead(seconds) for seconds in found]
 
+    def glimpse(self, instance: KernelInstance, program: Program, most_s: float, case: Case = USUAL) -> Glimpse:
+        """On a CPU, one run that is cut short after this long."""
+        self.load(instance, program)
+        return self._call("glimpse", instance, program, most_s, case, timeout=DEFAULT_RUN_LIMIT_S + most_s)
+
+    def other_sizes(self, instance: KernelInstance) -> list[Size]:
+        """The bounds of a symbolic kernel's variables, where they differ from its usual size."""
+        return self._call("other_sizes", instance, timeout=LOAD_LIMIT_S)
+
     def shares(self, instance: KernelInstance, program: Program, limit_s: float) -> tuple[float, ...]:
         return self._call("shares", instance, program, timeout=2 * limit_s)
 
@@ -189,6 +198,7 @@ class Sandbox:
         return child
 
     def _call(self, method: str, instance: KernelInstance, *args: object, timeout: float) -> Any:
+        self.deadline.enforce()
         if instance != self._instance and self._child is not None and self._child.peak_memory > _MEMORY_LIMIT:
             self.close()
         self._instance = instance

@@ -4,7 +4,7 @@ Kernels still run and are checked. A kernel's first program, its default, keeps 
 """
 
 VARIABLE = "MADE_UP_CLOCK"  # the share of the default's time that any other program takes
-_ONE_TIME = "remember", "earlier_time", "time_on_one_thread"
+_ONE_TIME = "remember", "time_on_one_thread"
 
 
 def timing(call, share):
@@ -19,6 +19,8 @@ def timing(call, share):
         found = call(sandbox, method, instance, *args, **options)
         if method == "times":
             return [made_up(instance, program, seconds) for program, seconds in zip(args[0], found)]
+        if method == "glimpse":
+            return type(found)(made_up(instance, args[0], found.seconds), is_whole=True)
         return made_up(instance, args[0], found) if found and method in _ONE_TIME else found
 
     return call_on_this_clock

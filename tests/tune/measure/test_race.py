@@ -57,7 +57,7 @@ def test_a_slow_rival_is_run_again_unless_it_is_far_behind():
         runs.append(1)
         return 0.1
 
-    for ours, earlier_s, is_run in ((0.01, 0.09, False), (0.05, 0.09, True), (0.01, None, True), (1e-5, 1e-3, True)):
+    for ours, earlier_s, is_run in ((0.01, 0.09, False), (0.05, 0.09, True), (1e-5, 1e-3, True)):
         runs.clear()
         assert race(lambda ours=ours: ours, [unless_far_behind(rival, earlier_s, lambda ours=ours: ours)]).won
         assert bool(runs) == is_run
