@@ -260,7 +260,7 @@ class Measurer:
         try:
             finalist = self.served(instance, candidate)
             if wrong := self.check(instance, default_s).why_wrong(finalist):
-                return self._blame(Trial.of(candidate, Outcome.WRONG, binary=finalist.binary, detail=wrong))
+                return self._blame(Trial.of(candidate, Outcome.WRONG, code=finalist.code, detail=wrong))
         except Uncheckable as error:
             return Trial.of(candidate, Outcome.ILLEGAL, detail=str(error))
         except ChildError as error:
