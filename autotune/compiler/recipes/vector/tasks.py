@@ -1,4 +1,4 @@
-"""Write a kernel whose outputs are split into tasks, for any number of threads. docs/threads.md has the design.
+"""Write a kernel whose outputs are split into tasks, for any number of threads. docs/recipes.md has the design.
 
 It has one or more phases, and each ends before the next starts. A phase is a function that does a run of its tasks.
 """
