@@ -10,7 +10,6 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +21,7 @@ from autotune.compiler.codegen import pool_slot
 from autotune.compiler.device.thread_pool import POOL
 from autotune.system.cores import usable_cores
 from bench.llm.paced import timed
-from bench.timing.launch import AUTOTUNE, OUT, wall_time
+from bench.timing.launch import OUT
 from bench.timing.runs import Comparison, Run, step_seconds
 from bench.workloads import WORKLOADS
 
@@ -60,15 +59,11 @@ def _all_at_once(processes: Sequence[Process]) -> float:
     return statistics.fmean(float(each.readline()) for each in outputs)
 
 
-def _scaling(comparison: Comparison, tuned: Run, earlier: Path | None, seconds: float) -> dict[str, float]:
+def _scaling(comparison: Comparison, tuned: Run, seconds: float) -> dict[str, float]:
     one = {"AUTOTUNE_THREADS": "1"}
     variants = {"all cores": (tuned, {}), "one thread": (tuned, one)}
     for pytorch in comparison.pytorch():
         variants |= {"PyTorch on all cores": (pytorch, {}), "PyTorch on one thread": (pytorch, one)}
-    if earlier:
-        run = replace(tuned, name="earlier")
-        wall_time([*AUTOTUNE, "store", "import", str(earlier.absolute())], comparison.env(run.name))
-        variants["the earlier records"] = run, one
     with comparison.launched(list(variants.values())) as processes:
         return _in_turn({name: partial(step_seconds, each) for name, each in zip(variants, processes)}, seconds)
 
@@ -83,10 +78,9 @@ def _crowding(comparison: Comparison, tuned: Run, count: int, seconds: float) ->
 @click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
 @click.option("--seconds", default=10.0, show_default=True, help="Of timing, for each comparison.")
 @click.option("--keep", is_flag=True, help="Use the records that this or bench.speed left in --out.")
-@click.option("--earlier", type=Path, help="An export of an earlier release's records, to time beside ours.")
 @click.option("--crowd/--no-crowd", default=True, help="Also run twice as many processes as there are cores.")
 @click.option("--out", type=Path, default=OUT)
-def main(names: tuple[str, ...], seconds: float, keep: bool, earlier: Path | None, crowd: bool, out: Path) -> None:
+def main(names: tuple[str, ...], seconds: float, keep: bool, crowd: bool, out: Path) -> None:
     awake_s, asleep_s = hand_over_s(0, 2000), hand_over_s(0.002, 200)
     click.echo(
         f"a hand-over to {usable_cores()} threads: {awake_s * 1e6:.1f} us, or {asleep_s * 1e6:.0f} us if they sleep"
@@ -95,7 +89,7 @@ def main(names: tuple[str, ...], seconds: float, keep: bool, earlier: Path | Non
         comparison = Comparison(name, "CPU", out)
         tuned = Run("default", "default-1") if keep else comparison.tune("default", "default-1")
         click.echo(f"{WORKLOADS[name].title}: time over ours on all cores")
-        for variant, ratio in list(_scaling(comparison, tuned, earlier, seconds).items())[1:]:
+        for variant, ratio in list(_scaling(comparison, tuned, seconds).items())[1:]:
             click.echo(f"  {variant}: {ratio:.2f}x")
         if crowd:
             ratio = _crowding(comparison, tuned, count := 2 * usable_cores(), seconds)

@@ -1,4 +1,4 @@
-"""What a trial costs the worker's one thread, on the simulated card. That time limits the trials of a large box."""
+"""What a trial costs the worker's one thread, on the simulated GPU. That time limits the trials of a large box."""
 
 from __future__ import annotations
 

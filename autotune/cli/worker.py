@@ -49,10 +49,10 @@ class _Flags:
 
 
 @click.command()
-@click.option("--device", metavar="D", help="CPU, CL, AMD:1, ... or AMD:all for every card. Default: tinygrad's.")
+@click.option("--device", metavar="D", help="CPU, CL, AMD:1, ... or AMD:all for every GPU. Default: tinygrad's.")
 @click.option("--burst", is_flag=True, help="Exit when this target's submissions are done.")
 @click.option("--compile-processes", type=click.IntRange(1, 256), metavar="N", help="Default: one a core, up to 16.")
-@click.option("--metrics-port", type=_PORT, metavar="P", help="Serve Prometheus metrics here; card N uses P + N.")
+@click.option("--metrics-port", type=_PORT, metavar="P", help="Serve Prometheus metrics here; GPU N uses P + N.")
 @click.option("--metrics-host", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="And on this address.")
 @click.option("--metrics-advertise", metavar="HOST", help="The name by which Prometheus reaches it, if another.")
 @logs.option
@@ -103,7 +103,7 @@ def _serve_all(flags: _Flags, url: str | None) -> None:
             )
             commands[name] = python_command("autotune", "worker", *card.words())
         if not supervisor.supervise(commands, {**os.environ, "AUTOTUNE_REDIS_URL": url or ""}, flags.burst):
-            raise AutotuneError("a card's worker failed; its own line above says why")
+            raise AutotuneError("a GPU's worker failed; its own line above says why")
 
 
 @click.command()

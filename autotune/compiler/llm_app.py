@@ -12,7 +12,7 @@ _PACKAGE = "tinygrad.llm.kernels"
 class _MissingKernels:
     """It comes last among the finders, so it is asked only where tinygrad lacks the module.
 
-    The real one holds kernels for some AMD cards. This one says that there are none.
+    The real one holds kernels for some AMD GPUs. This one says that there are none.
     """
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:

@@ -75,5 +75,5 @@ class DeviceInfo:
     on_host_cores: bool
     renderer: bytes = field(repr=False)
     cards: int = 1  # how many of its kind this machine has
-    card: str = ""  # its name with every card visible, as in `AMD:2` for `KFD:2+AMD`
+    card: str = ""  # its name with every GPU visible, as in `AMD:2` for `KFD:2+AMD`
     threads: int = 1  # that a kernel with tasks runs on

@@ -17,7 +17,7 @@ _RUN_BINARIES_AS_THEY_ARE = ("CPU", "AMD", "NV")
 
 
 def is_similar(theirs: Target, ours: Target) -> bool:
-    """The same vector instructions or the same card, set up alike, under any version of the compiler and tinygrad."""
+    """The same vector instructions or the same GPU, set up alike, under any version of the compiler and tinygrad."""
     if (theirs.device, theirs.renderer, theirs.flags) != (ours.device, ours.renderer, ours.flags):
         return False
     if theirs.arch != ours.arch and ours.device != "CL":  # CL's is a list of extensions, which grows with the driver

@@ -74,14 +74,14 @@ class Target:
 
 @dataclass(frozen=True)
 class Peaks:
-    """The most that a card, or all the cores that a worker uses, were seen to do in a second."""
+    """The most that a GPU, or all the cores that a worker uses, were seen to do in a second."""
 
     FORMAT: ClassVar[int] = 1
 
     flops: float  # in float32
     memory: float  # bytes read
     caches: tuple[tuple[int, float], ...] = ()  # each level's size and bytes read, smallest first
-    cores: int = 1  # a card counts as one
+    cores: int = 1  # a GPU counts as one
     quiet: bool = True  # no other program was seen to take the cores, which would make the rates too low
 
     def raised_to(self, other: Peaks | None) -> Peaks:

@@ -1,9 +1,9 @@
-"""Measure on a card all that only a card can show, in ten minutes.
+"""Measure on a GPU all that only a GPU can show, in ten minutes.
 
 It goes on past a failure, and saves card.json after each figure. Name some steps to give them all of the time: the
 others keep their earlier figures, and a BEAM search that was stopped goes on from its cache, except in `bert`.
 
-With no card it rehearses, on small programs: on CL if that runs on the host's cores, and else on the simulated card.
+With no GPU it rehearses, on small programs: on CL if that runs on the host's cores, and else on the simulated GPU.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _DESCRIBE = (
 
 
 def find_card(dev: str) -> Card:
-    """In another process, since some drivers let only one open the card."""
+    """In another process, since some drivers let only one open the GPU."""
     env = {name: value for name, value in os.environ.items() if name != "DEV"} | ({"DEV": dev} if dev else {})
     try:
         command = [sys.executable, "-c", _DESCRIBE]
@@ -80,7 +80,7 @@ def _earlier_steps(path: Path, heading: dict[str, Any]) -> dict[str, Any]:
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(STEPS)))
 @click.option("--device", help=f"A value for DEV, or `simulated` for {SIMULATED}. Default: DEV, or tinygrad's choice.")
-@click.option("--size", type=click.Choice(["full", "small"]), help="Default: full on a card, and else small.")
+@click.option("--size", type=click.Choice(["full", "small"]), help="Default: full on a GPU, and else small.")
 @click.option("--minutes", type=click.FloatRange(0, 1440, min_open=True), default=10.0, show_default=True)
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default=OUT / "card", help="Gets card.json.")
 def main(names: tuple[str, ...], device: str | None, size: str | None, minutes: float, out: Path) -> None:

@@ -1,4 +1,4 @@
-"""bench/watched.py on the simulated card, with recipes. Its records serve programs on tinygrad's NULL device."""
+"""bench/watched.py on the simulated GPU, with recipes. Its records serve programs on tinygrad's NULL device."""
 
 from __future__ import annotations
 

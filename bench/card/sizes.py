@@ -1,4 +1,4 @@
-"""How large bench/card/'s programs are: on a card, and in a rehearsal."""
+"""How large bench/card/'s programs are: on a GPU, and in a rehearsal."""
 
 from __future__ import annotations
 

@@ -23,7 +23,7 @@ _BUDGET_S = 15.0  # of a search whose time is not judged
 _BUDGET_SHARES = 1 / 40, 1 / 15, 1 / 5  # of BEAM=2's time. They are tried in turn, until the model is as fast
 _TOLERANCES = {"float32": 1e-3, "float16": 5e-2}  # of a whole model's output
 _MOST_FUZZERS = 8
-_FUZZERS = {  # each with the device that stands in for the simulated card, which computes nothing
+_FUZZERS = {  # each with the device that stands in for the simulated GPU, which computes nothing
     "cards": (("tests.fuzz.recipes", "--cards"), "PYTHON::sm_80"),
     "recipes": (("tests.fuzz.recipes",), "CPU"),
     "tensor-cores": (("tests.fuzz.opts", "--tensor-cores"), "PYTHON::sm_80"),

@@ -1,6 +1,6 @@
-"""Compile a matrix of stored weights times a vector for two cards, and count what runs for each weight.
+"""Compile a matrix of stored weights times a vector for two GPUs, and count what runs for each weight.
 
-These are counts from the machine code, and not timings. It needs NVRTC, nvidia-cuda-nvdisasm and LLVM, and no card.
+These are counts from the machine code, and not timings. It needs NVRTC, nvidia-cuda-nvdisasm and LLVM, and no GPU.
 """
 
 from __future__ import annotations

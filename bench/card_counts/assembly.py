@@ -1,4 +1,4 @@
-"""Count what one thread of a kernel executes, from its machine code for an NVIDIA or an AMD card."""
+"""Count what one thread of a kernel executes, from its machine code for an NVIDIA or an AMD GPU."""
 
 from __future__ import annotations
 

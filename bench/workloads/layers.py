@@ -99,7 +99,7 @@ _MIX: list[Callable[[random.Random, int], tuple[Tensor, int]]] = [
 
 
 def sightings(seed: int, for_cards: bool = False) -> Iterator[Sighting]:
-    """An endless, repeatable stream of kernels. A card's are larger, and two in five are in float16."""
+    """An endless, repeatable stream of kernels. A GPU's are larger, and two in five are in float16."""
     rng, seen = random.Random(seed), set()
     for make in itertools.cycle([*_MIX, gated] if for_cards else _MIX):
         batch, dtype = (

@@ -17,7 +17,7 @@ Step = Callable[[], Any]
 
 
 def make_step(name: str, on_card: bool) -> Step:
-    """On a card it replays a CUDA graph, as TinyJit does. On a CPU it has as many threads as our kernels do."""
+    """On a GPU it replays a CUDA graph, as TinyJit does. On a CPU it has as many threads as our kernels do."""
     spec = WORKLOADS[name].model
     torch.set_grad_enabled(name == "training")
     torch.set_num_threads(settings.threads() or usable_cores())

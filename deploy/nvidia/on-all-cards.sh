@@ -8,7 +8,7 @@ if [ "$device" = auto ]; then
   device=$(python -c 'from tinygrad import Device; print(Device.DEFAULT)')
   case $device in
     NV | CUDA) ;;
-    *) echo "no NVIDIA card opens, so tinygrad chose $device; to see why: autotune doctor --device CUDA" >&2; exit 1 ;;
+    *) echo "no NVIDIA GPU opens, so tinygrad chose $device; to see why: autotune doctor --device CUDA" >&2; exit 1 ;;
   esac
 fi
 exec autotune "$@" "--device=$device:all"

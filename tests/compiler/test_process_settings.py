@@ -32,7 +32,7 @@ LEFT_OUT = {
         SQTT_EVENT SQTT_ITRACE_SE_MASK SQTT_LIMIT_SE SQTT_SIMD_SEL SQTT_TOKEN_EXCLUDE TEST_PICKLE TRACEMETA
         TRACK_MATCH_STATS VIZ""",
     "it changes how rewrites are run, not their result": "REWRITE_STACK_LIMIT UPAT_COMPILE",
-    "it concerns opening the card, copies, or the order of launches": """
+    "it concerns opening the GPU, copies, or the order of launches": """
         AM_RESET AMD_DISABLE_SDMA AMD_KFD_QUEUE_PRIORITY AMD_SDMA_BIND HCQ2""",
 }
 GPU = SimpleNamespace(renderer=SimpleNamespace(has_local=True), xccs=1, is_am=lambda: True)
@@ -67,7 +67,7 @@ def test_every_setting_that_the_code_generator_reads_is_classified():
 def test_our_defaults_are_tinygrad_s():
     theirs = {name: default for name, default in READ if name in IN_THE_TARGET and default is not None}
     theirs |= {name: getattr(helpers, name).value for name in ("TUPLE_ORDER", "FLOAT16")}
-    assert theirs | {"AMD_AQL": 0} == IN_THE_TARGET  # tinygrad computes that one from the card's dies
+    assert theirs | {"AMD_AQL": 0} == IN_THE_TARGET  # tinygrad computes that one from the GPU's dies
 
 
 def test_the_scan_sees_each_way_to_read_a_setting():

@@ -1,4 +1,4 @@
-"""What makes two devices one target or one card. The GPUs are stand-ins with the attributes of tinygrad's classes."""
+"""What makes two devices one target or one GPU. The GPUs are stand-ins with the attributes of tinygrad's classes."""
 
 import io
 from dataclasses import replace

@@ -105,7 +105,7 @@ def test_the_nvidia_worker_takes_tinygrad_s_choice_of_back_end_unless_told(servi
     for given, chosen, device in ((default, "CUDA", "CUDA:all"), (default, "NV", "NV:all"), ("CUDA", "NV", "CUDA:all")):
         assert parse(script(path, given, *command, tinygrad_chooses=chosen).stdout.split())["device"] == device
     no_card = script(path, default, *command, tinygrad_chooses="CPU")
-    assert no_card.returncode and "no NVIDIA card opens" in no_card.stderr
+    assert no_card.returncode and "no NVIDIA GPU opens" in no_card.stderr
 
 
 def test_the_images_pin_their_compilers_and_nvrtc_comes_with_its_headers(services, script, tmp_path):

@@ -1,4 +1,4 @@
-"""Compile guided's first picks for the card that DEV names, for a half and an integer matmul. Nothing is run."""
+"""Compile guided's first picks for the GPU that DEV names, for a half and an integer matmul. Nothing is run."""
 
 import itertools
 import json

@@ -71,7 +71,7 @@ def _fit(opt: Opt, source: Scheduler, fitted: Scheduler) -> Opt | None:
     if opt.op == "SWAP":
         return Opt("SWAP", position, names.index(source.rngs[opt.arg].arg))
     wanted, factor = opt.arg or int(axis.vmax) + 1, fitted.rngs[position].src[0].const_factor()
-    # A card may refuse to launch a larger tile or workgroup than the one that was tried.
+    # A GPU may refuse to launch a larger tile or workgroup than the one that was tried.
     most = min(SPLITS[opt.op], wanted if fitted.ren.has_local else int(wanted * _MOST_GROWTH))
     amounts = [each for each in range(max(2, wanted // _MOST_SHRINK), most + 1) if factor % each == 0]
     if opt.op == "UNROLL":

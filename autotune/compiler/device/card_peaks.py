@@ -1,4 +1,4 @@
-"""Measure how fast a card multiplies and reads, with kernels that do little else. Its own clock times them."""
+"""Measure how fast a GPU multiplies and reads, with kernels that do little else. Its own clock times them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _RUNS = 5
 
 
 def measure(device: str, size: int = 512 << 20) -> Peaks:
-    """`size` is the bytes to read, which must be more than the card's caches hold."""
+    """`size` is the bytes to read, which must be more than the GPU's caches hold."""
     threads = size // 128
     factors, terms = (Tensor.empty(count, dtype=dtypes.float32, device=device) for count in (threads, _STEPS))
     chain = terms[None, :]

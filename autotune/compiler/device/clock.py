@@ -1,4 +1,8 @@
-"""How one launch is timed. Most back ends time it on the device, so tinygrad's own figure is used."""
+"""How one launch is timed. Most back ends time it on the device, so tinygrad's own figure is used.
+
+AMD and NV submit two timestamps in one batch with the kernel. METAL times a command buffer that holds only the kernel,
+and CL the kernel's profiling event. Each counts the device's own dispatch, and none the host's cost of launching.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,7 @@ def of_device(device: Any) -> Callable[[Launch], float]:
 
 
 class _QueuedClock:
-    """On an idle card, CUDA's events also count the time that Python takes to launch, which is 4 us or more.
+    """On an idle GPU, CUDA's events also count the time that Python takes to launch, which is 4 us or more.
 
     So the launch is queued behind a large fill. That empties the cache too, as the other layers of a model would.
     """

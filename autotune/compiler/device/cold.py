@@ -29,7 +29,7 @@ void evict(const char* at, const char* end) {
 
 
 def is_due(device: Any, step_bytes: int) -> bool:
-    """Half of the cache goes to a step's other buffers, and to other programs. A card's clock empties its own cache."""
+    """Half of the cache goes to a step's other buffers, and to other programs. A GPU's clock empties its own cache."""
     return native.is_cpu(device) and step_bytes > cache_bytes() // 2
 
 

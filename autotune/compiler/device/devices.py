@@ -11,7 +11,7 @@ from autotune.errors import UsageError
 
 # NULL computes nothing and its timings are made up; the rest only hold data.
 _NOT_FOR_TUNING = {"NULL", "DISK", "NPY", "TINYFS", "RDMA"}
-# We read only the kind and the card's index. tinygrad parses the rest, in the process that opens the device.
+# We read only the kind and the GPU's index. tinygrad parses the rest, in the process that opens the device.
 _NAME = re.compile(r"(?P<interface>[^+;]*\+)?(?P<kind>[A-Za-z]+)(?::(?P<index>\d+))?(?P<rest>(:[^:+;]*){0,2})")
 
 

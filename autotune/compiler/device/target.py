@@ -19,7 +19,7 @@ from autotune.compiler.device import notes, process_settings
 from autotune.model.target import Target
 from autotune.model.text import digest
 
-_PCI_DEVICE_ID_OFFSET = 2  # in a card's configuration space
+_PCI_DEVICE_ID_OFFSET = 2  # in a GPU's configuration space
 _MOST_CARDS = 1024
 # The extensions that a compiler may use in a kernel, as /proc/cpuinfo names them on x86 and on Arm.
 _INSTRUCTIONS = re.compile(r"avx.*|sse4.*|ssse3|fma4?|f16c|xop|gfni|bmi\d|abm|movbe|apx|asimd.*|sve.*|fphp|i8mm|bf16")
@@ -38,7 +38,7 @@ def of_program() -> Target | None:
 
 
 def card(name: str) -> str:
-    """Which of this machine's cards a device is, however it was chosen: `KFD:2+AMD` and `AMD:2` are both `AMD:2`."""
+    """Which of this machine's GPUs a device is, however it was chosen: `KFD:2+AMD` and `AMD:2` are both `AMD:2`."""
     device: Any = Device[name]
     kind, index = _kind(device), str(device.device_id)
     if kind in ("AMD", "NV"):
@@ -137,7 +137,7 @@ def _model(device: Any) -> str:
 
 
 def _amd_model(device: Any) -> str:
-    # An Instinct card is named by its id and its number of dies, which tells a partition from the whole card.
+    # An Instinct GPU is named by its id and its number of dies, which tells a partition from the whole GPU.
     # Its compute units would not do: the kernel's driver counts only the enabled ones, and tinygrad's counts them all.
     # A Radeon is named by its id and its compute units, because several models share an id.
     is_instinct = device.arch.startswith("gfx9")

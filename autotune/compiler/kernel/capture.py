@@ -119,7 +119,7 @@ def stand_in(kind: str) -> None:
     def open_or_stand_in(name: str) -> Any:
         try:
             device = get_class(name)(name)
-            device.renderer  # noqa: B018 - a card without its compiler is no use either
+            device.renderer  # noqa: B018 - a GPU without its compiler is no use either
         except Exception:
             with Context(DEV=kind):  # drops a GPU renderer or arch that DEV may name
                 device = get_class("CPU")(name)

@@ -1,4 +1,4 @@
-"""Makes the CPU say that it is two cards. tinygrad opens CPU:1 like any second card.
+"""Makes the CPU say that it is two GPUs. tinygrad opens CPU:1 like any second GPU.
 
 The one that UNSUPPORTED_CARD names fails to open, in the words that tinygrad has for an integrated AMD GPU.
 """
