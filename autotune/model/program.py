@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from autotune.model.candidate import Candidate, Opts, Recipe
 from autotune.model.kernel import NO_WEIGHTS, Bindings, Flags, Kernel, WeightBuffers
+from autotune.model.numbers import Number
 from autotune.model.structure import KernelStructure
 from autotune.model.target import Target
 from autotune.model.workload import Entry
@@ -61,10 +62,22 @@ class Seed:
 
     recipe: Recipe
     chance: float  # of winning, roughly
-    allowed: tuple[tuple[str, tuple[int, ...]], ...]  # each number's name and values. The first is its default
+    numbers: tuple[tuple[str, Number], ...]  # all that its kind has, by name
     parts: tuple[tuple[KernelStructure, tuple[Seed, ...]], ...] = ()  # what the search of each part starts from
     packs: bool = False  # whether it lays its operands out by itself, which leaves a rewrite little to gain
     is_a_guess: bool = False  # whether other numbers may well be much faster
+
+    def values_of(self, recipe: Recipe) -> tuple[int, ...]:
+        """What each of the numbers is in a recipe of this kind."""
+        given = dict(recipe.numbers)
+        return tuple(number.nearest(given.get(name)) for name, number in self.numbers)
+
+    def leads_to(self, recipe: Recipe) -> bool:
+        """Whether the recipe is this one, or differs only in numbers that a search may change."""
+        if self.parts or not self.recipe.is_of_a_kind_with(recipe):
+            return recipe == self.recipe
+        pairs = zip(self.numbers, self.values_of(self.recipe), self.values_of(recipe))
+        return all(ours == theirs for (_, number), ours, theirs in pairs if number.settled)
 
 
 @dataclass(frozen=True)

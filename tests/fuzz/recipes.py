@@ -100,7 +100,7 @@ class RecipeFuzzer(opts.Fuzzer):
         for name in self._kinds_to_try(rng, is_part):
             kind = recipes.KINDS[name]
             with contextlib.suppress(Unfit):
-                numbers = {each: self._random_number(each, allowed, rng) for each, allowed in kind.numbers.items()}
+                numbers = {each: self._random_number(each, its.values, rng) for each, its in kind.numbers.items()}
                 recipes.written(ast, recipe := Recipe(name).with_numbers(**numbers), renderer)
                 asts = recipes.parts_of(ast, recipe, renderer)
                 return replace(recipe, parts=tuple(self._random_part(each, rng) for each in asts))

@@ -70,7 +70,7 @@ def test_a_kernel_that_the_generators_cannot_handle_gets_none():
     empty = Tensor.empty(8, 64)[:, : Variable("length", 0, 64).bind(5)].sum(1)
     assert recipes.seeds(ast_of(empty), Device["CPU"].renderer, ()) == ()
     with pytest.raises(Unfit, match="matrix product"):
-        build(matmul(dtype=dtypes.int), TILES)
+        build(matmul(dtype=dtypes.int64), TILES)
 
 
 @pytest.mark.parametrize("kind", [name for name, kind in recipes.KINDS.items() if kind.suits is not has_workgroups])
@@ -121,7 +121,8 @@ def test_one_generator_serves_avx2_avx512_and_neon(arch):
 @settings(max_examples=60)
 @given(st.integers(0, 7), st.integers(-(2**63), 2**64) | st.integers(-2, 70) | st.booleans())
 def test_any_number_outside_its_list_becomes_the_nearest_in_it(at, number):
-    name, allowed = list(recipes.KINDS["tiles"].numbers.items())[at]
+    name, its = list(recipes.KINDS["tiles"].numbers.items())[at]
+    allowed = its.values
     found = recipes.KINDS["tiles"].nearest_numbers({name: number, "unheard_of": 1})
     assert found[name] in allowed and all(abs(found[name] - number) <= abs(each - number) for each in allowed)
     assert "unheard_of" not in found

@@ -57,7 +57,7 @@ def error_of(measurer, tensor, recipe, case=SIGNED):
     ],
 )
 def test_a_format_s_structure_is_found_from_its_kernel(name, period, group, has_offset, has_table):
-    loops = loops_of(ast_of(layer(name)), Device["CPU"].renderer, False, True)
+    loops = loops_of(ast_of(layer(name)), Device["CPU"].renderer)
     found = weights.matrix_times_vector(loops, loops.sums[0]).weights
     assert (found.period, found.group, found.offset is not None) == (period, group, has_offset)
     assert (found.table is not None) == has_table
@@ -128,18 +128,18 @@ def test_a_matrix_of_integers_times_a_vector_gets_rows(measurer):
 def test_divisions_by_a_symbolic_length_are_taken_out(measurer, name):
     tensor = OTHERS[name](1, 45, 64)
 
-    def divisions(closely):
-        nodes = loops_of(ast_of(tensor), Device["CPU"].renderer, False, closely).ast.toposort()
-        return sum(node.op in (Ops.FLOORDIV, Ops.FLOORMOD) for node in nodes)
+    def divisions(loops):
+        return sum(node.op in (Ops.FLOORDIV, Ops.FLOORMOD) for node in loops.ast.toposort())
 
-    assert divisions(False) > 0 == divisions(True)
+    loops = loops_of(ast_of(tensor), Device["CPU"].renderer)
+    assert divisions(loops.as_scheduled) > 0 == divisions(loops)
     assert error_of(measurer, tensor, first_try(tensor), Case(Fill.SIGNED, "most")) < 0.5
 
 
 def test_a_division_that_is_needed_stays(measurer):
     length = Variable("length", 2, 40).bind(37)
     wrapping = Tensor.empty(40)[:length].repeat(3).reshape(length, 3).sum(1)
-    assert error_of(measurer, wrapping, Recipe.of("columns", lanes=8, closely=1)) < 0.5
+    assert error_of(measurer, wrapping, Recipe.of("columns", lanes=8)) < 0.5
 
 
 ON_ARM = {

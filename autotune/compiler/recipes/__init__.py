@@ -16,7 +16,7 @@ from autotune.compiler.codegen import halves, miscompiles, nans, parts
 from autotune.compiler.kernel import inspection
 from autotune.compiler.opts import from_native, with_opts
 from autotune.compiler.recipes.cards import workgroups
-from autotune.compiler.recipes.kind import CLOSELY, FirstTries, Kind
+from autotune.compiler.recipes.kind import Kind
 from autotune.compiler.recipes.loops import Unfit, loops_of
 from autotune.compiler.recipes.rewrites import hoist, split, transpose, unpack, windows
 from autotune.compiler.recipes.vector import columns, packed, rows, tiles
@@ -59,8 +59,7 @@ def written(kernel: UOp, recipe: Recipe, renderer: Renderer, keeps_nans: bool = 
     if not (kind := kind_of(recipe)).suits(renderer):
         raise Unfit(f"{recipe.kind} is not for this device or renderer")
     numbers = kind.nearest_numbers(dict(recipe.numbers))
-    closely = bool(numbers.pop(CLOSELY, kind.reads_closely))
-    loops = loops_of(with_opts(kernel, None), renderer, keeps_nans and kind.makes != "parts", closely)
+    loops = loops_of(with_opts(kernel, None), renderer, keeps_nans and kind.makes != "parts")
     if fault := kind.why_illegal(loops, **numbers):
         raise Unfit(fault)
     return kind.build(loops, **numbers)
@@ -85,22 +84,14 @@ def seeds(kernel: UOp, renderer: Renderer, bindings: Bindings, is_part: bool = F
         if not kind.suits(renderer) or (is_part and kind.makes == "parts"):
             continue
         with contextlib.suppress(Unfit):
-            for numbers, chance in _first_tries(kind, with_opts(kernel, None), renderer):
+            for numbers, chance in kind.first_tries(loops_of(with_opts(kernel, None), renderer)):
                 recipe = Recipe(name).with_numbers(**numbers)
                 asts = parts_of(kernel, recipe, renderer)
                 recipe = replace(recipe, parts=tuple(Candidate(_default_opts(ast, renderer)) for ast in asts))
                 starts = ((inspection.read(a, renderer, bindings), seeds(a, renderer, bindings, True)) for a in asts)
-                allowed = tuple(each for each in kind.numbers.items() if each[0] not in kind.settled)
-                found.append(Seed(recipe, chance, allowed, tuple(starts), kind.makes == "source", kind.is_a_guess))
+                packs = kind.makes == "source"
+                found.append(Seed(recipe, chance, tuple(kind.numbers.items()), tuple(starts), packs, kind.is_a_guess))
     return tuple(sorted(found, key=lambda seed: -seed.chance))
-
-
-def _first_tries(kind: Kind, kernel: UOp, renderer: Renderer) -> FirstTries:
-    """A recipe asks for the close reading only where it differs, so that earlier releases can build the others."""
-    plain, close = (loops_of(kernel, renderer, False, closely) for closely in (False, True))
-    if CLOSELY not in kind.numbers or (plain.ast, plain.sums) == (close.ast, close.sums):
-        return kind.first_tries(close if kind.reads_closely else plain)
-    return ((numbers | {CLOSELY: 1}, chance) for numbers, chance in kind.first_tries(close))
 
 
 def _build_part(ast: UOp, part: Candidate, renderer: Renderer, keeps_nans: bool) -> UOp:

@@ -12,8 +12,8 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler import opts
 from autotune.compiler.recipes.loops import KernelLoops
 from autotune.model.candidate import Candidate
+from autotune.model.numbers import Number
 
-CLOSELY = "closely"
 FirstTries = Iterator[tuple[dict[str, int], float]]  # numbers to start from, each with its chance of winning
 
 
@@ -23,28 +23,19 @@ class Kind:
     # A `kernel` is one AST that needs no opts.
     makes: Literal["source", "parts", "kernel"]
     suits: Callable[[Renderer], bool]  # whether it can make code for this device
-    numbers: Mapping[str, tuple[int, ...]]  # the only values that each may have. The first is its default
+    numbers: Mapping[str, Number]
     first_tries: Callable[[KernelLoops], FirstTries]
     build: Callable[..., Any]  # takes the loops, and the numbers by name. Raises Unfit
     # Takes the same. Says why values that are each in their list do not go together, on this kernel and device.
     why_illegal: Callable[..., str] = lambda loops, **numbers: ""
-    settled: tuple[str, ...] = (CLOSELY,)  # the numbers that the first tries decide, and a search leaves alone
-    # Whether it always builds on closely read loops. Any other kind does so if a recipe's CLOSELY is 1.
-    reads_closely: bool = False
     # Whether its first tries were reasoned out, and not timed. A search then makes them all, and looks further.
     is_a_guess: bool = False
     # A part as it has to be for the candidate that builds it. Its axes stay the same.
     for_candidate: Callable[[UOp, Candidate], UOp] = lambda part, candidate: part
 
     def nearest_numbers(self, wanted: Mapping[str, int]) -> dict[str, int]:
-        """All of its numbers, each at the allowed value that is nearest to the wanted one, or else at its default.
-
-        A record may be older than a change to this kind, or be anyone's data.
-        """
-        return {
-            name: min(allowed, key=lambda value: abs(value - wanted.get(name, allowed[0])))
-            for name, allowed in self.numbers.items()
-        }
+        """All of its numbers, each at the allowed value that is nearest to the wanted one, or else at its default."""
+        return {name: number.nearest(wanted.get(name)) for name, number in self.numbers.items()}
 
 
 def every_device(renderer: Renderer) -> bool:

@@ -29,14 +29,11 @@ class Unfit(ValueError):
 class KernelLoops:
     """Raises Unfit for a kernel that is not one nest of rectangular loops around one store.
 
-    A `closely` read kernel has divisions taken out of its indices, and its sums of integers count as sums. Recipes say
-    which reading they are for, since each gives other code.
+    `scheduled` is the kernel as tinygrad has it, where `ast` has had divisions taken out of its indices.
     """
 
-    def __init__(self, ast: UOp, renderer: Renderer, keeps_nans: bool, closely: bool) -> None:
-        ast = _without_unused_sums(ast)
-        ast, self._closely = indices.tidied(ast) if closely else ast, closely
-        self.ast, self.renderer = nans.keeping_them(ast) if keeps_nans else ast, renderer
+    def __init__(self, ast: UOp, renderer: Renderer, scheduled: UOp | None = None) -> None:
+        self.ast, self.renderer, self._scheduled = ast, renderer, scheduled
         nodes = self.ast.toposort()
         stores, axes = ([node for node in nodes if node.op is op] for op in (Ops.STORE, Ops.RANGE))
         if len(stores) != 1 or any(node.op is Ops.AFTER for node in nodes):
@@ -60,20 +57,30 @@ class KernelLoops:
         self.variables = sorted((p for p in params if p.arg.addrspace is AddrSpace.ALU), key=lambda p: p.arg.name)
 
     @functools.cached_property
+    def as_scheduled(self) -> KernelLoops:
+        """With tinygrad's own axes and indices. A rewrite cuts these, since the opts of its parts name their axes."""
+        return KernelLoops(self._scheduled, self.renderer) if self._scheduled is not None else self
+
+    @functools.cached_property
+    def outer_halves(self) -> set[UOp]:
+        """Of the output axes that were cut in two to take a division out."""
+        whole = {axis.arg for axis in self.as_scheduled.axes}
+        return {axis for axis in self.outputs if axis.arg not in whole and axis.arg[-2] == 0}
+
+    @functools.cached_property
     def sums(self) -> list[UOp]:
         """The sums and maxima that depend on output axes alone. Each comes after those that it uses."""
         return [
             node
             for node in self.reductions
-            if self._can_vectorise(node)
+            if _can_vectorise(node)
             and all(axis in self.outputs for axis in node.ranges)
             and all(axis.op is Ops.RANGE and axis in node.src[0].ranges for axis in node.src[1:])
         ]
 
-    def _can_vectorise(self, reduction: UOp) -> bool:
-        if reduction.dtype in _NARROW_FLOATS:
-            return reduction.arg[0] in (Ops.ADD, Ops.MAX)
-        return self._closely and reduction.dtype in (dtypes.int32, dtypes.uint32) and reduction.arg[0] is Ops.ADD
+    @property
+    def float_sums(self) -> list[UOp]:
+        return [total for total in self.sums if dtypes.is_float(total.dtype)]
 
     def outputs_of(self, node: UOp) -> list[UOp]:
         return [axis for axis in self.outputs if axis in node.ranges]
@@ -107,24 +114,33 @@ class KernelLoops:
         return sum(volume(node.ranges) for node in work)
 
 
-def loops_of(ast: UOp, renderer: Renderer, keeps_nans: bool, closely: bool = False) -> KernelLoops:
-    return _loops_of(ast, renderer, keeps_nans, closely, flags.current())
+def loops_of(ast: UOp, renderer: Renderer, keeps_nans: bool = False) -> KernelLoops:
+    return _loops_of(ast, renderer, keeps_nans, flags.current())
 
 
 @functools.lru_cache(maxsize=64)
-def _loops_of(kernel: UOp, renderer: Renderer, keeps_nans: bool, closely: bool, _flags: Flags) -> KernelLoops:
+def _loops_of(kernel: UOp, renderer: Renderer, keeps_nans: bool, _flags: Flags) -> KernelLoops:
     ast = inspection.simplified(kernel)
     upcasts = functools.cache(functools.partial(inspection.default_upcasts, kernel, renderer))
     if not rounding.is_a_part(kernel):
         ast = rounding.like_the_default(ast, renderer, upcasts)
     if not renderer.has_local:  # on a GPU a mask would rule tensor cores out for a rewrite's parts
         ast = masks.like_the_default(ast, upcasts)
-    return KernelLoops(ast, renderer, keeps_nans, closely)
+    scheduled = _without_unused_sums(ast)
+    tidied = indices.tidied(scheduled)
+    ast = nans.keeping_them(tidied) if keeps_nans else tidied
+    return KernelLoops(ast, renderer, None if tidied is scheduled else scheduled)
 
 
 def working_type(node: UOp) -> DType:
     """What a sum, and each side of its product, is worked out in."""
     return dtypes.float32 if dtypes.is_float(node.dtype) else dtypes.int32
+
+
+def _can_vectorise(reduction: UOp) -> bool:
+    if reduction.dtype in _NARROW_FLOATS:
+        return reduction.arg[0] in (Ops.ADD, Ops.MAX)
+    return reduction.dtype in (dtypes.int32, dtypes.uint32) and reduction.arg[0] is Ops.ADD
 
 
 def _without_unused_sums(ast: UOp) -> UOp:

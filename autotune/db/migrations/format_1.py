@@ -31,9 +31,12 @@ def _record(old: Fields) -> Fields:
 
 def _recipe(old: Fields) -> Fields:
     named = old.get("named")
-    numbers = zip(_POSITIONS.get(old["kind"], ()), old.get("numbers", ())) if named is None else named.items()
+    numbers = dict(zip(_POSITIONS.get(old["kind"], ()), old.get("numbers", ())) if named is None else named)
+    # With `closely`, an axis that was cut in two counted as two.
+    if numbers.pop("closely", 0) and old["kind"] == "columns" and numbers.get("axis"):
+        numbers |= {"axis": 0, "outward": numbers["axis"]}
     parts = list(map(_part, old.get("parts", ())))
-    return {"kind": old["kind"], "numbers": sorted(map(list, numbers)), "parts": parts}
+    return {"kind": old["kind"], "numbers": sorted(map(list, numbers.items())), "parts": parts}
 
 
 def _part(old: Fields) -> Fields:

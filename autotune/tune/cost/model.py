@@ -100,3 +100,13 @@ def nearness(points: np.ndarray, others: np.ndarray) -> np.ndarray:
     squares = (points**2).sum(1)[:, None] + (others**2).sum(1) - 2 * points @ others.T
     distance = np.sqrt(3 * np.maximum(squares, 0))
     return (1 + distance) * np.exp(-distance)
+
+
+def expected_saving(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """E[max(0, 1 - e^x)] for a normal x: the share of the leader's time that a candidate is expected to save."""
+    z = -mean / deviation
+    return np.maximum(0, _normal_cdf(z) - np.exp(np.minimum(mean + deviation**2 / 2, 20)) * _normal_cdf(z - deviation))
+
+
+def _normal_cdf(values: np.ndarray) -> np.ndarray:
+    return np.array([math.erfc(-value / math.sqrt(2)) / 2 for value in values.tolist()])

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from autotune.tune.cost.model import CostModel, chance_of_running, nearness
+from autotune.tune.cost.model import CostModel, chance_of_running, expected_saving, nearness
 from autotune.tune.search import probes, rl
 from autotune.tune.search.problem import Problem, Proposal
 from autotune.tune.search.trials import leader
@@ -133,13 +133,3 @@ class Ranking:
             shares *= _LATER_IN_BATCH * (1 - 0.9 * nearness(positions, positions[at : at + 1])[:, 0] ** 2)
             at = int(np.where(taken, -1, gains * shares).argmax())
         yield from ((variant, float(shares.min())) for variant in ranked[_SHORTLIST:])
-
-
-def expected_saving(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
-    """E[max(0, 1 - e^x)] for a normal x: the share of the leader's time that a candidate is expected to save."""
-    z = -mean / deviation
-    return np.maximum(0, _normal_cdf(z) - np.exp(np.minimum(mean + deviation**2 / 2, 20)) * _normal_cdf(z - deviation))
-
-
-def _normal_cdf(values: np.ndarray) -> np.ndarray:
-    return np.array([math.erfc(-value / math.sqrt(2)) / 2 for value in values.tolist()])

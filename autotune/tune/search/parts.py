@@ -1,51 +1,61 @@
-"""Search the parts of a rewritten kernel, each as a kernel of its own. One trial times a candidate of each."""
+"""The line of search for a rewrite. Each part is searched as a kernel, and one trial times a candidate of each."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from autotune.model.candidate import Recipe
+from autotune.model.candidate import Candidate, Recipe
 from autotune.model.program import Seed
 from autotune.model.trial import Outcome, Trial
 from autotune.tune.cost.history import History
 from autotune.tune.cost.scored_space import cached_scored_space
+from autotune.tune.search.lines import LATER, Offer, Standings
 from autotune.tune.search.problem import Problem, Prospect
 from autotune.tune.search.trials import fastest
 
-BestProspect = Callable[[Problem], Prospect | None]
+_REAL_GAIN = 0.97
+_FAIR_ROUNDS = 3  # a rewrite gets this many, before it counts against it that it is slower
+_CLEAR_LEAD = 0.8  # over a vector kernel. The best of many timings of each part is too hopeful
+_PATIENCE = 0.6  # the share of the promise that is left after each round without such a lead
 
 
-class PartsSearch:
-    def __init__(self, whole: Problem, seed: Seed, trials: Sequence[Trial]) -> None:
-        self._whole, self._seed = whole, seed
-        self._trials = [(t.recipe.parts, t) for t in trials if t.recipe and self._is_ours(t.recipe)]
-        self._pending = [recipe.parts for recipe in whole.pending_recipes if self._is_ours(recipe)]
+class PartsLine:
+    def __init__(self, standings: Standings, seed: Seed, search: Callable[[Problem], Prospect | None]) -> None:
+        """`search` gives a part's next candidate."""
+        self._standings, self._whole, self._seed, self._search = standings, standings.problem, seed, search
+        self._trials = [(t.recipe.parts, t) for t in standings.recipe_trials if t.recipe and self._is_ours(t.recipe)]
+        self._pending = [recipe.parts for recipe in self._whole.pending_recipes if self._is_ours(recipe)]
 
-    @property
-    def has_begun(self) -> bool:
-        """Whether the parts' defaults have been timed."""
-        return any(parts == self._seed.recipe.parts and _has_shares(trial) for parts, trial in self._trials)
-
-    @property
-    def rounds(self) -> int:
-        return len(self._trials) + len(self._pending)
-
-    def leaders(self) -> tuple[Recipe, float]:
-        """The recipe with the best of each part, and the ratio that it should have."""
-        parts = tuple(best.candidate for _, best, _ in self._parts)
+    def offers(self) -> Iterator[Offer]:
+        """First the parts' defaults. Then the best of each part together, and the next candidate of each."""
+        standings, seed = self._standings, self._seed
+        if seed.recipe not in standings.taken:
+            yield Offer(Candidate.of(seed.recipe), least=standings.first_promise(seed))
+        if not any(parts == seed.recipe.parts and _has_shares(trial) for parts, trial in self._trials):
+            return
         ratio = sum(seconds for _, _, seconds in self._parts) / self._whole.history.default_s
-        return replace(self._seed.recipe, parts=parts), ratio
+        if ratio < _REAL_GAIN * standings.best:
+            leaders = replace(seed.recipe, parts=tuple(best.candidate for _, best, _ in self._parts))
+            yield Offer(Candidate.of(leaders), least=1 - ratio / standings.best)
+        (recipe, gain), rounds, room = (
+            self._next_try(),
+            len(self._trials) + len(self._pending),
+            standings.room_for(seed),
+        )
+        if standings.vector < standings.opts and ratio > _CLEAR_LEAD * standings.vector:
+            gain *= room * _PATIENCE**rounds
+        yield Offer(Candidate.of(recipe), gain, ratio, seed.chance * LATER * room if rounds <= _FAIR_ROUNDS else 0.0)
 
-    def next_try(self, best_prospect: BestProspect) -> tuple[Recipe, float]:
+    def _next_try(self) -> tuple[Recipe, float]:
         """With its promise, as a share of the parts' time."""
         whole, chosen, saved_s = self._whole, [], 0.0
         for at, (history, best, seconds) in enumerate(self._parts):
             relatives = history.nearest([whole.history, *whole.relatives])
             problem = Problem(history, whole.search, relatives, policy=whole.policy, seeds=self._seed.parts[at][1])
-            prospect = best_prospect(problem.with_pending([parts[at] for parts in self._pending]))
+            prospect = self._search(problem.with_pending([parts[at] for parts in self._pending]))
             chosen.append((prospect or best).candidate)
             saved_s += prospect.promise * seconds if prospect else 0.0
         return replace(self._seed.recipe, parts=tuple(chosen)), saved_s / sum(each for _, _, each in self._parts)

@@ -27,14 +27,15 @@ from autotune.compiler.recipes.cards.unpacking import Unpacker
 from autotune.compiler.recipes.kind import FirstTries, Kind, has_workgroups
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, unravelled, volume
 from autotune.compiler.recipes.weights import LARGEST_SAFE_SCALE, MatrixTimesVector, matrix_times_vector
+from autotune.model.numbers import Size, switch
 
 NUMBERS = {
-    "rows": (1, 2, 4, 8),  # that a team sums together
-    "teams": (1, 2, 4, 8, 16, 32),  # in a workgroup, which so takes `rows * teams` rows
-    "threads": (2, 4, 8, 16, 32, 64, 128, 256),  # in a team, and so for each row
-    "width": (1, 2, 4, 8, 16, 32),  # the bytes of codes in a thread's share
-    "unroll": (1, 2, 4, 8),  # the shares that a thread takes in one turn of its loop
-    "bits": (0, 1),  # whether codes become floats by bit operations, in place of the card's conversion
+    "rows": Size((1, 2, 4, 8), default=1),  # that a team sums together
+    "teams": Size((1, 2, 4, 8, 16, 32), default=1),  # in a workgroup, which so takes `rows * teams` rows
+    "threads": Size((2, 4, 8, 16, 32, 64, 128, 256), default=2),  # in a team, and so for each row
+    "width": Size((1, 2, 4, 8, 16, 32), default=1),  # the bytes of codes in a thread's share
+    "unroll": Size((1, 2, 4, 8), default=1),  # the shares that a thread takes in one turn of its loop
+    "bits": switch(),  # whether codes become floats by bit operations, in place of the card's conversion
 }
 _MOST_THREADS = 256  # in a workgroup. Not every driver grants more, and its renderer does not say
 _MOST_WEIGHTS = 512  # in one turn of a loop, for each of which there is code
@@ -66,7 +67,7 @@ def first_tries(loops: KernelLoops) -> FirstTries:
 def _likely_widths(products: Sequence[MatrixTimesVector]) -> list[int]:
     """The narrowest first."""
     found, weights = list[int](), products[0].weights
-    for width in NUMBERS["width"][:-1]:
+    for width in NUMBERS["width"].values[:-1]:
         with contextlib.suppress(Unfit):
             shares, *_ = [shares_of(each.weights, width) for each in products]
             aligned = words.alignment(weights, weights.main, shares) * weights.main.buffer.dtype.itemsize
@@ -79,12 +80,14 @@ def _likely_numbers(loops: KernelLoops, product: MatrixTimesVector, width: int, 
     """A team grows until the card has enough threads, unless many of them would have nothing to do."""
     shares, in_all = shares_of(product.weights, width), volume((*product.rows, *product.batch)) / rows
     usable = [
-        each for each in NUMBERS["threads"] if -shares.in_a_row % each <= shares.in_a_row / 6 and each <= _GROUP_THREADS
-    ] or [NUMBERS["threads"][0]]
+        each
+        for each in NUMBERS["threads"].values
+        if -shares.in_a_row % each <= shares.in_a_row / 6 and each <= _GROUP_THREADS
+    ] or [NUMBERS["threads"].values[0]]
     threads = next((each for each in usable if each >= 32 and each * in_all >= _BUSY_THREADS), usable[-1])
     turns, rows = -(-shares.in_a_row // threads), min(rows, threads)
     unroll = max(n for n in (1, 2, 4) if n == 1 or (turns % n == 0 and n * rows * len(shares.terms) <= _UNROLLED))
-    teams = max(n for n in NUMBERS["teams"] if n == 1 or (n * threads <= _GROUP_THREADS and n <= in_all))
+    teams = max(n for n in NUMBERS["teams"].values if n == 1 or (n * threads <= _GROUP_THREADS and n <= in_all))
     bits = int(loops.renderer.target.device in _SLOW_TO_CONVERT or loops.renderer.target.arch.startswith("sm_"))
     return {"rows": rows, "teams": teams, "threads": threads, "width": width, "unroll": unroll, "bits": bits}
 
@@ -259,4 +262,4 @@ def _sum(values: Iterable[UOp]) -> UOp:
     return functools.reduce(operator.add, values)
 
 
-KIND = Kind("kernel", has_workgroups, NUMBERS, first_tries, build, why_illegal, reads_closely=True, is_a_guess=True)
+KIND = Kind("kernel", has_workgroups, NUMBERS, first_tries, build, why_illegal, is_a_guess=True)

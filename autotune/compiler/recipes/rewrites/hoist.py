@@ -5,11 +5,10 @@ from __future__ import annotations
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.recipes.kind import FirstTries, Kind, every_device
+from autotune.compiler.recipes.kind import FirstTries
 from autotune.compiler.recipes.loops import COSTLY, KernelLoops, Unfit, volume
-from autotune.compiler.recipes.rewrites.rewriting import Rewrite
+from autotune.compiler.recipes.rewrites.rewriting import Rewrite, rewrite_kind
 
-NUMBERS: dict[str, tuple[int, ...]] = {}
 _LEAST_REPEATS = 4
 
 
@@ -31,7 +30,7 @@ def build(loops: KernelLoops) -> UOp:
 def _repeated(loops: KernelLoops) -> list[UOp]:
     """The largest costly expressions inside a sum that change with each term, but are shared by several outputs."""
     found: dict[UOp, None] = {}
-    for total in loops.sums:
+    for total in loops.float_sums:
 
         def is_per_term(node: UOp, total: UOp = total) -> bool:
             return node.op is not Ops.INDEX and any(axis in node.ranges for axis in total.src[1:])
@@ -46,4 +45,4 @@ def _repeated(loops: KernelLoops) -> list[UOp]:
     return list(found)
 
 
-KIND = Kind("parts", every_device, NUMBERS, first_tries, build)
+KIND = rewrite_kind({}, first_tries, build)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tinygrad.dtype import AddrSpace, DType, dtypes
@@ -12,10 +12,25 @@ from tinygrad.uop.ops import AxisType, KernelInfo, UOp
 
 from autotune.compiler.codegen import parts, scratch
 from autotune.compiler.recipes import rounding
+from autotune.compiler.recipes.kind import FirstTries, Kind, every_device
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
+from autotune.model.numbers import Number
 
 MOST_SCRATCH_BYTES, MOST_PARTS = 256 << 20, 4  # of one kernel
 _FIRST_SCRATCH_SLOT = 1000  # beyond any kernel's own
+
+
+def rewrite_kind(
+    numbers: Mapping[str, Number], first_tries: Callable[[KernelLoops], FirstTries], build: Callable[..., UOp]
+) -> Kind:
+    """A kind for any device, whose parts keep the axes that tinygrad gave the kernel."""
+    return Kind(
+        "parts",
+        every_device,
+        numbers,
+        lambda loops: first_tries(loops.as_scheduled),
+        lambda loops, **given: build(loops.as_scheduled, **given),
+    )
 
 
 def offset_along(axes: Sequence[UOp]) -> UOp:

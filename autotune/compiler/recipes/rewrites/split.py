@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.recipes.kind import FirstTries, Kind, every_device
+from autotune.compiler.recipes.kind import FirstTries
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, volume
-from autotune.compiler.recipes.rewrites.rewriting import Rewrite
-
-NUMBERS: dict[str, tuple[int, ...]] = {}
+from autotune.compiler.recipes.rewrites.rewriting import Rewrite, rewrite_kind
 
 
 def first_tries(loops: KernelLoops) -> FirstTries:
@@ -32,4 +30,4 @@ def build(loops: KernelLoops) -> UOp:
     return rewrite.finish()
 
 
-KIND = Kind("parts", every_device, NUMBERS, first_tries, build)
+KIND = rewrite_kind({}, first_tries, build)

@@ -26,7 +26,6 @@ from autotune.compiler.recipes.rewrites.rewriting import Rewrite, offset_along
 from autotune.compiler.recipes.weights import weights_of
 from autotune.model.candidate import Candidate
 
-NUMBERS: dict[str, tuple[int, ...]] = {}
 _MOST_PARTS = 7  # two for each side, the product, the repair, and the rest of the kernel
 _TILE = 16  # every tensor core's sides divide this
 _LEAST_TOKENS = 8
@@ -127,4 +126,4 @@ def _has_cores(renderer: Renderer) -> bool:
     return any((core.dtype_in, core.dtype_out) == (dtypes.float16, dtypes.float32) for core in renderer.tensor_cores)
 
 
-KIND = Kind("parts", has_workgroups, NUMBERS, first_tries, build, reads_closely=True, for_candidate=for_candidate)
+KIND = Kind("parts", has_workgroups, {}, first_tries, build, for_candidate=for_candidate)

@@ -15,13 +15,15 @@ from tinygrad.uop import Ops
 from tinygrad.uop.ops import AxisType, UOp, graph_rewrite
 
 from autotune.compiler.recipes import rounding
-from autotune.compiler.recipes.kind import FirstTries, Kind, every_device
+from autotune.compiler.recipes.kind import FirstTries
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size
 from autotune.compiler.recipes.rewrites import weight_repair
-from autotune.compiler.recipes.rewrites.rewriting import Rewrite
+from autotune.compiler.recipes.rewrites.rewriting import Rewrite, rewrite_kind
 from autotune.compiler.recipes.sliding import Slide, slides_of
+from autotune.model.numbers import switch
 
-NUMBERS = {"apart": (0, 1)}  # whether a convolution's product has a part of its own, with an output for each tap
+# Whether a convolution's product has a part of its own, with an output for each tap.
+NUMBERS = {"apart": switch(settled=True)}
 _FIRST_AXIS = 1000  # beyond any kernel's own
 
 
@@ -89,7 +91,7 @@ def build(loops: KernelLoops, apart: int) -> UOp:
 
 
 def _gradients(loops: KernelLoops) -> Iterator[_Gradient]:
-    for total in (each for each in loops.sums if each.arg[0] is Ops.ADD):
+    for total in (each for each in loops.float_sums if each.arg[0] is Ops.ADD):
         (term, *axes), tests = total.src, list[UOp]()
         while term.op is Ops.WHERE and term.src[2].op is Ops.CONST and term.src[2].arg in (0, Invalid):
             tests, term = [*tests, *term.src[0].split_uop(Ops.AND)], term.src[1]
@@ -172,4 +174,4 @@ def _all(tests: Sequence[UOp]) -> UOp:
     return functools.reduce(operator.and_, tests)
 
 
-KIND = Kind("parts", every_device, NUMBERS, first_tries, build, settled=("apart",))
+KIND = rewrite_kind(NUMBERS, first_tries, build)

@@ -23,12 +23,13 @@ from autotune.compiler.recipes.vector.units import Units
 from autotune.compiler.recipes.vector.unpacking import Step
 from autotune.compiler.recipes.vector.writer import LANES, Blocks, Span, Writer, count, is_clang, vector_unit
 from autotune.compiler.recipes.weights import LARGEST_SAFE_SCALE, MatrixTimesVector, matrix_times_vector
+from autotune.model.numbers import Size
 
 NUMBERS = {
-    "lanes": LANES,
-    "rows": (1, 2, 4),  # that are summed together
-    "ahead": (0, 512, 1024, 2048, 4096, 8192),  # the bytes by which prefetching leads
-    tasks.GRAIN: tasks.GRAINS,
+    "lanes": Size(LANES, default=4, settled=True),
+    "rows": Size((1, 2, 4), default=1),  # that are summed together
+    "ahead": Size((0, 512, 1024, 2048, 4096, 8192), default=0),  # the bytes by which prefetching leads
+    "grain": tasks.GRAIN,
 }
 _BLOCK = 1024
 _LEAST_IN_A_TASK = 16  # outputs, which fill a cache line
@@ -240,4 +241,4 @@ def _joined(code: Writer, vector: str, lanes: int) -> str:
         vector = f"{shuffled(name, name, range(lanes))} + {shuffled(name, name, range(lanes, 2 * lanes))}"
 
 
-KIND = Kind("source", is_clang, NUMBERS, first_tries, build, settled=("lanes", tasks.GRAIN), reads_closely=True)
+KIND = Kind("source", is_clang, NUMBERS, first_tries, build)

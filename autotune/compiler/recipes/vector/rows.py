@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from autotune.compiler.kernel import packed_bytes
-from autotune.compiler.recipes.kind import CLOSELY, FirstTries, Kind
+from autotune.compiler.recipes.kind import FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 from autotune.compiler.recipes.products import suits_plain_vectors
 from autotune.compiler.recipes.vector import sums, tasks
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.compiler.recipes.vector.writer import LANES, Blocks, is_clang, vector_unit
+from autotune.model.numbers import Size
 
-NUMBERS = {"lanes": LANES, "rows": (1, 2, 4, 8), CLOSELY: (0, 1), tasks.GRAIN: tasks.GRAINS}
+NUMBERS = {"lanes": Size(LANES, default=4), "rows": Size((1, 2, 4, 8), default=1), "grain": tasks.GRAIN}
 _BLOCK = 4096
 
 
@@ -37,4 +38,4 @@ def build(loops: KernelLoops, lanes: int, rows: int, grain: int) -> VectorSource
     return code.source("rows")
 
 
-KIND = Kind("source", is_clang, NUMBERS, first_tries, build, settled=(CLOSELY, tasks.GRAIN))
+KIND = Kind("source", is_clang, NUMBERS, first_tries, build)

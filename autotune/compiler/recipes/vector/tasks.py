@@ -16,9 +16,10 @@ from autotune.compiler.recipes.loops import KernelLoops, Unfit, volume
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.compiler.recipes.vector.units import Numbered, Units
 from autotune.compiler.recipes.vector.writer import Blocks, Span, Writer, round_up
+from autotune.model.numbers import Size
 
-GRAIN = "grain"  # the least work of a task, in thousands of operations. With 0 the kernel has no tasks
-GRAINS = 0, 1, 4, 16, 64
+# The least work of a task, in thousands of operations. With 0 the kernel has no tasks.
+GRAIN = Size((0, 1, 4, 16, 64), default=0, settled=True)
 MOST_SHARED_BYTES = 16 << 20
 _FIRST_GRAIN = 16
 _WORTH_THREADS = 100_000  # operations
@@ -50,7 +51,7 @@ def with_and_without(loops: KernelLoops, numbers: dict[str, int], chance: float,
     """A first try with tasks, and without. The less work a kernel has, the likelier it is that threads do not pay."""
     weight = loops.operations() / _WORTH_THREADS if volume(loops.outputs) > 1 else 0
     if weight > 0.2:
-        yield numbers | for_tasks | {GRAIN: _FIRST_GRAIN}, chance * (1 if weight >= 1 else 0.3)
+        yield numbers | for_tasks | {"grain": _FIRST_GRAIN}, chance * (1 if weight >= 1 else 0.3)
     yield numbers, chance * (1 if weight < 1 else 0.3 / weight)
 
 

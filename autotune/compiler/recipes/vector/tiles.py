@@ -15,7 +15,7 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.recipes.kind import CLOSELY, FirstTries, Kind
+from autotune.compiler.recipes.kind import FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 from autotune.compiler.recipes.products import Operand, operands
 from autotune.compiler.recipes.vector import instructions, packing, sharing, sums, tasks
@@ -33,21 +33,22 @@ from autotune.compiler.recipes.vector.writer import (
     vector_unit,
 )
 from autotune.compiler.recipes.weights import Weights, weights_of
+from autotune.model.numbers import Choice, Size, switch
 
 NUMBERS = {
-    "side": (0, 1),  # which operand gives the vectors
-    "lanes": LANES,
-    "vectors": (1, 2, 3, 4),  # a tile is this many vectors wide, and has this many rows
-    "rows": (2, 3, 4, 5, 6, 7, 8, 12),
-    "width": (32, 64, 128, 256, 512),  # a block's limits, in outputs and in terms
-    "height": (64, 128, 256, 512, 1024),
-    "depth": (64, 128, 256, 512, 1024),
-    "pack": (0, 1),  # whether the rows' operand is packed too
-    "unpack": (0, 1),  # whether quantised weights are unpacked with vector code
-    "bits": (16, 8),  # of the numbers that a sum of integers is narrowed to
-    CLOSELY: (0, 1),
-    tasks.GRAIN: tasks.GRAINS,
-    "share": (sharing.NOTHING, sharing.VECTORS, sharing.ROWS),  # the operand that is packed once for all tasks
+    "side": Choice((0, 1), default=0, settled=True),  # which operand gives the vectors
+    "lanes": Size(LANES, default=4),
+    "vectors": Size((1, 2, 3, 4), default=1),  # a tile is this many vectors wide, and has this many rows
+    "rows": Size((2, 3, 4, 5, 6, 7, 8, 12), default=2),
+    "width": Size((32, 64, 128, 256, 512), default=32),  # a block's limits, in outputs and in terms
+    "height": Size((64, 128, 256, 512, 1024), default=64),
+    "depth": Size((64, 128, 256, 512, 1024), default=64),
+    "pack": switch(),  # whether the rows' operand is packed too
+    "unpack": switch(settled=True),  # whether quantised weights are unpacked with vector code
+    "bits": Choice((16, 8), default=16, settled=True),  # of the numbers that a sum of integers is narrowed to
+    "grain": tasks.GRAIN,
+    # The operand that is packed once for all tasks.
+    "share": Choice((sharing.NOTHING, sharing.VECTORS, sharing.ROWS), default=sharing.NOTHING, settled=True),
 }
 _Spans = tuple[list[Span], list[Span]]  # of a block, across and down
 _MOST_SHARED = 1 << 20  # floats
@@ -202,7 +203,7 @@ def _first_try(loops: KernelLoops, side: int, lanes: int, registers: int) -> dic
     vectors = min(block // lanes, 2 if registers < 32 else 4 if lanes == LANES[-1] else 3)
 
     def largest(name: str, limit: int) -> int:
-        return max((each for each in NUMBERS[name] if each <= limit), default=NUMBERS[name][0])
+        return max((each for each in NUMBERS[name].values if each <= limit), default=NUMBERS[name].default)
 
     rows = largest("rows", min((registers - 1) // vectors - 1, volume(tall.axes)))
     height, depth = largest("height", _FLOATS_OF_SUMS // block // len(products)), largest("depth", _PACKED // block)
@@ -246,5 +247,4 @@ def _padded(axes: Sequence[UOp], width: int, lanes: int) -> int:
     return whole * round_up(block, lanes) + round_up(rest, lanes)
 
 
-_SETTLED = CLOSELY, "side", "unpack", "bits", tasks.GRAIN, "share"
-KIND = Kind("source", is_clang, NUMBERS, first_tries, build, why_illegal, _SETTLED)
+KIND = Kind("source", is_clang, NUMBERS, first_tries, build, why_illegal)
