@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -77,6 +78,15 @@ def headline(report: Report) -> str:
     return f"{report.state}, {report.trials} trials, {report.speedup:.2f}x{where}{'' if report.ended else ' so far'}"
 
 
+def _time_left(report: Report) -> str:
+    """Until the last target has spent its budget. A target's workers spend it together."""
+    if report.state != "running":
+        return ""
+    working = (target for target in report.targets if not target.finished)
+    left_s = max(((report.budget_s - each.spent_s) / max(1, each.workers) for each in working), default=report.budget_s)
+    return f", up to {math.ceil(left_s)} s left" if left_s > 0 else ", finishing"
+
+
 @contextlib.contextmanager
 def live_line() -> Iterator[Callable[..., None]]:
     """Show progress on stderr: a bar in a terminal, and elsewhere a line at each new stage and every few seconds."""
@@ -119,7 +129,7 @@ def counting(verb: str) -> Iterator[Callable[[int, int], None]]:
 def live_progress() -> Iterator[Callable[[Report], None]]:
     def show_report(report: Report) -> None:
         spent_s = min((target.spent_s for target in report.targets), default=0)
-        show(f"{report.workload}: {headline(report)}", spent_s / report.budget_s, report.state)
+        show(f"{report.workload}: {headline(report)}{_time_left(report)}", spent_s / report.budget_s, report.state)
 
     with live_line() as show:
         yield show_report

@@ -28,6 +28,10 @@ td.number, th.number { text-align: right; white-space: nowrap } code { font-size
 summary { cursor: pointer; padding: .4em .6em } small { color: #4a5565 } .wide td:last-child { overflow-wrap: anywhere }
 svg { max-width: 100%; height: auto } svg text { font-size: 12px; fill: #4a5565 }
 """
+_COLUMNS = (
+    *("id", "#share", "kernel", "#calls", "#before", "#after", "before (grey) and after (blue)"),
+    *("#GFLOPS", "#GB/s", "#of its limit", "#refused", "winner"),
+)
 _WIDTH, _HEIGHT, _LEFT, _MARGIN = 680, 260, 75, 40
 
 
@@ -39,7 +43,7 @@ def render(store: Store, submissions: Submissions, submission_id: str, every: bo
         _paragraph(f"Submission {report.id}, {report.strategy} search: {report.detail or report.state}."),
     ]
     for target in report.targets:
-        times = f"{show_seconds(target.default_s)} by default and {show_seconds(target.tuned_s)} tuned"
+        times = "{} by default and {} tuned".format(*report_text.totals(target))
         failures = _failures(store, submission, hardware[target.target], target)
         parts += [
             f"<h2>{escape(target.target)}</h2>",
@@ -48,6 +52,7 @@ def render(store: Store, submissions: Submissions, submission_id: str, every: bo
             ),
             "<h3>Time per kernel, over all its calls</h3>",
             _kernels(target, every),
+            *map(_paragraph, report_text.notes(target)),
             "<h3>Roofline</h3>",
             *_roofline(target),
             "<h3>Model time against tuning time</h3>",
@@ -94,10 +99,9 @@ def _failures(store: Store, submission: Submission, hardware: Target, target: Ta
 def _kernels(target: TargetReport, every: bool) -> str:
     shown, tail = report_text.by_time_left(target, every)
     longest = max((kernel.calls * (kernel.default_s or 0) for kernel in target.kernels), default=0) or 1
-    columns = "id,#share,kernel,#calls,#before,#after,before (grey) and after (blue),#GFLOPS,#GB/s,#of its limit,opts"
 
     def table(kernels: Sequence[KernelReport]) -> str:
-        return f'<div class="wide">{_table(columns.split(","), (_row(each, longest) for each in kernels))}</div>'
+        return f'<div class="wide">{_table(_COLUMNS, (_row(each, longest) for each in kernels))}</div>'
 
     summary = f"{len(tail)} more, with {sum(kernel.share for kernel in tail):.1%} of the time"
     return table(shown) + (f"<details><summary>{summary}</summary>{table(tail)}</details>" if tail else "")
@@ -113,9 +117,9 @@ def _row(kernel: KernelReport, longest_s: float) -> Sequence[object]:
         f"<code>{escape(short_id(kernel.kernel))}</code>",
         f"{kernel.share:.1%}",
         f"{escape(kernel.label)} {escape(kernel.shape)}<br><small>{escape(report_text.line_of(kernel))}</small>",
-        *(kernel.calls, *map(show_seconds, totals), bars),
+        *(kernel.calls, *report_text.times_of(kernel, kernel.calls), bars),
         *(report_text.rate(kernel.gflops), report_text.rate(kernel.gb_per_s), report_text.limit_of(kernel)),
-        f"<code>{escape(report_text.winner_of(kernel))}</code>",
+        *(kernel.refused, escape(report_text.winner_of(kernel))),
     )
 
 

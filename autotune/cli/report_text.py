@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _WORTH_A_HINT = 0.05
 _OWN_ROW_SHARE, _TAIL_SHARE, _MOST_ROWS = 0.01, 0.05, 20
+_MOST_REFUSALS = 10
+_FIGURES = ">calls,>default,>tuned,>GFLOPS,>GB/s,>limit,>refused"
 _TABLE_WIDTH = 160  # in a narrower terminal, each kernel gets two lines
 
 
@@ -29,9 +31,11 @@ def print_report(report: Report, every: bool = False, kernels: bool = True) -> N
             _print_kernels(shown, tail)
         for kernel in (kernel for kernel in tail if kernel.reason):
             click.echo(f"skipped {kernel.label} {kernel.shape}: {kernel.reason}")
+        for note in notes(target):
+            click.echo(note)
         if kernels and target.peaks:
             click.echo(limits(target.peaks))
-        times = f"{show_seconds(target.default_s)} by default, {show_seconds(target.tuned_s)} tuned"
+        times = "{} by default, {} tuned".format(*totals(target))
         effort = f"{target.trials} trials in {target.spent_s:.0f} s"
         click.echo(f"Total: {times}, a speed-up of {target.speedup:.2f}x ({effort})")
         missed = sum(kernel.share for kernel in target.kernels if kernel.state == "unsearched")
@@ -76,7 +80,35 @@ def limit_of(kernel: KernelReport) -> str:
 def winner_of(kernel: KernelReport) -> str:
     if kernel.state != "tuned":
         return f"({kernel.state}{', at its limit' * kernel.left_alone}) {kernel.reason}".strip()
-    return f"{kernel.recipe or ' '.join(kernel.opts) or 'none'}{' (at its limit)' * kernel.left_alone}"
+    return f"{kernel.winner}{' (at its limit)' * kernel.left_alone}"
+
+
+def times_of(kernel: KernelReport, calls: int = 1) -> tuple[str, str]:
+    """Before and after tuning."""
+    before, after = (show_seconds(each and calls * each) for each in (kernel.default_s, kernel.tuned_s))
+    mark = "~" * kernel.estimated
+    return mark + before, after if kernel.state == "tuned" else mark + after
+
+
+def totals(target: TargetReport) -> tuple[str, str]:
+    estimated = [kernel for kernel in target.kernels if kernel.estimated]
+    marks = "~" * bool(estimated), "~" * any(kernel.state != "tuned" for kernel in estimated)
+    return marks[0] + show_seconds(target.default_s), marks[1] + show_seconds(target.tuned_s)
+
+
+def notes(target: TargetReport) -> list[str]:
+    """What goes under the table."""
+    refused = sorted((kernel for kernel in target.kernels if kernel.refused), key=lambda kernel: -kernel.left_s)
+    found = [
+        f"The check refused {kernel.refused} of {short_id(kernel.kernel)}'s candidates: {kernel.refused_why}"
+        for kernel in refused[:_MOST_REFUSALS]
+    ]
+    if others := refused[_MOST_REFUSALS:]:
+        count = sum(kernel.refused for kernel in others)
+        found.append(f"It refused {count} more, of lighter kernels; --json has the reasons")
+    if any(kernel.estimated for kernel in target.kernels):
+        found.append("~ marks a default that was too slow to wait for: its time is estimated from a part of its work")
+    return found
 
 
 def rate(value: float | None) -> str:
@@ -87,20 +119,21 @@ def _print_kernels(shown: Sequence[KernelReport], tail: Sequence[KernelReport]) 
     figures: list[tuple[object, ...]] = [
         (
             *(short_id(kernel.kernel), f"{kernel.share:.1%}", kernel.calls),
-            *(show_seconds(kernel.default_s), show_seconds(kernel.tuned_s)),
-            *(rate(kernel.gflops), rate(kernel.gb_per_s), limit_of(kernel)),
+            *times_of(kernel),
+            *(rate(kernel.gflops), rate(kernel.gb_per_s), limit_of(kernel), kernel.refused),
         )
         for kernel in shown
     ]
     words = [(kernel.label, kernel.shape, line_of(kernel), winner_of(kernel)) for kernel in shown]
     if tail:
-        figures.append(("", f"{sum(each.share for each in tail):.1%}", sum(each.calls for each in tail), *[""] * 5))
+        share, calls, refused = (sum(each) for each in zip(*((k.share, k.calls, k.refused) for k in tail)))
+        figures.append(("", f"{share:.1%}", calls, *[""] * 5, refused))
         words.append((f"{len(tail)} more", "", "", "--all lists them"))
     if output.console().width >= _TABLE_WIDTH:
         rows = ((*ours[:2], *its[:3], *ours[2:], its[3]) for ours, its in zip(figures, words))
-        output.print_table(">id,>share,label,shape,line,>calls,>default,>tuned,>GFLOPS,>GB/s,>limit,opts", rows)
+        output.print_table(f">id,>share,label,shape,line,{_FIGURES},winner", rows)
         return
-    head, *lines = output.aligned(">id,>share,>calls,>default,>tuned,>GFLOPS,>GB/s,>limit", figures)
+    head, *lines = output.aligned(f">id,>share,{_FIGURES}", figures)
     click.echo(head)
     for line, (label, shape, place, winner) in zip(lines, words):
         click.echo(f"{line}\n  {', '.join(filter(None, (f'{label} {shape}'.strip(), place)))}: {winner}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from autotune.fleet import kernel_states, presence
 from autotune.fleet.kernel_states import KernelState
 from autotune.fleet.submissions import Account, Ledger, Submissions
+from autotune.model.plain_words import in_words
 from autotune.model.record import Verdict
 from autotune.model.submission import Submission
 from autotune.model.target import Peaks, Target
@@ -39,6 +40,10 @@ class KernelReport:
     limit: str = ""  # which one binds: arithmetic, memory or cache
     threads: int = 1  # that it was raced with
     left_alone: bool = False  # its search was ended because it is at that limit
+    winner: str = ""  # what won, in plain words; empty unless it is tuned
+    refused: int = 0  # how many of its candidates the output check refused
+    refused_why: str = ""  # the commonest reason
+    estimated: bool = False  # whether `default_s` comes from a part of the default's work
 
     @property
     def left_s(self) -> float:
@@ -191,6 +196,10 @@ def _kernel(each: KernelState, submission: Submission) -> KernelReport:
         backward=each.entry.backward,
         threads=timing.threads if timing else 1,
         left_alone=each.is_at_limit(submission),
+        winner=in_words(timing.best, timing.threads) if timing and timing.winners else "",
+        refused=progress.refused if progress else 0,
+        refused_why=progress.refused_why if progress else "",
+        estimated=bool(timing and timing.estimated),
     )
 
 

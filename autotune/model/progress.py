@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 from autotune.model.candidate import OPTS, RECIPES, SORTS
 from autotune.model.record import Record
+from autotune.model.trial import Trial
 
 FIRST_PROMISE = 0.4  # the share of a kernel's time that its first second of search is taken to save
 _WORTH_A_RACE = 0.98
@@ -41,6 +45,8 @@ class Progress:
     cores: int = 1  # as in Peaks, of the last worker that timed or searched it
     guess_is_due: bool = False  # its guess, if it has one, is still to be raced. Until then it gets no verdict
     promotion_s: float = 0.0  # how long its last check and race took
+    refused: int = 0  # how many of its candidates the output check refused
+    refused_why: str = ""  # the commonest reason
 
     @property
     def best(self) -> float:
@@ -68,3 +74,15 @@ class Progress:
     def with_standing(self, sort: int, **ratios: float) -> Progress:
         changed = (each._replace(**ratios) if at == sort else each for at, each in enumerate(self.standings))
         return replace(self, standings=tuple(changed))
+
+    def with_refusals(self, trials: Sequence[Trial]) -> Progress:
+        """Reasons that differ only in their numbers count as one."""
+        latest = {trial.candidate: trial for trial in trials}
+        reasons = [trial.detail for trial in latest.values() if trial.is_refused]
+        alike = Counter(map(_without_numbers, reasons))
+        why = max(reasons, key=lambda reason: alike[_without_numbers(reason)], default="")
+        return replace(self, refused=len(reasons), refused_why=why)
+
+
+def _without_numbers(reason: str) -> str:
+    return re.sub(r"\d[\d.e+-]*", "", reason)

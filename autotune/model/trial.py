@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from autotune.model.candidate import Candidate, Opts, Recipe
 
 ESTIMATED = "estimated from a part of its work"  # the detail of a trial that was too slow to wait for
+UNCHECKED = "unchecked: "  # starts the detail of one that the output check could not judge
 
 
 class Outcome(StrEnum):
@@ -43,3 +44,8 @@ class Trial:
     @property
     def candidate(self) -> Candidate:
         return Candidate(self.opts, self.recipe)
+
+    @property
+    def is_refused(self) -> bool:
+        """By the output check."""
+        return self.outcome is Outcome.WRONG or self.detail.startswith(UNCHECKED)

@@ -9,21 +9,23 @@ from tinygrad import Tensor
 
 from autotune.cli import output
 from autotune.db import exports, keys, wire
-from autotune.fleet import presence
+from autotune.fleet import presence, status
 from autotune.fleet.presence import Activity, Heartbeat, Presence
 from autotune.fleet.submissions import Submissions
-from autotune.model.candidate import Opt
+from autotune.model.candidate import BARE, Candidate, Opt, Recipe
 from autotune.model.kernel import Work
 from autotune.model.progress import Progress
-from autotune.model.record import Verdict
+from autotune.model.record import Pair, Verdict
 from autotune.model.submission import Search, Terms
 from autotune.model.target import Peaks
 from autotune.model.text import digest
+from autotune.model.trial import UNCHECKED, Outcome, Trial
 from autotune.model.workload import Entry, Workload
 from tests.in_process import CommandsInProcess
 from tests.records import RIGHT, StoredSum
-from tests.support import HARDWARE, SAMPLES, program, record_of, workload_of
+from tests.support import HARDWARE, SAMPLES, changed, program, record_of, workload_of
 
+SLOW = Pair(digest("slow") * 4, HARDWARE.key)
 RECIPES = SAMPLES / "recipes" / "version-1"
 
 
@@ -68,8 +70,59 @@ def test_a_narrow_terminal_gets_whole_words(command, submission, monkeypatch):
     console.width = 80
     monkeypatch.setattr(output, "console", lambda: console)
     lines = command("report", submission).stdout.splitlines()
-    assert lines[5] == "  slow 8x8, <b>.py:31 backward: UPCAST(0,4)"
+    assert lines[5] == "  slow 8x8, <b>.py:31 backward: register tile"
     assert max(map(len, lines[3:10])) <= 80
+
+
+def change_slow(store, **fields):
+    [(record, expected)] = store.records([SLOW])
+    assert store.replace_record(changed(record, **fields), expected)
+
+
+def everywhere(command, submission):
+    """The table, the page, and the JSON of the kernel `slow`."""
+    command("report", submission, "--html", "page.html")
+    [slow] = (each for each in command.json("report", submission)["targets"][0]["kernels"] if each["label"] == "slow")
+    return command("report", submission).stdout, (command.folder / "page.html").read_text(), slow
+
+
+def test_what_won_is_said_in_words_and_its_numbers_are_left_to_the_json(command, store, submission):
+    tiles = Candidate.of(Recipe.of("tiles", lanes=8, grain=1))
+    change_slow(store, recipe=Recipe.of("hoist", (BARE, tiles, tiles)), threads=2)
+    *shown, slow = everywhere(command, submission)
+    assert slow["winner"] == "repeated work done once, tiled product, on 2 threads" and "lanes=8" in slow["recipe"]
+    assert all(slow["winner"] in text and "lanes" not in text and "UPCAST" not in text for text in shown)
+
+
+def test_the_check_s_refusals_are_counted_with_their_commonest_reason(command, store, submission):
+    outcomes = [
+        (Outcome.WRONG, "it writes to an input"),
+        *((Outcome.WRONG, f"it is {times} times <off>") for times in (3.5, 2e9)),
+        (Outcome.ILLEGAL, f"{UNCHECKED}nothing changes its output"),
+        *[(Outcome.ILLEGAL, "it does not compile")] * 3,
+    ]
+    trials = [Trial((Opt("UPCAST", 0, at),), outcome, detail=why) for at, (outcome, why) in enumerate(outcomes)]
+    store.redis.set(keys.progress(SLOW), wire.pack(store.progress([SLOW])[0].with_refusals(trials * 2)))
+    text, page, slow = everywhere(command, submission)
+    assert (slow["refused"], slow["refused_why"]) == (4, "it is 3.5 times <off>")
+    assert re.search("arithmetic +4 +register tile", text) and "candidates: it is 3.5 times <off>" in text
+    assert '"number">4</td><td>register tile' in page and "times &lt;off&gt;" in page
+
+
+def test_an_estimated_default_is_marked(command, store, submission):
+    assert "~" not in command("report", submission).stdout
+    change_slow(store, estimated=True)
+    *shown, slow = everywhere(command, submission)
+    assert slow["estimated"]
+    assert all("~20.0 ms" in text and "~6.00" not in text and "~120 ms by default" in text for text in shown)
+
+
+def test_the_progress_line_says_how_long_the_workers_have_left(store, submission, capsys):
+    report = status.report(store, Submissions(store), submission)
+    target = replace(report.targets[0], spent_s=20.0, workers=2)
+    with output.live_progress() as show:
+        show(replace(report, state="running", detail="", budget_s=60.0, targets=(target,)))
+    assert capsys.readouterr().err.endswith("so far, up to 20 s left\n")
 
 
 def test_the_json_keeps_every_kernel_in_its_released_order(command, submission):

@@ -29,7 +29,9 @@ def test_bert_is_tuned_and_then_runs_on_its_records_with_the_same_output(cli, wa
         use_up_budgets(Store(connection.redis))
     table = tuning.communicate(timeout=120)[0]
     assert tuning.returncode == 0
-    assert all(word in table for word in ("label", "shape", "calls", "default", "tuned", "GFLOPS", "opts", "speed-up"))
+    assert all(
+        word in table for word in ("label", "shape", "calls", "default", "tuned", "GFLOPS", "winner", "speed-up")
+    )
     assert not processes_of(home)
     assert any(record["verdict"] == "tuned" for record in warm_cli.json("store ls"))
 

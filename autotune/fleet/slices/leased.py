@@ -96,5 +96,5 @@ class LeasedKernel:
 
     def rewrite(self, progress: Progress, trials: list[Trial]) -> None:
         """Store corrected trials in place of the old ones, and find the leaders among them."""
-        self.progress = with_leaders(progress, trials)
+        self.progress = with_leaders(progress, trials).with_refusals(trials)
         self.lease.rewrite(self.progress, trials)

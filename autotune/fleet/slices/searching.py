@@ -67,6 +67,8 @@ class SliceSearch:
         log.debug("%s: %s %.3f %s %s", kernel.name, trial.outcome, trial.ratio, trial.candidate, trial.detail)
         searched_s = {**progress.searched_s, key: progress.searched_s.get(key, 0.0) + now - self._counted_until}
         self._counted_until, progress = now, with_leaders(progress, self._searches[kernel].trials)
+        if trial.is_refused:
+            progress = progress.with_refusals(self._searches[kernel].trials)
         kernel.save(replace(progress, trials=progress.trials + 1, searched_s=searched_s), trial)
         if kernel.progress.has_finalist:
             self._context.measurer.prepare_reference(kernel.instance, trial.candidate)

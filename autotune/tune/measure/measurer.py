@@ -19,7 +19,7 @@ from autotune.model.kernel import Work
 from autotune.model.program import DeviceInfo, KernelInstance, Program, Seed
 from autotune.model.structure import KernelStructure
 from autotune.model.target import Peaks
-from autotune.model.trial import ESTIMATED, Outcome, Trial
+from autotune.model.trial import ESTIMATED, UNCHECKED, Outcome, Trial
 from autotune.system.child import ChildError, Raised, TimedOut
 from autotune.system.cores import usable_cores
 from autotune.tune.measure.cases import Case
@@ -262,7 +262,7 @@ class Measurer:
             if wrong := self.check(instance, default_s).why_wrong(finalist):
                 return self._blame(Trial.of(candidate, Outcome.WRONG, code=finalist.code, detail=wrong))
         except Uncheckable as error:
-            return Trial.of(candidate, Outcome.ILLEGAL, detail=str(error))
+            return Trial.of(candidate, Outcome.ILLEGAL, detail=f"{UNCHECKED}{error}")
         except ChildError as error:
             return self._blame(Trial.of(candidate, _outcome(error), detail=str(error)))
         return None

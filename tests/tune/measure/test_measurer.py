@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 from dataclasses import replace
 
 import numpy as np
@@ -141,20 +140,16 @@ def test_a_compile_past_its_limit_costs_one_trial(measurer, monkeypatch):
 
 def test_a_compile_process_is_replaced_before_it_grows(measurer, monkeypatch):
     def compiling():
-        children = psutil.process_iter(["ppid", "cmdline"])
-        ours = (child for child in children if child.info["ppid"] == os.getpid())
-        return {
-            child.pid for child in ours if "autotune.compiler.codegen.lowering:Lowerer" in (child.info["cmdline"] or ())
-        }
+        return {child._process.pid for child in list(one._children)}
 
     monkeypatch.setattr(pool, "_TASKS_PER_PROCESS", 1)
-    others, instance = compiling(), instance_of(matmul())
+    instance = instance_of(matmul())
     with contextlib.closing(pool.Pool(1)) as one:
-        first = eventually(lambda: compiling() - others)
+        first = eventually(compiling)
         one.use(measurer.device)
         assert one.result(pool.Task("text", instance))
         assert one.result(pool.Task("structure", instance)).axes
-        assert not first & compiling()
+        assert not any(map(psutil.pid_exists, first))
 
 
 @pytest.mark.quick
