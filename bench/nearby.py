@@ -16,14 +16,16 @@ from dataclasses import dataclass
 
 import click
 
-from autotune.compiler.codegen.builder import Builder
 from autotune.compiler.device.devices import DeviceName
+from autotune.compiler.device.place import Place
 from autotune.compiler.kernel import layers
+from autotune.compiler.runtime.builder import Builder
 from autotune.local.tune import tune
 from autotune.model.candidate import DEFAULT
 from autotune.model.program import KernelInstance
 from autotune.model.submission import Search, Terms
 from autotune.model.workload import Workload
+from autotune.serve.checking import Checker
 from autotune.serve.hook import choose
 from autotune.serve.offers import Question
 from autotune.serve.resolver import Resolver
@@ -37,6 +39,7 @@ SOURCES: dict[str, Callable[[int], WorkloadSource]] = {
     "bert": lambda n: ModelSpec("bert", 1, n),
     "dummy": lambda n: ModelSpec("dummy", n),
 }
+_CHECKER = Checker(say=lambda news: None)
 _LOSS = 1.05
 
 
@@ -56,8 +59,8 @@ def timed(workload: Workload, left_out: set[str], measurer: Measurer, resolver: 
     total, target, kernels = Timed(), measurer.device.target, {each.key: each for each in workload.kernels}
     for entry in (each for each in workload.entries if each.kernel not in left_out):
         kernel = kernels[entry.kernel]
-        [answer] = resolver.offers(Question(target, (kernel.key,), layers=(layers.layer_of(kernel),)))
-        choice = choose(Builder.on("CPU", kernel, target), answer, lambda *_: None)  # only its time is wanted
+        [answer] = resolver.offers(Question(target, (kernel.key,), (layers.layer_of(kernel),), True))
+        choice = choose(Builder.of(kernel, target, Place.of("CPU")), answer, _CHECKER)
         instance = KernelInstance(kernel, entry.flags, entry.bindings)
         default, ours = (measurer.program(instance, each) for each in (DEFAULT, choice.candidate))
         seconds = measurer.time_together(instance, [default, ours])

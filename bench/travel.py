@@ -21,16 +21,15 @@ from typing import Any, NamedTuple
 import click
 from tinygrad import Tensor, dtypes
 
-from autotune.compiler.codegen.builder import Builder
+from autotune.compiler.codegen.build import build_and_compile
 from autotune.compiler.device.devices import DeviceName
+from autotune.compiler.device.place import Place
 from autotune.compiler.kernel import capture
+from autotune.compiler.runtime.builder import Builder
 from autotune.model.candidate import DEFAULT, Candidate
 from autotune.model.kernel import Kernel
 from autotune.model.program import KernelInstance, Program
-from autotune.model.record import Verdict
 from autotune.serve.checking import Checker
-from autotune.serve.hook import choose
-from autotune.serve.offers import Answer, Offer
 from autotune.serve.picking import SIMILAR_MARGIN
 from autotune.system.child import ChildError
 from autotune.tune.cost.scored_space import ScoredSpace
@@ -115,10 +114,9 @@ def check_seconds(measurer: Measurer, instances: Sequence[KernelInstance]) -> li
     checker, target, found = Checker(lambda news: None), measurer.device.target, []
     with contextlib.closing(checker):
         for instance in instances:
-            offer = Offer(candidates(measurer, instance)[0], Verdict.TUNED, 2.0, 1.0, is_similar=True)
-            builder = Builder.on("CPU", instance.kernel, target)
-            choice, start = choose(builder, Answer((offer,)), lambda *_: None), time.perf_counter()
-            checker.on("CPU")(builder, choice)
+            candidate, builder = candidates(measurer, instance)[0], Builder.of(instance.kernel, target, Place.of("CPU"))
+            program, start = build_and_compile(builder.ast, candidate, builder.renderer), time.perf_counter()
+            checker.why_wrong(checker.start(builder, candidate, program))
             found.append(time.perf_counter() - start)
     return found
 

@@ -29,7 +29,7 @@ NOT_COVERED = 3
 @click.option("--live", is_flag=True, help="Take up new records while it runs.")
 @click.option("--nearby", is_flag=True, help="On a miss, refit the record of the same layer at another size.")
 @click.option("--threads", metavar="N", help="For CPU kernels. By default, every core that the program may use.")
-@click.option("--exact", is_flag=True, help="Use no record of a similar CPU or of another compiler version.")
+@click.option("--exact", is_flag=True, help="Use no instant kernel, and no record of a similar CPU or compiler.")
 @click.option("--require", metavar="90%", help="Exit with 3 if less of its time ran on searched records.")
 @options.redis
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND ...")
@@ -43,7 +43,7 @@ def run(
     command: tuple[str, ...],
     **switches: bool,
 ) -> int:
-    """Run any program with its tuned kernels. It gets this command's signals, and this command ends as it does."""
+    """Run any program on tuned or instant kernels. It gets this command's signals, and this command ends as it does."""
     required = 0.0 if require is None else settings.share(require)
     if count := settings.threads(threads):
         os.environ[settings.THREADS_VARIABLE] = str(count)

@@ -7,6 +7,7 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ _INSTALL = "pip install 'tinygrad==0.14.*'"
 _VERSION_VARIABLE = "AUTOTUNE_TINYGRAD_VERSION"
 # Whatever turns a kernel and its opts into code. A git checkout differs from the wheel under one version number.
 _CODEGEN_SOURCES = ("codegen/**/*.py", "renderer/*.py", "uop/*.py", "dtype.py")
+_READ_VARIABLES = ("schedule/*.py", "codegen/**/*.py", "renderer/**/*.py", "uop/*.py", "mixin/*.py")
+_OTHER_COMPILER_SOURCES = ("*.py", "engine/*.py", "runtime/ops_cpu.py", "runtime/support/compiler_*.py")
 _OWN_CODEGEN_SOURCES = ("codegen/*.py", "kernel/*.py", "recipes/**/*.py", "opts.py")
 # What we use of tinygrad's internals, but for its devices' drivers. A test compares this with our imports.
 NEEDED = {
@@ -32,16 +35,16 @@ NEEDED = {
     "engine.realize": "ExecContext _resolve compile_linear estimate_uop get_call_arg_uops get_graph_runtime "
     "get_runtime lower_and_compile optimize_local_size "
     "pm_beam pm_exec pm_optimize_local_size resolve_params run_linear",
-    "helpers": "CACHEDB CCACHE Context ContextVar DEBUG DEV GlobalCounters JIT JIT_BATCH_SIZE NOLOCALS "
-    "NUM_CPU_THREADS PROFILE Target USE_TC VERSION ansistrip db_connection diskcache_get diskcache_put "
+    "helpers": "CACHEDB CACHELEVEL CCACHE Context ContextVar DEBUG DEV GlobalCounters JIT JIT_BATCH_SIZE NOLOCALS "
+    "NUM_CPU_THREADS PROFILE SCACHE Target USE_TC VERSION VIZ ansistrip db_connection diskcache_get diskcache_put "
     "getenv mv_address to_tuple",
     "mixin.gradient": "compute_gradient pm_gradient",
     "renderer": "Estimates Renderer",
     "renderer.cstyle": "ClangRenderer.render_dtype",
-    "schedule": "create_linear_with_vars",
+    "schedule": "create_linear_with_vars lower_sink_to_linear pm_schedule schedule_cache",
     "tensor": "Tensor._apply_uop all_tensors run_linear transform_to_call",
     "uop": "GroupOp Ops.BINARY Ops.CALL Ops.FLOORDIV Ops.LINEAR Ops.PARAM Ops.PROGRAM Ops.SOURCE Ops.STACK",
-    "uop.ops": "AxisType KernelInfo.opts_to_apply ParamArg PatternMatcher ProgramInfo UOp buffers exec_alu "
+    "uop.ops": "AxisType KernelInfo.opts_to_apply ParamArg PatternMatcher ProgramInfo UOp UPat buffers exec_alu "
     "graph_rewrite sym_infer RewriteContext.unified_rewrite RewriteContext.walk_rewrite UOpMetaClass",
 }
 
@@ -138,6 +141,15 @@ def build() -> str:
 def generators() -> str:
     """A hash of all of our own code that has a say in a kernel's source."""
     return _hash_of_files(Path(__file__).parent, _OWN_CODEGEN_SOURCES)
+
+
+@functools.cache
+def whole_compiler() -> tuple[object, ...]:
+    """What tinygrad's schedules and programs depend on besides its context: its code, and the variables it reads."""
+    texts = (path.read_bytes() for pattern in _READ_VARIABLES for path in package_dir().glob(pattern))
+    names = {name.decode() for text in texts for name in re.findall(rb'getenv\("(\w+)"', text)}
+    variables = sorted((name, os.environ[name]) for name in names if name in os.environ)
+    return installed(), _hash_of_files(package_dir(), (*_READ_VARIABLES, *_OTHER_COMPILER_SOURCES)), variables
 
 
 def _hash_of_files(folder: Path, patterns: tuple[str, ...]) -> str:

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from autotune import settings
-from autotune.compiler.codegen.builder import Builder
 from autotune.compiler.device import launch, target
+from autotune.compiler.device.place import Place
 from autotune.compiler.device.thread_pool import POOL
 from autotune.compiler.kernel import flags
 from autotune.compiler.runtime import origins, saved_jit
+from autotune.compiler.runtime.builder import Builder
 from autotune.compiler.runtime.saved_jit import SavedJit
 from autotune.local.replayed import Listed, Replayed
 from autotune.model.candidate import BARE, DEFAULT, Candidate, Opts, Recipe
@@ -96,8 +97,10 @@ class Replayer:
         if self._jit.is_misaligned(program):
             answer = replace(answer, offers=tuple(replace(each, candidate=DEFAULT, code="") for each in answer.offers))
         with flags.applied(origin.flags):
-            builder = Builder.on(device, Kernel(origin.data), target.of_device(device).with_flags(origin.flags))
-            return choose(builder, answer, checker.on(device))
+            builder = Builder.of(
+                Kernel(origin.data), target.of_device(device).with_flags(origin.flags), Place.of(device)
+            )
+            return choose(builder, answer, checker)
 
     def _names(self, index: int) -> tuple[str, Opts, Recipe | None]:
         """Its record's verdict, its opts, and the recipe that is used in their place."""
@@ -131,11 +134,11 @@ class Replayer:
         return seconds, made
 
     def _matches_bare(self, call: Any, program: Any) -> bool:
-        bare = self._aside(call, self._compile(call.src[0], BARE))[1]
+        bare = self._aside(call, reference := self._compile(call.src[0], BARE))[1]
 
         def error(other: Any) -> float:
             worst = max(map(outputs.error, self._aside(call, other)[1], bare), default=0.0)
-            return worst / (outputs.tolerance(saved_jit.float_types(program)) or 1e-30)
+            return worst / (outputs.tolerance(saved_jit.float_types(reference)) or 1e-30)
 
         return (ours := error(program)) <= 1 or ours <= allowance(error(self._compile(call.src[0], DEFAULT)))
 

@@ -97,10 +97,11 @@ def fill_tinygrad_cache(
     if device is not None:
         os.environ["DEV"] = device.dev
     version.require_supported()
-    from autotune.compiler.codegen.builder import Builder
     from autotune.compiler.device import launch
+    from autotune.compiler.device.place import Place
     from autotune.compiler.kernel import flags
     from autotune.compiler.runtime import native_cache
+    from autotune.compiler.runtime.builder import Builder
     from autotune.serve.checking import Checker
     from autotune.serve.hook import choose
 
@@ -120,7 +121,7 @@ def fill_tinygrad_cache(
     for key, where in ((key, here.target.with_flags(its)) for key, its in uses if key in kernels):
         records, answer = picking.pick(key, where, KernelRecords(held[key], True))
         with flags.applied(where.flags):
-            choice = choose(Builder.on(here.name, kernels[key], where), answer, checker.on(here.name))
+            choice = choose(Builder.of(kernels[key], where, Place.of(here.name)), answer, checker)
         has_any = has_any or bool(records)
         for record in records:
             if choice.offer in picking.offers_of(record, where):

@@ -29,7 +29,7 @@ def enable(
     With `submit_misses`, kernels that have no record are sent to the fleet.
     With `live`, new records are compiled in the background and taken up between two steps.
     With `nearby`, a kernel that has no record borrows the opts of the same layer at another size.
-    With `exact`, no record of a similar target is used.
+    On a CPU, a kernel that has no record runs on an instant one. `exact` turns that off, and similar targets' records.
     CPU kernels run on `threads` threads: by default AUTOTUNE_THREADS, or every core that the process may use.
     It also holds in the processes that `multiprocessing` starts from now on.
     If anything is wrong, it logs one warning to the "autotune" logger and tinygrad goes on with its defaults.

@@ -11,7 +11,7 @@ from autotune import settings
 from autotune.compiler import llm_app, version
 from autotune.errors import AutotuneError, UsageError
 from autotune.serve.client import Client
-from autotune.serve.options import RELAY_VARIABLE, Options
+from autotune.serve.options import CAPTURE_VARIABLE, RELAY_VARIABLE, Options
 from autotune.system.cores import usable_cores
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ class Attachment:
 
     def _hook(self, source: Client | Resolver, options: Options) -> None:
         from autotune.compiler.device.thread_pool import POOL
-        from autotune.compiler.runtime import origins
+        from autotune.compiler.runtime import origins, start_up
         from autotune.serve.offers import RecordSource
         from autotune.serve.steps import Steps
 
@@ -111,6 +111,9 @@ class Attachment:
         self.use_threads(self.threads)
         POOL.bind_what_tinygrad_loads(self._undo)
         llm_app.make_importable()
+        start_up.keep_the_cpu_s_own_programs(self._undo)
+        if CAPTURE_VARIABLE not in os.environ:  # a capture follows each operation through the scheduler, to its line
+            start_up.keep_schedules(self._undo)
         self._undo.callback(origins.stop_recording)
         origins.start_recording()
         asked: RecordSource = source

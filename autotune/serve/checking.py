@@ -6,64 +6,98 @@ would run is checked in a child process, so that a crash or a hang costs it noth
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import importlib.util
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import wait
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from autotune.compiler.codegen.builder import Builder, pickled
-from autotune.compiler.codegen.code_hashes import binary_hash
 from autotune.compiler.device.place import Place
-from autotune.compiler.runtime import schedules
+from autotune.compiler.runtime import start_up
+from autotune.compiler.runtime.builder import Builder, Code, pickled
 from autotune.errors import AutotuneError
-from autotune.model.candidate import DEFAULT
-from autotune.serve import check_results
-from autotune.serve.choices import Choice, Reason, Rejected, rejecting
+from autotune.model.candidate import Candidate
+from autotune.system.child import Child, ChildError, Died
+from autotune.system.cores import usable_cores
 
-if TYPE_CHECKING:
-    from autotune.system.child import Child
-
-_OPEN_LIMIT_S, _CHECK_LIMIT_S = 60.0, 600.0  # the child keeps tighter limits, on processor time
+_LIMIT_S = 600.0  # for a stall. A child keeps tighter limits of its own, on processor time
+_MOST_CHILDREN = 4  # on a CPU. Each holds a kernel's buffers
+_CHECKS_FOR_A_CHILD = 6  # starting one takes about as long as this many checks
 _FAULTS = signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP
 _NOTICE = "checking tuned kernels whose binaries are new to this machine, once each, before their first use"
 
 
+@dataclass(eq=False)
+class Check:
+    place: Place
+    arguments: tuple[object, ...]  # of SpotCheck.why_wrong
+    result: str | Exception | None = None
+
+
+class _CheckingChild:
+    """A child, and what it has been asked. It opens the device before each check, since an idle one ends itself."""
+
+    def __init__(self, place: Place) -> None:
+        if getattr(sys, "frozen", False) or not sys.executable:
+            raise AutotuneError("this program has no Python to start")
+        environment = place.environment | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": _python_path()}
+        self.place, self.child = place, Child(_spot_check, environment)
+        self.check: Check | None = None
+        self.is_opening, self.deadline = False, 0.0
+        self.is_new = False  # it was started for the check that it has, so it cannot have ended from being idle
+
+    def take(self, check: Check) -> None:
+        self.check, self.is_opening, self.deadline = check, True, time.monotonic() + _LIMIT_S
+        self.child.send("open", self.place.device)
+        self.child.send("why_wrong", *check.arguments)
+
+    def hear(self) -> None:
+        """Take its next answer. Raises ChildError."""
+        assert self.check is not None
+        answer = self.child.receive(max(0.0, self.deadline - time.monotonic()))
+        if self.is_opening:
+            self.is_opening = False
+        else:
+            self.check.result, self.check = answer, None
+
+
 class Checker:
+    """Runs checks side by side, in as many children as pay."""
+
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say, self._has_said = say, False
-        self._pid, self._lock = os.getpid(), threading.Lock()
-        self._children: dict[Place, Child] = {}  # each ends by itself once it is idle
-        self._closed: dict[Place, str] = {}  # why no child can open this device
+        self._closed: dict[Place, Exception] = {}  # why no child can check on this device
+        self._start_afresh()
 
-    def on(self, device: str) -> Callable[[Builder, Choice], None]:
-        """What loads and checks a choice's program, on a device that is open in this process."""
-        return functools.partial(self._load_and_check, device)
+    def expect(self, place: Place) -> None:
+        """A check will probably follow, so a child may as well start now."""
+        with self._turn():
+            self._expected += 1
+            self._staff(place, self._expected)
 
-    def _load_and_check(self, device: str, builder: Builder, choice: Choice) -> None:
-        with rejecting(Reason.NOT_LOADED):
-            schedules.load(device, choice.code)
-        self.check(Place.of(device), builder, choice)
+    def start(self, builder: Builder, candidate: Candidate, program: Code) -> Check:
+        check = Check(builder.place, (builder.kernel, builder.target.flags, pickled(program), candidate))
+        with self._turn():
+            self._expected = 0
+            self._waiting.append(check)
+            self._advance(wait_s=0)
+        return check
 
-    def check(self, place: Place, builder: Builder, choice: Choice) -> None:
-        """Raises Rejected unless the choice's program may be used."""
-        assert choice.offer is not None
-        if choice.candidate == DEFAULT or (binary := binary_hash(choice.code)) == choice.offer.binary:
-            return
-        with rejecting(Reason.UNCHECKED):
-            binary += place.drivers_own_hash(choice.code)
-            name = check_results.name(builder.kernel, builder.target, place.driver, binary)
-            if (wrong := check_results.read(name)) is None:
-                self._notice_a_fork()
-                with self._lock:
-                    wrong = self._why_wrong(place, builder, choice)
-                check_results.write(name, wrong)
-        if wrong:
-            raise Rejected(Reason.WRONG_HERE, wrong)
+    def why_wrong(self, check: Check) -> str:
+        """It is "" if the program is right. Raises why it could not be checked."""
+        with self._turn():
+            while check.result is None:
+                self._advance(wait_s=1)
+        if isinstance(check.result, Exception):
+            raise check.result
+        return check.result
 
     def announce(self) -> None:
         if not self._has_said:
@@ -71,57 +105,82 @@ class Checker:
             self._say(_NOTICE)
 
     def close(self) -> None:
-        self._notice_a_fork()
-        while self._children:
-            place, child = self._children.popitem()
-            child.finish(5.0 if place.driver else 0)  # a card's driver may have to shut it down
+        with self._turn():
+            while self._children:
+                one = self._children.pop()
+                one.child.finish(5.0 if one.place.driver else 0)  # a GPU's driver may have to shut it down
 
-    def _why_wrong(self, place: Place, builder: Builder, choice: Choice) -> str:
-        from autotune.system.child import ChildError, Died
+    def _advance(self, wait_s: float) -> None:
+        self._deal()
+        busy = [each for each in self._children if each.check]
+        heard = wait([each.child.connection for each in busy], wait_s) if busy else []
+        for one in (each for each in busy if each.child.connection in heard or time.monotonic() > each.deadline):
+            try:
+                one.hear()
+            except ChildError as error:
+                self._dismiss(one, error)
+        self._deal()
 
-        if place in self._closed:
-            raise AutotuneError(self._closed[place])
-        is_new = place not in self._children
-        child = self._child(place)
-        self.announce()
-        try:
-            child.call("open", place.device, timeout=_OPEN_LIMIT_S)
-        except ChildError as error:
-            self._children.pop(place).kill()
-            if is_new:
-                self._closed[place] = f"a second process cannot use {place.device}: {error}"
-            return self._why_wrong(place, builder, choice)
-        try:
-            arguments = builder.kernel, builder.target.flags, pickled(choice.code), choice.candidate
-            return child.call("why_wrong", *arguments, timeout=_CHECK_LIMIT_S)
-        except ChildError as error:
-            self._children.pop(place).kill()  # after a failed launch, a driver's state cannot be trusted
-            if isinstance(error, Died) and (fault := _fault(str(error))):
-                return fault
-            raise
-        except BaseException:  # Ctrl-C. Its reply would be taken for that of the next kernel
-            self._children.pop(place).kill()
-            raise
+    def _deal(self) -> None:
+        for check in list(self._waiting):
+            started = self._staff(check.place, len(self._waiting))
+            if check.place in self._closed:
+                check.result = self._closed[check.place]
+            elif idle := next((each for each in self._children if each.place == check.place and not each.check), None):
+                self.announce()
+                idle.is_new = idle is started
+                idle.take(check)
+            else:
+                continue
+            self._waiting.remove(check)
 
-    def _child(self, place: Place) -> Child:
-        from autotune.system.child import Child
+    def _dismiss(self, one: _CheckingChild, error: ChildError) -> None:
+        """After a failed launch, a driver's state cannot be trusted."""
+        assert one.check is not None
+        one.child.kill()
+        self._children.remove(one)
+        if not one.is_opening:
+            one.check.result = (isinstance(error, Died) and _fault(str(error))) or error
+            return
+        self._waiting.appendleft(one.check)
+        if one.is_new:
+            self._closed[one.place] = AutotuneError(f"a second process cannot use {one.place.device}: {error}")
 
-        if place not in self._children:
-            if getattr(sys, "frozen", False) or not sys.executable:
-                raise AutotuneError("this program has no Python to start")
-            environment = place.environment | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": _python_path()}
-            self._children[place] = Child(_spot_check, environment)
-        return self._children[place]
+    def _staff(self, place: Place, checks: int) -> _CheckingChild | None:
+        most = 1 if place.driver else min(usable_cores(), _MOST_CHILDREN, 1 + checks // _CHECKS_FOR_A_CHILD)
+        if place not in self._closed and sum(each.place == place for each in self._children) < most:
+            try:
+                self._children.append(_CheckingChild(place))
+                return self._children[-1]
+            except (AutotuneError, OSError) as error:
+                self._closed[place] = error
+        return None
 
-    def _notice_a_fork(self) -> None:
-        if self._pid != os.getpid():
-            self._pid, self._lock, self._children = os.getpid(), threading.Lock(), {}
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self._pid != os.getpid():  # a fork may not use its parent's children
+            self._start_afresh()
+        with self._lock:
+            try:
+                yield
+            except BaseException as error:  # Ctrl-C, perhaps in the middle of a message
+                while self._children:
+                    (one := self._children.pop()).child.kill()
+                    if one.check:
+                        one.check.result = AutotuneError(f"the check was stopped by {type(error).__name__}")
+                raise
+
+    def _start_afresh(self) -> None:
+        self._pid, self._lock, self._expected = os.getpid(), threading.Lock(), 0
+        self._children: list[_CheckingChild] = []
+        self._waiting: deque[Check] = deque()
 
 
 def _spot_check() -> object:
     """In the child, which alone loads numpy."""
     from autotune.tune.measure.spot_check import SpotCheck
 
+    start_up.keep_the_cpu_s_own_programs(contextlib.ExitStack())
     return SpotCheck()
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import NamedTuple
 
-from autotune.compiler.codegen.builder import Code
+from autotune.compiler.runtime.builder import Code
 from autotune.errors import one_line
 from autotune.model.candidate import DEFAULT, Candidate
 from autotune.serve.offers import UNUSABLE, Answer, Offer
@@ -50,14 +50,10 @@ class Rejection(NamedTuple):
     detail: str = ""
 
     def __str__(self) -> str:
-        what, does, is_ = ("recipe", "does", "is") if self.offer.candidate.recipe else ("opts", "do", "are")
-        whose = (
-            "another size's"
-            if self.offer.other_size
-            else "a similar target's"
-            if self.offer.is_similar
-            else "a record's"
-        )
+        is_a_recipe = self.offer.is_guess or self.offer.candidate.recipe
+        what, does, is_ = ("recipe", "does", "is") if is_a_recipe else ("opts", "do", "are")
+        whose = "another size's" if self.offer.other_size else "a similar target's" if self.offer.is_similar else ""
+        whose = "an instant kernel's" if self.offer.is_guess else whose or "a record's"
         return self.reason.format(what=what, does=does, is_=is_, whose=whose, detail=self.detail)
 
 
@@ -81,16 +77,17 @@ class Choice:
         """What to tell the user."""
         outcome = "used tinygrad's default"
         if self.offer:
-            outcome = "used the next best" if self.offer.is_borrowed else "used its opts"
-        return [f"{each}; {outcome}" for each in self.rejections[-1:]]
+            outcome = "used the next best" if self.offer.is_borrowed or self.offer.is_guess else "used its opts"
+        return [f"{each}; {outcome}" for each in sorted(self.rejections, key=lambda each: not each.offer.is_guess)[-1:]]
 
 
 def explained(choice: Choice, answer: Answer, rejections: Sequence[Rejection]) -> Choice:
     """With its cause, and the rejections that are worth telling."""
-    if not (cause := answer.cause):
-        return replace(choice, cause="" if choice.offer else UNUSABLE, rejections=tuple(rejections))
     failed = tuple(each for each in rejections if each.reason in (Reason.WRONG_HERE, Reason.UNCHECKED))
-    if failed and not choice.offer:
+    if not (cause := answer.cause):
+        told = tuple(each for each in rejections if each in failed or not each.offer.is_guess)
+        return replace(choice, cause="" if choice.is_hit else UNUSABLE, rejections=told)
+    if failed and (not choice.offer or choice.offer.is_guess):
         cause += " and not right here" if failed[-1].reason is Reason.WRONG_HERE else " and not checked here"
     elif any(each.offer.code for each in rejections) and not (choice.offer and choice.offer.is_similar):
         cause += " whose code differs"

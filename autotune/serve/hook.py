@@ -1,24 +1,26 @@
 """The whole way from a kernel to the program that runs: find it, pick a candidate, build it, load it and check it.
 
-`--live`, `replay` and the export to tinygrad's cache come through `choose` too.
+`--live`, `replay` and the export to tinygrad's cache come this way too, through `choose`.
 """
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Generator, Mapping
+from concurrent.futures import Executor
 
-from autotune.compiler.codegen.builder import Builder, Code
-from autotune.compiler.codegen.code_hashes import code_hash
+from autotune.compiler.codegen.code_hashes import binary_hash, code_hash
 from autotune.compiler.codegen.miscompiles import known_failure
 from autotune.compiler.runtime import origins, schedules
-from autotune.compiler.runtime.schedules import Call, Schedule
+from autotune.compiler.runtime.builder import Builder, Code
+from autotune.compiler.runtime.schedules import Schedule
 from autotune.errors import one_line
 from autotune.model.candidate import DEFAULT, Candidate
 from autotune.serve.checking import Checker
 from autotune.serve.choices import Choice, Reason, Rejected, Rejection, explained, rejecting
+from autotune.serve.kept import Kept
 from autotune.serve.known_kernels import KnownKernel, KnownKernels
 from autotune.serve.offers import Answer, Offer, RecordSource
+from autotune.serve.side_by_side import Way, side_by_side
 
 
 class Hook:
@@ -36,9 +38,10 @@ class Hook:
             self._source.failed(f"the lookup failed ({one_line(error)})")
             return schedules.compiled(schedule, {}), [], []
         try:
-            _compile_first_offers(schedule, found, answers)
-            for known, answer in answers.items():
-                known.choice = choose(known.builder, answer, self._checker.on(known.device))
+            batch = schedules.Batch({known.builder: call for call, known in found.items() if known in answers})
+            ways = {known.builder: _way(known.builder, answer, self._checker) for known, answer in answers.items()}
+            for known, choice in zip(answers, side_by_side(ways, batch.compile)):
+                known.choice = choice
             compiled = schedules.compiled(schedule, {call: known.choice.code for call, known in found.items()})
         except BaseException:  # the compile was interrupted, or the program's own kernel does not compile
             for known in answers:
@@ -52,46 +55,66 @@ class Hook:
         return compiled, [found[call] for call in schedule.src if call in found], list(answers)
 
 
-def choose(builder: Builder, answer: Answer, admit: Callable[[Builder, Choice], None]) -> Choice:
-    """The first offer that builds and that `admit` loads and checks. With none, the choice is the kernel's own AST."""
-    rejections = []
-    for offer in answer.offers:
-        try:
-            if (candidate := _built(builder, offer)) is None:
-                continue
-            with rejecting(Reason.NOT_COMPILED):
-                program = builder.compile(candidate)
-            if offer.code and offer.code != code_hash(program):
-                raise Rejected(Reason.OTHER_CODE)
-            admit(builder, Choice(program, offer, candidate))
-        except Rejected as rejected:
-            rejections.append(Rejection(offer, *rejected.args))
-        else:
-            return explained(Choice(program, offer, candidate), answer, rejections)
-    return explained(Choice(builder.ast), answer, rejections)
+def choose(builder: Builder, answer: Answer, checker: Checker) -> Choice:
+    return side_by_side({builder: _way(builder, answer, checker)})[0]
 
 
-def _built(builder: Builder, offer: Offer) -> Candidate | None:
-    """The offer's candidate, once its code has been written. None if it is another size's, and does not fit."""
+def _way(builder: Builder, answer: Answer, checker: Checker) -> Way:
+    """The first offer that builds, loads and is right. With none, the choice is the kernel's own AST."""
+
+    def steps(threads: Executor) -> Generator[Code | None, None, Choice]:
+        rejections: list[Rejection] = []
+        for offer in answer.offers:
+            try:
+                if choice := (yield from _try(builder, offer, checker, threads)):
+                    return explained(choice, answer, rejections)
+            except Rejected as rejected:
+                rejections.append(Rejection(offer, *rejected.args))
+        yield builder.ast
+        return explained(Choice(builder.ast), answer, rejections)
+
+    return steps
+
+
+def _try(
+    builder: Builder, offer: Offer, checker: Checker, threads: Executor
+) -> Generator[Code | None, None, Choice | None]:
+    """It yields where it would wait, so that other kernels' compiles and checks can run meanwhile."""
     with rejecting(Reason.NOT_BUILT):
-        candidate = builder.fitted(offer.candidate, offer.other_size) if offer.other_size else offer.candidate
-        if candidate is None:
+        kept = Kept(builder, offer)
+        if (candidate := kept.candidate if kept.exists else _candidate(builder, offer)) is None:
+            kept.keep_no_candidate()
             return None
-        builder.build(candidate)
-        if candidate != DEFAULT and (failure := known_failure(builder.kernel, candidate, builder.target)):
-            raise Rejected(Reason.MISCOMPILED, failure.detail)
-        return candidate
+        built = builder.build(candidate, threads) if (program := kept.program()) is None else None
+    if built is not None:
+        if candidate != DEFAULT and not (offer.binary or kept.exists):
+            checker.expect(builder.place)
+        yield built
+        with rejecting(Reason.NOT_COMPILED):
+            program = builder.compile(candidate, built)
+    assert program is not None
+    if offer.code and offer.code != code_hash(program):
+        raise Rejected(Reason.OTHER_CODE)
+    with rejecting(Reason.NOT_LOADED):
+        builder.load(program)
+        what_runs = builder.what_runs(program)
+    needs_no_check = candidate == DEFAULT or offer.binary == binary_hash(program)
+    if (wrong := "" if needs_no_check else kept.why_wrong(what_runs)) is None:
+        check = checker.start(builder, candidate, program)
+        yield None
+        with rejecting(Reason.UNCHECKED):
+            wrong = checker.why_wrong(check)
+    kept.keep(candidate, program, what_runs, wrong)
+    if wrong:
+        raise Rejected(Reason.WRONG_HERE, wrong)
+    return Choice(program, offer, candidate)
 
 
-def _compile_first_offers(
-    schedule: Schedule, found: Mapping[Call, KnownKernel], answers: Mapping[KnownKernel, Answer]
-) -> None:
-    """tinygrad compiles these side by side, and keeps them for `choose`. If one fails, that compiles the rest."""
-    firsts: dict[KnownKernel, Code] = {}
-    for known, answer in answers.items():
-        with contextlib.suppress(Rejected):
-            if answer.offers and (candidate := _built(known.builder, answer.offers[0])):
-                firsts[known] = known.builder.build(candidate)
-    if firsts:
-        with contextlib.suppress(Exception):
-            schedules.compiled(schedule, {call: firsts.get(known, known.choice.code) for call, known in found.items()})
+def _candidate(builder: Builder, offer: Offer) -> Candidate | None:
+    """None where there is no guess for this kernel, or another size's candidate does not fit it."""
+    if offer.is_guess:
+        return builder.guess()
+    candidate = builder.fitted(offer.candidate, offer.other_size) if offer.other_size else offer.candidate
+    if candidate and (failure := known_failure(builder.kernel, candidate, builder.target)):
+        raise Rejected(Reason.MISCOMPILED, failure.detail)
+    return candidate

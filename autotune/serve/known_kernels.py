@@ -6,9 +6,9 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from autotune.compiler.codegen.builder import Builder
 from autotune.compiler.kernel import label, layers
 from autotune.compiler.runtime import schedules
+from autotune.compiler.runtime.builder import Builder
 from autotune.compiler.runtime.recomputed import RecomputedSums
 from autotune.compiler.runtime.schedules import Call, Schedule, Use
 from autotune.model.target import Target
@@ -89,11 +89,14 @@ class KnownKernels:
         for target, group in groups.items():
             for known, answer in zip(group, self._source.offers(self._question(target, group))):
                 known.was_looked_up()
+                if target.device == "CPU" and not self._options.exact:
+                    answer = answer.with_the_guess()
                 if answer != known.answer:
                     known.answer = answer
                     yield known, answer
 
     def _question(self, target: Target, group: list[KnownKernel]) -> Question:
         options, kernels = self._options, [known.builder.kernel for known in group]
-        sizes = tuple(map(layers.layer_of, kernels)) if options.nearby else ()
-        return Question(target, tuple(kernel.key for kernel in kernels), sizes, not options.exact, options.live)
+        sizes = tuple(map(layers.layer_of, kernels)) if options.nearby or target.device != "CPU" else ()
+        keys = tuple(kernel.key for kernel in kernels)
+        return Question(target, keys, sizes, options.nearby, not options.exact, options.live)

@@ -7,7 +7,6 @@ child process, and the program's own thread loads the result between two steps.
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import pickle
 import threading
@@ -15,11 +14,11 @@ import time
 from collections import deque
 
 from autotune.compiler import version
-from autotune.compiler.codegen.build import launchable
-from autotune.compiler.codegen.builder import Builder
+from autotune.compiler.codegen.build import build_and_compile
 from autotune.compiler.device.place import Place
 from autotune.compiler.kernel import flags
-from autotune.compiler.runtime import schedules
+from autotune.compiler.runtime import start_up
+from autotune.compiler.runtime.builder import Builder
 from autotune.errors import AutotuneError, one_line
 from autotune.model.candidate import DEFAULT
 from autotune.model.kernel import Kernel
@@ -28,7 +27,7 @@ from autotune.serve.checking import Checker
 from autotune.serve.choices import Choice
 from autotune.serve.hook import choose
 from autotune.serve.known_kernels import KnownKernel, KnownKernels
-from autotune.serve.offers import Answer, RecordSource
+from autotune.serve.offers import Answer, Offer, RecordSource
 from autotune.system.child import Child, ChildError
 
 _POLL_S, _COMPILE_LIMIT_S = 0.5, 120.0
@@ -73,11 +72,11 @@ class Updates:
     def _load(self, known: KnownKernel, update: bytes | Answer) -> bool:
         """`update` is a pickled choice from our own child process, or an answer that leaves the program as it is."""
         if isinstance(update, Answer):
-            known.choice.offer, known.choice.cause = next(iter(update.offers), None), update.cause
+            known.choice.offer, known.choice.cause = next(iter(_in_play(known.choice, update)), None), update.cause
             return True
         try:
             choice: Choice = pickle.loads(update)
-            schedules.load(known.device, choice.code)
+            known.builder.load(choice.code)
         except Exception as error:
             self._source.failed(f"a new program does not load, so the old one stays ({one_line(error)})")
             return False
@@ -127,10 +126,16 @@ class Updates:
 
 def _keeps_its_program(choice: Choice, answer: Answer) -> bool:
     """Whether we can tell, without compiling, that the new answer gives the same program."""
-    if not answer.offers:
+    if not (offers := _in_play(choice, answer)):
         return choice.candidate == DEFAULT
-    first = answer.offers[0]
+    if (first := offers[0]).is_guess:
+        return bool(choice.offer and choice.offer.is_guess)
     return first.candidate == choice.candidate and not (first.code or first.is_borrowed)
+
+
+def _in_play(choice: Choice, answer: Answer) -> list[Offer]:
+    """A kernel that runs the default has no guess."""
+    return [each for each in answer.offers if not (each.is_guess and choice.candidate == DEFAULT)]
 
 
 class Compiler:
@@ -145,10 +150,10 @@ class Compiler:
     ) -> tuple[bytes, bool]:
         """The pickled choice, and whether this process has had to check a kernel."""
         with flags.applied(target.flags):
-            builder = Builder.on(place.device, kernel, target, renderer)
-            if (choice := choose(builder, answer, functools.partial(self._checker.check, place))).offer is None:
+            builder = Builder.of(kernel, target, place, renderer)
+            if (choice := choose(builder, answer, self._checker)).offer is None:
                 if choice.rejections:
                     raise AutotuneError(str(choice.rejections[-1]))
-                choice.code = builder.compile(DEFAULT)
-        choice.code = launchable(choice.code)
+                choice.code = build_and_compile(builder.ast, DEFAULT, builder.renderer)
+        choice.code = start_up.compact(choice.code, builder.renderer)
         return pickle.dumps(choice), bool(self._said)

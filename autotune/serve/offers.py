@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Protocol
 
-from autotune.model.candidate import Candidate
+from autotune.model.candidate import DEFAULT, Candidate
 from autotune.model.kernel import Kernel
 from autotune.model.record import Verdict
 from autotune.model.target import Target
 
-SIMILAR, NEARBY, MISSED = "similar", "nearby", "missed"  # a kernel's state is one of these, or its record's verdict
+# A kernel's state is one of these, or its record's verdict.
+SIMILAR, NEARBY, INSTANT, MISSED = "similar", "nearby", "instant", "missed"
 UNUSABLE = "with an unusable record"
 
 
@@ -21,38 +22,48 @@ class Question:
 
     target: Target
     kernels: tuple[str, ...]
-    layers: tuple[tuple[str, tuple[int, ...]], ...] = ()  # each kernel's layer and sizes, under `--nearby`
+    layers: tuple[tuple[str, tuple[int, ...]], ...] = ()  # each kernel's layer and sizes, under `--nearby` or on a GPU
+    takes_other_sizes: bool = False
     takes_similar: bool = False
     is_live: bool = False
 
 
 @dataclass(frozen=True)
 class Offer:
-    """One candidate of a record that may serve a kernel."""
+    """One candidate that may serve a kernel: a record's, or the guess."""
 
     candidate: Candidate
-    verdict: Verdict
+    verdict: Verdict | None  # None if no record stands behind it
     default_s: float
     tuned_s: float
     code: str = ""  # for a record of another tinygrad build: the hash that the generated code must have
     other_size: Kernel | None = None  # for a record of the same layer at another size: its kernel
     is_similar: bool = False  # the record is a similar target's
     binary: str = ""  # the hash of the binary that needs no check here
+    is_guess: bool = False  # a rule chooses its candidate
 
     @property
     def is_borrowed(self) -> bool:
-        """Whether it was verified for another size or target."""
-        return bool(self.other_size) or self.is_similar
+        """Whether the kernel has no record of its own."""
+        return bool(self.other_size) or self.is_similar or self.verdict is None
 
     @property
     def state(self) -> str:
-        return NEARBY if self.other_size else SIMILAR if self.is_similar else self.verdict.value
+        return NEARBY if self.other_size else SIMILAR if self.is_similar else str(self.verdict or INSTANT)
 
 
 @dataclass(frozen=True)
 class Answer:
     offers: tuple[Offer, ...] = ()  # best first
     cause: str = ""  # why the kernel misses, if none of its own records can be used
+
+    def with_the_guess(self) -> Answer:
+        """It comes after every search's winner, and before a default that no search has stood by."""
+        for at, offer in enumerate(self.offers):
+            if offer.verdict is Verdict.UNSEARCHED:
+                guess = replace(offer, code="", binary="", is_guess=True)
+                return replace(self, offers=(*self.offers[:at], guess, *self.offers[at:]))
+        return replace(self, offers=(*self.offers, Offer(DEFAULT, None, 0.0, 0.0, is_guess=True)))
 
 
 @dataclass(frozen=True)

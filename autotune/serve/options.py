@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-RELAY_VARIABLE = "AUTOTUNE_RUN_RELAY"
+RELAY_VARIABLE, CAPTURE_VARIABLE = "AUTOTUNE_RUN_RELAY", "AUTOTUNE_CAPTURE_RELAY"
 ONLY_A_FILE = "a store file takes the place of Redis, so it goes with neither a URL nor submitting misses"
 _VARIABLES = ("AUTOTUNE_RUN_SUBMITS_MISSES", "AUTOTUNE_RUN_LIVE", "AUTOTUNE_RUN_NEARBY", "AUTOTUNE_RUN_EXACT")
 

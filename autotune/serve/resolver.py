@@ -47,6 +47,7 @@ class Resolver:
         self._submitted, self._is_live = 0, False
         self._usage = usage.Usage()
         self._offered: dict[Pair, Answer] = {}  # these stand while Redis is away
+        self._could_borrow: set[Pair] = set()  # the kernels that `--nearby` would have had offers for
         self._problems: dict[object, str] = {}
 
     def add_file(self, path: str) -> bool:
@@ -70,7 +71,10 @@ class Resolver:
         if lacking := [at for at in range(len(question.layers)) if answers[at].cause]:
             with contextlib.suppress(AutotuneError):  # the next read says what is wrong
                 for at, more in zip(lacking, self._other_sizes(target, [question.layers[at] for at in lacking])):
-                    answers[at] = replace(answers[at], offers=(*answers[at].offers, *more))
+                    if question.takes_other_sizes:
+                        answers[at] = replace(answers[at], offers=(*answers[at].offers, *more))
+                    elif more:
+                        self._could_borrow.add(pairs[at])
         for pair, answer in zip(pairs, answers):
             self._offered.pop(pair, None)
             if answer.offers:
@@ -112,7 +116,10 @@ class Resolver:
 
     def summary(self) -> str:
         at_the_end = self._usage.covered_at_the_end() if self._is_live else None
-        return usage.summary(self.stats(), self._submitted, list(self._problems.values()), at_the_end)
+        notes = [f"submitted {self._submitted} for tuning"] * bool(self._submitted)
+        if count := len(self._could_borrow & self._usage.missed()):
+            notes.append(f"--nearby would refit {count} from other sizes")
+        return usage.summary(self.stats(), [*notes, *list(self._problems.values())[:1]], at_the_end)
 
     def _in_redis(self, kernels: Sequence[str]) -> list[KernelRecords]:
         return self._redis.read(kernels) if self._redis else [KernelRecords({}, False) for _ in kernels]

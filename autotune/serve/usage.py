@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from autotune.model.record import Verdict
-from autotune.serve.offers import MISSED, NEARBY, SIMILAR, Runs
+from autotune.serve.offers import INSTANT, MISSED, NEARBY, SIMILAR, Runs
 
 _COVERED = (Verdict.TUNED, Verdict.DEFAULT, SIMILAR)
 # An untuned kernel's launch in seconds, and its operations and bytes a second. Records correct their common scale.
@@ -58,9 +58,13 @@ class Usage:
             "unsearched": states[Verdict.UNSEARCHED.value],
             "similar": states[SIMILAR],
             "nearby": states[NEARBY],
+            "instant": states[INSTANT],
             "covered": round(covered_s / total_s, 9),  # so that a sum's rounding cannot fail `--require 100%`
             "kernels": kernels,
         }
+
+    def missed(self) -> set[tuple[str, str]]:
+        return {pair for pair, runs in self._latest.copy().items() if runs.state == MISSED}
 
     def covered_at_the_end(self) -> float:
         """What the coverage would have been if every kernel had always been in its last state."""
@@ -70,10 +74,10 @@ class Usage:
 
 
 def is_miss(runs: Runs) -> bool:
-    return runs.state in (MISSED, SIMILAR, NEARBY)
+    return runs.state in (MISSED, SIMILAR, NEARBY, INSTANT)
 
 
-def summary(stats: dict[str, Any], submitted: int, problems: Sequence[str], at_the_end: float | None = None) -> str:
+def summary(stats: dict[str, Any], notes: Sequence[str], at_the_end: float | None = None) -> str:
     hits, total = stats["hits"], stats["hits"] + stats["misses"]
     parts = [f"{hits} of {total} kernels hit" + (f", {percent(stats['covered'])} of the time covered" if total else "")]
     if total and at_the_end is not None:
@@ -84,12 +88,12 @@ def summary(stats: dict[str, Any], submitted: int, problems: Sequence[str], at_t
         parts.append(f"missed {', '.join(f'{count} {cause}' for cause, count in causes.most_common())}")
     if stats["nearby"]:
         parts.append(f"refitted {stats['nearby']} from other sizes")
+    if stats["instant"]:
+        parts.append(f"ran {stats['instant']} on instant kernels")
     uncovered = [each for each in stats["kernels"] if each["state"] not in _COVERED and each["share"] >= _WORTH_NAMING]
     if uncovered:
         parts.append(f"heaviest: {', '.join(map(_describe, uncovered[:_NAMED_MISSES]))}")
-    if submitted:
-        parts.append(f"submitted {submitted} for tuning")
-    return "; ".join([*parts, *problems[:1]])
+    return "; ".join([*parts, *notes])
 
 
 def percent(share: float) -> str:

@@ -11,7 +11,6 @@ import pytest
 from tinygrad import Tensor
 
 from autotune.compiler.kernel import codec
-from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.db import exports, wire
 from autotune.fleet.jobs import Msgpack
 from autotune.fleet.schedule import Member, Slice
@@ -121,10 +120,6 @@ def test_every_stored_recipe_still_gives_right_code(measurer_of, sample):
     for record in (item.record for item in export.items):
         instance = KernelInstance.of(kernels[record.kernel], record.entry)
         assert measurer_of(record.target.device).verify(instance, record.best, record.default_s) is None, record.best
-
-
-def test_a_vector_kernel_s_kept_source():
-    assert wire.unpack(VectorSource, (SAMPLES / "source-1" / "rows").read_bytes()).written == (0,)
 
 
 def test_the_first_recipes_get_names_for_their_numbers():

@@ -109,7 +109,7 @@ def test_any_other_binary_is_checked_once_and_only_a_right_one_runs(measurer, tm
         assert ("checking tuned kernels" in caplog.text) != is_remembered
         autotune.disable()
         start_no_process(monkeypatch)
-    results = b"".join(each.read_bytes() for each in (home / "checks").iterdir())
+    results = b"".join(each.read_bytes() for each in (home / "ready").iterdir())
     assert b"it crashes: " in results and b"threads differs from that on one" in results
 
 

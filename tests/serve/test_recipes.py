@@ -59,16 +59,6 @@ def test_tasks_get_threads_at_a_nearby_size_and_when_they_are_swapped_in(hold, c
     assert (json.loads(result.stdout), result.stats["nearby"]) == (["tiles", 1], 1)
 
 
-def test_a_second_start_runs_the_kept_source(hold, cli, home):
-    hold(TILES)
-    cli.run(*program("gated.py", 20))
-    [path] = (home / "sources").iterdir()
-    os.utime(path, (0, 0))
-    before, result = path.stat(), cli.run(*program("gated.py", 20))
-    assert (json.loads(result.stdout), result.stats["errors"]) == (["tiles"], 0)
-    assert path.stat().st_ino == before.st_ino and path.stat().st_mtime > 0  # it was read, and not written again
-
-
 def test_a_captured_jit_swaps_recipes_in(hold):
     autotune = Path(sys.executable).with_name("autotune")
     with Serving(autotune, "run", "--live", "--", *program("gated.py", 20, "jit", "serve")) as server:

@@ -97,7 +97,7 @@ def test_the_container_runs_the_commands_of_the_smallest_install():
 def test_in_ci(machine):
     [script] = blocks("In CI")
     assert machine(f"export CACHEDB=$PWD/runner.db\n{script}", is_quick=True).stderr.endswith(SERVED)
-    assert len(list((machine.folder / ".autotune" / "checks").iterdir())) == 1
+    assert any((machine.folder / ".autotune" / "ready").iterdir())
 
 
 def test_inside_a_wheel(machine):

@@ -11,7 +11,7 @@ from autotune.model.record import CHECK_VERSION, Verdict
 from autotune.model.submission import Search, Terms
 from autotune.model.target import Target
 from autotune.producer import enqueue
-from autotune.serve import check_results, picking
+from autotune.serve import picking
 from autotune.store import KernelRecords
 from autotune.worker import Worker
 from tests.records import OPTS
@@ -88,13 +88,11 @@ def test_under_another_tinygrad_only_a_recipe_that_won_widely_may_give_other_cod
     assert [offer.code for offer in answer(CPU, theirs, 1.2, **fields).offers] == ["own", "code"]
 
 
-def test_a_stored_record_s_instructions_and_a_stored_check_are_read():
+def test_a_stored_record_s_instructions_are_read():
     [item] = exports.read(SAMPLES / "travel-1" / "export").items
     ours, held = replace(item.record.target, model="other"), {item.record.target.key: wire.pack(item.record)}
     offers = picking.pick(item.record.kernel, ours, KernelRecords(held, False), similar=True)[1].offers
     assert ("avx2" in ours.instructions.split(), [offer.binary for offer in offers]) == (True, ["", ""])
-    stored = wire.unpack(check_results.CheckResult, (SAMPLES / "travel-1" / "check").read_bytes())
-    assert stored.wrong == "it does not end"
 
 
 def test_a_worker_tries_a_similar_target_s_winner_first_and_stores_the_binary_that_it_verified(store, measurer):

@@ -35,23 +35,25 @@ def build(kernel: UOp, candidate: Candidate, renderer: Renderer) -> UOp:
 
 def build_and_compile(kernel: UOp, candidate: Candidate, renderer: Renderer) -> UOp:
     """The compiled program. It bypasses tinygrad's cache of programs, which would keep every candidate for ever."""
+    with room_for_candidate(candidate):
+        return parts.changed(build(kernel, candidate, renderer), lambda part: compile_part(part, candidate, renderer))
 
-    def compiled(ast: UOp) -> UOp:
+
+def compile_part(part: UOp, candidate: Candidate, renderer: Renderer) -> UOp:
+    """One part of what `build` made of this candidate."""
+    with room_for_candidate(candidate):
         if candidate != DEFAULT and alignment.is_no_concern(renderer):
-            ast = alignment.for_any_address(_rendered(ast, renderer), renderer)
-        return do_to_program(ast, renderer)
-
-    with _room_for(candidate):
-        return parts.changed(build(kernel, candidate, renderer), compiled)
+            part = alignment.for_any_address(_rendered(part, renderer), renderer)
+        return do_to_program(part, renderer)
 
 
 def build_and_render(kernel: UOp, candidate: Candidate, renderer: Renderer) -> UOp:
     """The program with its source. Nothing is compiled."""
-    with _room_for(candidate):
+    with room_for_candidate(candidate):
         return parts.changed(build(kernel, candidate, renderer), lambda ast: _rendered(ast, renderer))
 
 
-def _room_for(candidate: Candidate) -> Context:
+def room_for_candidate(candidate: Candidate) -> Context:
     return room_for(
         opt for part in (candidate.recipe.parts if candidate.recipe else [candidate]) for opt in part.opts or ()
     )

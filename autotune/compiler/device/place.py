@@ -6,14 +6,10 @@ import pickle
 from typing import NamedTuple
 
 from tinygrad import Device
-from tinygrad.engine import realize
 from tinygrad.helpers import CCACHE, DEV
-from tinygrad.uop.ops import UOp
 
 from autotune.compiler import version
-from autotune.compiler.codegen import parts
 from autotune.compiler.device import target
-from autotune.model.text import digest
 
 
 class Place(NamedTuple):
@@ -33,9 +29,3 @@ class Place(NamedTuple):
 
     def pickled_renderer(self) -> bytes:
         return pickle.dumps(Device[self.device].renderer)
-
-    def drivers_own_hash(self, program: UOp) -> str:
-        """OpenCL compiles as it loads. Two of its compilers may report one version, but their binaries differ."""
-        if not self.device.startswith("CL") or self.device not in Device._opened_devices:
-            return ""
-        return digest(*(realize.get_runtime(self.device, part).lib for part in parts.each(program)))

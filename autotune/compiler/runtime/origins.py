@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,8 @@ from tinygrad.uop.ops import UOp
 
 from autotune import settings
 from autotune.compiler.codegen import parts
-from autotune.compiler.codegen.builder import Builder
 from autotune.compiler.kernel import capture
+from autotune.compiler.runtime.builder import Builder
 from autotune.db import wire
 from autotune.errors import FormatError
 from autotune.model.candidate import Recipe
@@ -24,7 +26,7 @@ from autotune.model.workload import Sighting
 from autotune.system import cache_folder, files
 
 MOST_BYTES = 32 << 20  # beyond this, the programs that were used longest ago are forgotten
-_kernels_of_parts: weakref.WeakKeyDictionary[UOp, UOp] = weakref.WeakKeyDictionary()
+_kernels_of_parts: weakref.WeakKeyDictionary[UOp, Callable[[], UOp]] = weakref.WeakKeyDictionary()
 
 
 def start_recording() -> None:
@@ -48,12 +50,19 @@ def note_parts(builder: Builder, recipe: Recipe | None, compiled: UOp) -> None:
 
     Other calls are matched to their kernels by their arguments, but a recipe adds scratch to those.
     """
-    if recipe and not recipe.parts:
-        _kernels_of_parts[compiled] = builder.ast
-    if recipe and recipe.parts:
-        from autotune.compiler import recipes
+    if recipe is None:
+        return
+    if not recipe.parts:
+        _kernels_of_parts[compiled] = lambda: builder.ast
+    for at, part in enumerate(parts.searched(compiled) if recipe.parts else ()):
+        _kernels_of_parts[part] = functools.partial(_part, builder, recipe, at)
 
-        _kernels_of_parts.update(zip(parts.searched(compiled), recipes.parts_of(builder.ast, recipe, builder.renderer)))
+
+def _part(builder: Builder, recipe: Recipe, at: int) -> UOp:
+    """It takes as long as building the recipe, so it waits until a JIT has a program that is new to this machine."""
+    from autotune.compiler import recipes
+
+    return recipes.parts_of(builder.ast, recipe, builder.renderer)[at]
 
 
 def _compile_and_record(linear: UOp, *args: Any, **kwargs: Any) -> UOp:
@@ -62,12 +71,15 @@ def _compile_and_record(linear: UOp, *args: Any, **kwargs: Any) -> UOp:
     waiting: defaultdict[tuple[UOp, ...], deque[UOp]] = defaultdict(deque)
     for call in linear.src:
         waiting[call.src[1:]].append(call.src[0])
-    programs = {}
+    programs: dict[UOp, UOp | Callable[[], UOp]] = {}
     for call in compiled.src:
         ast = waiting[call.src[1:]].popleft() if waiting[call.src[1:]] else _kernels_of_parts.get(call.src[0])
         if ast is not None and call.src[0].op is Ops.PROGRAM:
             programs[call.src[0]] = ast
-    new = {path: ast for program, ast in programs.items() if not cache_folder.mark_used(path := _path(program))}
+    paths = {_path(program): ast for program, ast in programs.items()}
+    new = {
+        path: ast if isinstance(ast, UOp) else ast() for path, ast in paths.items() if not cache_folder.mark_used(path)
+    }
     with contextlib.suppress(OSError):  # a home that cannot be written must not break the program
         sightings = {path: seen for path, ast in new.items() if (seen := capture.sighting(ast))}
         for path, seen in sightings.items():

@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tinygrad import Device
 from tinygrad.codegen import to_program_cache, to_program_key
 from tinygrad.engine import realize
 from tinygrad.helpers import to_tuple
@@ -15,9 +14,11 @@ from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.codegen import alignment, parts, scratch
-from autotune.compiler.codegen.builder import Builder, Code
 from autotune.compiler.device import target
+from autotune.compiler.device.place import Place
 from autotune.compiler.kernel import codec, flags
+from autotune.compiler.runtime import start_up
+from autotune.compiler.runtime.builder import Builder, Code
 from autotune.compiler.runtime.recomputed import RecomputedSums
 from autotune.errors import FormatError
 from autotune.model.kernel import Flags
@@ -55,7 +56,7 @@ def builder_of(use: Use) -> Builder | None:
     if codec.is_tunable(use.ast):
         with contextlib.suppress(FormatError):
             where = target.of_device(use.device).with_flags(use.flags)
-            return Builder(codec.encode(use.ast), where, use.ast, Device[use.device].renderer)
+            return Builder(codec.encode(use.ast), where, Place.of(use.device), use.ast)
     return None
 
 
@@ -65,14 +66,27 @@ def compiled(schedule: Schedule, chosen: Mapping[Call, Code]) -> Schedule:
     return _stock(schedule.replace(src=scratch.supplied(list(itertools.chain.from_iterable(calls)))))
 
 
-def load(device: str, program: Code) -> None:
-    """Load a program now, so that a failure raises while we can still fall back.
+class Batch:
+    """Has tinygrad lower and compile many kernels' code at once, on all cores, into its cache of programs."""
 
-    Code that was verified elsewhere may call a helper that this machine's libraries lack. Loading early costs nothing,
-    since tinygrad keeps the result for the first launch.
-    """
-    for part in parts.each(program):
-        realize.get_runtime(device, part)
+    def __init__(self, calls: Mapping[Builder, Call]) -> None:
+        """It takes any one call of each kernel."""
+        self._calls = calls
+
+    def compile(self, wanted: Mapping[Builder, Code]) -> None:
+        """What fails here is compiled again by itself, which then says why."""
+        own = (builder for builder, code in wanted.items() if code is builder.ast)
+        unkept = [builder for builder in own if not start_up.restore_default(builder.ast, builder.renderer)]
+        calls = (
+            (call := self._calls[builder]).replace(src=(part, *call.src[1:]))
+            for builder, code in wanted.items()
+            for part in parts.each(code)
+            if part.op is Ops.SINK
+        )
+        with contextlib.suppress(Exception):
+            _stock(UOp(Ops.LINEAR, src=tuple(calls)))
+            for builder in unkept:
+                start_up.keep_default(builder.ast, builder.renderer)
 
 
 def estimated_work(builder: Builder, code: Code) -> tuple[float, float]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import ClassVar
 
 from tinygrad.dtype import AddrSpace, dtypes
 from tinygrad.renderer import Estimates, Renderer
@@ -29,8 +28,6 @@ _HEAD = re.compile(
 
 @dataclass(frozen=True)
 class VectorSource:
-    FORMAT: ClassVar[int] = 1
-
     name: str
     text: str
     buffers: tuple[int, ...]  # the slots of those that it takes, writes and reads
