@@ -14,14 +14,14 @@ import time
 from collections.abc import Iterator
 
 from autotune.errors import AutotuneError, FormatError
-from autotune.fleet import presence
+from autotune.fleet import budget, presence
 from autotune.fleet.consumer import Abandoned, Consumer, Outlook
 from autotune.fleet.health import Health
 from autotune.fleet.lease import Lease, LeaseHolder, LeaseLost
 from autotune.fleet.planner import Planner
 from autotune.fleet.presence import Activity, Heartbeat, Presence
 from autotune.fleet.schedule import Phase, Slice
-from autotune.fleet.slices import baseline, promotion
+from autotune.fleet.slices import baseline, guessing, promotion
 from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.history_cache import HistoryCache
 from autotune.fleet.slices.leased import LeasedKernel
@@ -33,6 +33,7 @@ from autotune.model.record import Pair
 from autotune.model.submission import Submission
 from autotune.monitor.metrics import WorkerMetrics
 from autotune.store import Store
+from autotune.tune.measure.deadline import OutOfTime
 from autotune.tune.measure.device_lock import DeviceLock
 from autotune.tune.measure.measurer import Measurer
 from autotune.tune.measure.sandbox import DeviceSick
@@ -80,6 +81,9 @@ class Worker:
             ready = [kernel for kernel in kernels if baseline.make_ready(context, kernel, submission, slice_)]
             if kernels:
                 self._limits.measure_if_unknown()
+            if guessed := [kernel for kernel in ready if guessing.is_due(kernel, submission)]:
+                guessing.race_in_turn(context, guessed, submission, slice_)
+                return
             wanted = self._limits.worth_searching(ready, submission) if slice_.phase is Phase.SEARCH else []
             search = SliceSearch(context, submission, slice_, wanted)
             for kernel, candidate in search.propose():
@@ -110,8 +114,10 @@ class Worker:
             raise FormatError("the job names a kernel that its submission does not have")
         ledger = self._submissions.ledger(submission.id)
         account = ledger.accounts.get(self._hardware.key)
+        spent_s, cut_off_s = account.spent_s if account else 0.0, budget.cut_off_s(submission)
         with self._device_lock.held(give_up=self._context.stopping) as locked, contextlib.ExitStack() as stack:
             wanted = locked and not ledger.cancelled and account and not account.finished
+            wanted = wanted and spent_s < min(slice_.until_s, cut_off_s)
             if kernels := self._lease(submission, slice_, stack) if wanted else []:
                 self._context.histories.refresh()
                 names = tuple(kernel.name for kernel in kernels)
@@ -119,6 +125,7 @@ class Worker:
                 stack.enter_context(self._heartbeat.doing(activity))
                 stack.enter_context(self._surviving(kernels))
                 stack.enter_context(self.metrics.slice(slice_.phase, waited_s, self._measurer.device_seconds))
+                stack.enter_context(self._charged(kernels, cut_off_s - spent_s))
             yield kernels
             for kernel in (kernel for kernel in kernels if kernel.failed_now):
                 self._context.announce(kernel, "skipped")
@@ -135,6 +142,17 @@ class Worker:
                 stack.enter_context(self._heartbeat.renewing(lease.renew))
                 kernels.append(LeasedKernel(self._store, self._measurer, lease, entry, pair, Progress(started=now)))
         return kernels
+
+    @contextlib.contextmanager
+    def _charged(self, kernels: list[LeasedKernel], most_s: float) -> Iterator[None]:
+        """Charge all of a slice's time to the budget, and cut the slice short after this long."""
+        try:
+            with self._measurer.deadline.after(most_s):
+                yield
+        except OutOfTime:
+            for kernel in kernels:
+                kernel.lease.retract()
+        kernels[0].lease.charge()
 
     @contextlib.contextmanager
     def _surviving(self, kernels: list[LeasedKernel]) -> Iterator[None]:

@@ -81,6 +81,7 @@ def test_a_ranker_is_rebuilt(tmp_path):
         ("travel clang clang --seconds 0 --kernels 1", r"of \d+ lose\nthe first check takes \d"),
         ("live tiny --budget 0.1 --limit 0 --out {out}", r"a restarted loop's time at first"),
         ("threads tiny --seconds 0 --no-crowd --out {out}", r"a hand-over .* us(?s:.*)one thread: \d"),
+        ("budget attention --tokens 16 --budget 0.1 --out {out}", r"\d s from launch to exit"),
         ("large_store --records 50 --rounds 1", r"show, with it running: \d"),
         ("policy tiny --trials 1 --output {out}/policy.json", r"rl on tiny's 1 kernels"),
     ],

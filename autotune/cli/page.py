@@ -77,7 +77,7 @@ def timeline(submissions: Submissions, submission_id: str, target: TargetReport)
     """The model's time after each new record, worked back from where it stands now."""
     weights: Counter[str] = Counter()
     for kernel in target.kernels:
-        weights[kernel.kernel] += kernel.calls * (kernel.default_s or 0)  # type: ignore[assignment]
+        weights[kernel.kernel] += kernel.counted_calls * (kernel.default_s or 0)  # type: ignore[assignment]
     model_s, points = target.tuned_s, [(target.spent_s, target.tuned_s)]
     for event in submissions.events_newest_first(submission_id):
         if event[b"kind"] == b"record" and event[b"target"].decode() == target.target:
@@ -98,7 +98,7 @@ def _failures(store: Store, submission: Submission, hardware: Target, target: Ta
 
 def _kernels(target: TargetReport, every: bool) -> str:
     shown, tail = report_text.by_time_left(target, every)
-    longest = max((kernel.calls * (kernel.default_s or 0) for kernel in target.kernels), default=0) or 1
+    longest = max((kernel.counted_calls * (kernel.default_s or 0) for kernel in target.kernels), default=0) or 1
 
     def table(kernels: Sequence[KernelReport]) -> str:
         return f'<div class="wide">{_table(_COLUMNS, (_row(each, longest) for each in kernels))}</div>'
@@ -110,7 +110,7 @@ def _kernels(target: TargetReport, every: bool) -> str:
 def _row(kernel: KernelReport, longest_s: float) -> Sequence[object]:
     totals = [None if seconds is None else kernel.calls * seconds for seconds in (kernel.default_s, kernel.tuned_s)]
     bars = "".join(
-        f'<div class="bar {name}" style="width:{140 * (seconds or 0) / longest_s:.0f}px"></div>'
+        f'<div class="bar {name}" style="width:{140 * min(1, (seconds or 0) / longest_s):.0f}px"></div>'
         for name, seconds in zip(("before", "after"), totals)
     )
     return (

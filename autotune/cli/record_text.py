@@ -45,7 +45,8 @@ def print_in_full(shown: Shown) -> None:
     click.echo(
         f"{record.kernel}\n{record.label} {record.shape}{line and f' ({line})'} on {record.target}\n"
         f"{record.verdict}: {record.best}{opts}\n"
-        f"{show_seconds(record.default_s)} by default, {show_seconds(record.tuned_s)} tuned{threads}, "
+        f"{'an estimated ' * record.estimated}{show_seconds(record.default_s)} by default, "
+        f"{show_seconds(record.tuned_s)} tuned{threads}, "
         f"spread {record.spread:.1%}{check}{advice}\n"
         f"{record.strategy or 'no'} search on {record.host} ({record.driver}), {date(record.created)}"
     )

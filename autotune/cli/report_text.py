@@ -52,7 +52,7 @@ def print_report(report: Report, every: bool = False, kernels: bool = True) -> N
 
 def by_time_left(target: TargetReport, every: bool = False) -> tuple[list[KernelReport], list[KernelReport]]:
     """The kernels that get a row each, and the tail that shares one."""
-    kernels = sorted(target.kernels, key=lambda kernel: -kernel.left_s)
+    kernels = sorted(target.kernels, key=lambda kernel: (kernel.startup, -kernel.left_s))
     count, rest = 0, 1.0
     for kernel in kernels:
         if kernel.share < _OWN_ROW_SHARE and (rest <= _TAIL_SHARE or count >= _MOST_ROWS):
@@ -78,6 +78,8 @@ def limit_of(kernel: KernelReport) -> str:
 
 
 def winner_of(kernel: KernelReport) -> str:
+    if kernel.startup and kernel.state == "unsearched":
+        return "(start-up only)"
     if kernel.state != "tuned":
         return f"({kernel.state}{', at its limit' * kernel.left_alone}) {kernel.reason}".strip()
     return f"{kernel.winner}{' (at its limit)' * kernel.left_alone}"
@@ -91,7 +93,7 @@ def times_of(kernel: KernelReport, calls: int = 1) -> tuple[str, str]:
 
 
 def totals(target: TargetReport) -> tuple[str, str]:
-    estimated = [kernel for kernel in target.kernels if kernel.estimated]
+    estimated = [kernel for kernel in target.kernels if kernel.estimated and not kernel.startup]
     marks = "~" * bool(estimated), "~" * any(kernel.state != "tuned" for kernel in estimated)
     return marks[0] + show_seconds(target.default_s), marks[1] + show_seconds(target.tuned_s)
 
@@ -106,6 +108,10 @@ def notes(target: TargetReport) -> list[str]:
     if others := refused[_MOST_REFUSALS:]:
         count = sum(kernel.refused for kernel in others)
         found.append(f"It refused {count} more, of lighter kernels; --json has the reasons")
+    if once := sum(kernel.startup for kernel in target.kernels):
+        found.append(f"{_kernels(once)} ran only at start-up: not searched, and not in the total")
+    if untimed := sum(k.state == "unsearched" and k.default_s is None and not k.startup for k in target.kernels):
+        found.append(f"The budget ended with {_kernels(untimed)} not timed; the same command goes on from there")
     if any(kernel.estimated for kernel in target.kernels):
         found.append("~ marks a default that was too slow to wait for: its time is estimated from a part of its work")
     return found
@@ -113,6 +119,10 @@ def notes(target: TargetReport) -> list[str]:
 
 def rate(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}"
+
+
+def _kernels(count: int) -> str:
+    return f"{count} kernel{'s' * (count > 1)}"
 
 
 def _print_kernels(shown: Sequence[KernelReport], tail: Sequence[KernelReport]) -> None:

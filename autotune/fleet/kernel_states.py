@@ -41,7 +41,9 @@ class KernelState:
 
     @property
     def model_seconds(self) -> float:
-        """What it adds to the model's time, counting a finalist that is not verified yet."""
+        """What it adds to the model's time, counting a finalist that is not verified yet. Start-up adds nothing."""
+        if self.entry.startup:
+            return 0.0
         times = [self.record.tuned_s] if self.record else []
         if self.progress and self.progress.default:
             times.append(self.progress.default.default_s * self.progress.best)

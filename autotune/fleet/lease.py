@@ -43,6 +43,7 @@ return reply
 )
 _START = "local n = redis.call('HINCRBY', KEYS[1], ARGV[1], 1) redis.call('EXPIRE', KEYS[1], ARGV[2]) return n"
 _RETRACT = "if redis.call('HINCRBY', KEYS[1], ARGV[1], -1) < 1 then redis.call('HDEL', KEYS[1], ARGV[1]) end return 0"
+_CHARGE = "for at = 1, #KEYS do redis.call('HINCRBYFLOAT', KEYS[at], ARGV[1] .. ':spent', ARGV[2]) end return 0"
 _SAVE = """
 local progress, trials, structure, starts = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local kept, hardware, seconds, running, new_progress, new_structure, mode = unpack(ARGV, 1, 7)
@@ -123,6 +124,12 @@ class Lease:
     def rewrite(self, progress: Progress, trials: Sequence[Trial]) -> None:
         """Like `save`, but with corrected trials in place of all the stored ones."""
         self._save(progress, trials, "replace")
+
+    def charge(self) -> None:
+        """Charge the time since the last call, and store nothing."""
+        now, ledgers = time.monotonic(), list(map(keys.ledger, self.payers))
+        self._run(_CHARGE, ledgers, self._hardware.key, f"{now - self._holder.charged_until:.6f}")
+        self._holder.charged_until = now
 
     def list_as_searched(self) -> None:
         """Let other kernels' searches find this one's trials."""

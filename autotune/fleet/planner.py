@@ -14,6 +14,7 @@ from autotune.fleet.kernel_states import KernelState
 from autotune.fleet.schedule import Member, Phase, Slice
 from autotune.fleet.submissions import Account, Submissions
 from autotune.model.kernel import Flags
+from autotune.model.progress import Progress
 from autotune.model.record import Pair, Verdict
 from autotune.model.submission import Submission
 from autotune.model.target import Target
@@ -125,12 +126,17 @@ class Planner:
 def _searched(submission: Submission, states: Sequence[KernelState]) -> set[int]:
     """The kernels that have had enough search for a verdict."""
     light_s = kernel_states.REAL_SEARCH_SHARE * sum(each.model_seconds for each in states)
+
+    def is_enough(each: KernelState, progress: Progress) -> bool:
+        if progress.guess_is_due and submission.search.tries_recipes:
+            return False
+        return each.has_had_a_real_search(submission) or (progress.trials > 0 and each.savable_seconds < light_s)
+
     return {
         each.index
         for each in states
-        if each.has_had_a_real_search(submission)
-        or (each.record and each.record.verdict is not Verdict.UNSEARCHED)
-        or (each.progress and each.progress.trials and each.savable_seconds < light_s)
+        if (each.record and each.record.verdict is not Verdict.UNSEARCHED)
+        or (each.progress and is_enough(each, each.progress))
     }
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import ClassVar
 
+from autotune.fleet import budget
 from autotune.fleet.kernel_states import REAL_SEARCH_SHARE, KernelState, is_check_due
 from autotune.model.progress import FIRST_PROMISE
 from autotune.model.submission import Submission
@@ -46,6 +47,8 @@ class Slice:
     ahead: tuple[int, ...] = ()  # the entries whose defaults will be timed next, for idle compile processes
     continues: bool = False  # the same worker will probably search on, so candidates may stay in its pool
     one_each: bool = False  # each kernel gets its first candidate, and no more
+    left_s: float = math.inf  # of the budget, beyond what is kept back for the finalists that there are already
+    until_s: float = math.inf  # it is dropped if this much of the budget has been spent before it starts
 
 
 def major(states: Sequence[KernelState]) -> list[KernelState]:
@@ -62,26 +65,47 @@ def next_slices(
 
     A target has finished when there is neither a slice nor a lease.
     """
-    # Among several workers, another would get the next kernel, and what was compiled ahead would be lost.
+    if spent_s >= budget.cut_off_s(submission):
+        return []
     is_alone = workers == 1
-    free = [each for each in states if not each.leased]
-    untimed = [
-        each.index
-        for each in free
+    return (
+        _baselines(submission, spent_s, budget.for_defaults_s(submission), states, is_alone)
+        or _searches_or_promotions(submission, spent_s, trials, states, workers)
+        or _baselines(submission, spent_s, submission.budget_s, states, is_alone)
+    )
+
+
+def _baselines(
+    submission: Submission, spent_s: float, until_s: float, states: Sequence[KernelState], is_alone: bool
+) -> list[Slice]:
+    """One for each kernel that is untimed, or whose record is to be checked. Those that look heaviest go first."""
+    due = [
+        each
+        for each in states
+        if not each.leased
         if (each.progress is None and not each.settled) or is_check_due(each.record, each.progress, submission)
     ]
-    if untimed:
-        return [
-            Slice(
-                submission.id,
-                (Member(index),),
-                Phase.BASELINE,
-                ahead=tuple(untimed[at + 1 : at + 1 + MOST_MEMBERS] if is_alone else ()),
-            )
-            for at, index in enumerate(untimed)
-        ]
+    order = [each.index for each in sorted(due, key=lambda each: (each.entry.startup, -each.entry.iterations))]
+    owed = budget.LEAST_TIMED - (len(states) - len(due))
+    return [
+        Slice(
+            submission.id,
+            (Member(index),),
+            Phase.BASELINE,
+            # Among several workers, another would get the next kernel, and what was compiled ahead would be lost.
+            ahead=tuple(order[at + 1 : at + 1 + MOST_MEMBERS] if is_alone else ()),
+            until_s=math.inf if at < owed else until_s,
+        )
+        for at, index in enumerate(order)
+        if at < owed or spent_s < until_s
+    ]
+
+
+def _searches_or_promotions(
+    submission: Submission, spent_s: float, trials: int, states: Sequence[KernelState], workers: int
+) -> list[Slice]:
     finalists = [each for each in states if each.progress and each.progress.has_finalist]
-    left_s = submission.budget_s - spent_s - sum(map(_promotion_seconds, finalists))
+    left_s = submission.budget_s - spent_s - sum(budget.kept_back_s(each.progress) for each in finalists)
     awaiting = _awaiting_a_first_recipe(submission, states)
     if awaiting and not submission.patient:  # slow defaults must not use up the default budget before that
         left_s = max(left_s, workers * SLICE_S)
@@ -96,9 +120,8 @@ def next_slices(
     if owed and left_s > 0 and not searches:
         awaiting = owed
         searches = _searches(submission, spent_s, seconds, states, awaiting, workers)
-    searches = [
-        replace(each, continues=is_alone and not awaiting and left_s > seconds + _LEAST_SLICE_S) for each in searches
-    ]
+    continues = workers == 1 and not awaiting and left_s > seconds + _LEAST_SLICE_S
+    searches = [replace(each, continues=continues, left_s=left_s) for each in searches]
     # The budget is the whole fleet's, so the slices in flight count against it.
     affordable = math.ceil(left_s / seconds) if seconds else 1
     searches = searches[: max(0, affordable - len({each.lease for each in states if each.leased}))]
@@ -159,8 +182,3 @@ def _searches(
     count = math.ceil(len(free) / math.ceil(len(rated) / workers)) if free else 0
     blank = Slice(submission.id, (), Phase.SEARCH, seconds, least_rate, one_each=bool(awaiting))
     return [replace(blank, members=tuple(free[first::count])) for first in range(count)]
-
-
-def _promotion_seconds(state: KernelState) -> float:
-    """The time to keep back from the budget for a finalist's race: about a dozen runs of the default."""
-    return 0.1 + 12 * state.timing.default_s if state.timing else 0.0

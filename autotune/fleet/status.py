@@ -44,11 +44,16 @@ class KernelReport:
     refused: int = 0  # how many of its candidates the output check refused
     refused_why: str = ""  # the commonest reason
     estimated: bool = False  # whether `default_s` comes from a part of the default's work
+    startup: bool = False  # it runs only before the program's loop, so it is not searched and is in no total
+
+    @property
+    def counted_calls(self) -> int:
+        return 0 if self.startup else self.calls
 
     @property
     def left_s(self) -> float:
         """What it still takes, over all its calls."""
-        return self.calls * (self.tuned_s or 0)
+        return self.counted_calls * (self.tuned_s or 0)
 
 
 @dataclass(frozen=True)
@@ -146,9 +151,9 @@ def _caution(submission: Submission, ledger: Ledger) -> str:
 def _target(store: Store, submission: Submission, account: Account, workers: int) -> TargetReport:
     states = kernel_states.read(store, submission, account.target)
     peaks = _peaks(store.peaks(account.target), states)
-    kernels = [_with_rates(_kernel(each, submission), each, peaks) for each in states]
-    kernels.sort(key=lambda kernel: -kernel.calls * (kernel.default_s or 0))
-    default_s = sum(kernel.calls * (kernel.default_s or 0) for kernel in kernels)
+    kernels = [_with_rates(_kernel(each, submission, account.finished), each, peaks) for each in states]
+    kernels.sort(key=lambda kernel: -kernel.counted_calls * (kernel.default_s or 0))
+    default_s = sum(kernel.counted_calls * (kernel.default_s or 0) for kernel in kernels)
     tuned_s = sum(kernel.left_s for kernel in kernels)
     return TargetReport(
         target=str(account.target),
@@ -171,13 +176,15 @@ def _peaks(measured: Mapping[int, Peaks], states: Sequence[KernelState]) -> Peak
     return measured.get(min((count for count in measured if count >= most), default=max(measured, default=0)))
 
 
-def _kernel(each: KernelState, submission: Submission) -> KernelReport:
+def _kernel(each: KernelState, submission: Submission, is_finished: bool) -> KernelReport:
     progress, timing = each.progress, each.timing
     failure = progress.failure if progress else ""
     if each.record and (each.record.verdict is Verdict.TUNED or not failure):
         state = each.record.verdict.value
+    elif failure or is_finished:
+        state = "skipped" if failure else Verdict.UNSEARCHED.value
     else:
-        state = "skipped" if failure else "searching" if progress and progress.trials else "pending"
+        state = "searching" if progress and progress.trials else "pending"
     return KernelReport(
         kernel=each.entry.kernel,
         label=each.entry.label,
@@ -200,6 +207,7 @@ def _kernel(each: KernelState, submission: Submission) -> KernelReport:
         refused=progress.refused if progress else 0,
         refused_why=progress.refused_why if progress else "",
         estimated=bool(timing and timing.estimated),
+        startup=each.entry.startup,
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from autotune.errors import AutotuneError, UsageError
 from autotune.fleet.submissions import Submissions
@@ -38,7 +39,7 @@ def workload(store: Store, kernel_id: str) -> Workload:
     submitted = [entry for submission in Submissions(store).all() for entry in submission.entries]
     if not (found := only_one(start, [*(record.entry for record in records), *submitted])):
         raise AutotuneError(f"no stored kernel has the id {start}; `autotune store ls` lists them")
-    key, latest = found[0].kernel, {entry.flags: entry for entry in found}
+    key, latest = found[0].kernel, {entry.flags: replace(entry, startup=False) for entry in found}
     if not (kernel := store.kernel_or_empty(key)).data:
         raise AutotuneError(f"kernel {short_id(key)} is no longer in the store; tune its workload again")
     return Workload(f"kernel {short_id(key)}", tuple(latest.values()), (kernel,))

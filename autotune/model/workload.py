@@ -50,6 +50,10 @@ class Entry:
         """Of its loops, over all its calls: a rough idea of its weight, for as long as it has not been timed."""
         return self.calls * math.prod(int(size) for size in re.findall(r"\d{1,18}", self.shape))
 
+    @property
+    def has_reduction(self) -> bool:
+        return "/" in self.shape
+
 
 @dataclass(frozen=True)
 class Workload:

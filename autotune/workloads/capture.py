@@ -79,7 +79,9 @@ async def capture(
         await watch(tally, source.words, f"`{source}`", {**source.environment, **on_device}, source.limit_s)
     else:
         await asyncio.to_thread(_schedule, tally, source)
-    workload = tally.workload(str(source) if isinstance(source, WorkloadSource) else "tensors")
+    workload = tally.workload(
+        str(source) if isinstance(source, WorkloadSource) else "tensors", isinstance(source, Command)
+    )
     if not workload.entries:
         if workload.refused:
             raise AutotuneError(f"every kernel of {workload.name} was refused; the first was {workload.refused[0]}")

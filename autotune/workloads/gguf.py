@@ -41,7 +41,8 @@ def sightings(model: GgufFile, on_step: Callable[[list[Sighting]], None] = lambd
     from autotune.compiler.kernel import llm_steps
 
     steps = llm_steps.steps(Path(model.path), model.max_context, EARLIER_TOKENS, on_step)
-    return [*steps.once, *steps.prompt, *(replace(each, calls=each.calls * TURN_TOKENS) for each in steps.decoding)]
+    once = (replace(each, startup=True) for each in steps.once)
+    return [*once, *steps.prompt, *(replace(each, calls=each.calls * TURN_TOKENS) for each in steps.decoding)]
 
 
 def main(model: GgufFile) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from autotune.model.kernel import Flags, Kernel, WeightBuffers
 from autotune.model.target import Target
 from autotune.model.workload import Entry, Sighting, Workload
+from autotune.workloads import startup
 
 
 class Tally:
@@ -17,6 +18,9 @@ class Tally:
         self._calls: Counter[tuple[bytes, Flags]] = Counter()
         self._values: defaultdict[tuple[bytes, Flags], dict[str, Counter[int]]] = defaultdict(dict)
         self._weights: dict[tuple[bytes, Flags], WeightBuffers] = {}  # as in the largest step
+        self._steps: defaultdict[tuple[bytes, Flags], startup.Steps] = defaultdict(startup.Steps)
+        self._step = 0
+        self._startup: set[tuple[bytes, Flags]] = set()  # as their sightings say
         self._refused: dict[str, None] = {}
         self.count_as = 1  # how many runs each one that is seen stands for
         self.tinygrad: tuple[str, ...] = ()  # these two are as in Workload
@@ -28,6 +32,8 @@ class Tally:
         return len(self._first)
 
     def add(self, sightings: Iterable[Sighting]) -> None:
+        """The kernels of one step."""
+        self._step += 1
         for seen in sightings:
             if seen.refusal:
                 self._refused[f"{seen.label} {seen.shape}: {seen.refusal}"] = None
@@ -36,20 +42,26 @@ class Tally:
             if key not in self._first:
                 self._first[key] = seen
                 self._on_new(seen)
+            if seen.startup:
+                self._startup.add(key)
             self._calls[key] += seen.calls * self.count_as
+            self._steps[key].note(self._step)
             self._weights[key] = max(
                 self._weights.get(key, seen.weights), seen.weights, key=lambda each: each.step_bytes
             )
             for name, value in seen.values.items():
                 self._values[key].setdefault(name, Counter())[value] += seen.calls
 
-    def workload(self, name: str) -> Workload:
+    def workload(self, name: str, is_a_program: bool = False) -> Workload:
+        """In a program, the order of the steps shows which kernels only set it up."""
         entries, kernels = [], {}
         for key, seen in self._first.items():
             kernel = kernels[seen.data] = Kernel(seen.data)
             bindings = tuple(sorted((variable, _median(counts)) for variable, counts in self._values[key].items()))
-            usage = seen.flags, bindings, self._weights[key], seen.line, seen.backward
+            usage = seen.flags, bindings, self._weights[key], seen.line, seen.backward, key in self._startup
             entries.append(Entry(kernel.key, self._calls[key], seen.label, seen.shape, *usage))
+        if is_a_program:
+            entries = startup.marked(entries, [self._steps[key] for key in self._first])
         return Workload(name, tuple(entries), tuple(kernels.values()), tuple(self._refused), self.tinygrad, self.origin)
 
 

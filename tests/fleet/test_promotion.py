@@ -4,13 +4,14 @@ import logging
 
 import pytest
 
+from autotune.compiler import version
 from autotune.db import keys
 from autotune.model.candidate import Opt, Recipe
 from autotune.model.record import CHECK_VERSION, Verdict
 from autotune.model.trial import Outcome, Trial
 from autotune.tune.measure.measurer import Untunable
 from autotune.tune.measure.race import RaceResult
-from autotune.tune.search import guided
+from autotune.tune.search import strategies
 from autotune.tune.search.trials import leader, with_ratio
 from tests.records import ALSO_RIGHT, RIGHT, StoredSum
 
@@ -79,7 +80,7 @@ def test_an_internal_error_loses_no_trial(kernel, measurer, monkeypatch):
     before = kernel.store.trials(kernel.pair)
     with monkeypatch.context() as broken:
         broken.setattr(measurer, "seeds", lambda _: ())  # with a recipe to try, the strategy may never be asked
-        broken.setattr(guided, "propose", lambda *_: 1 / 0)
+        broken.setitem(strategies._STRATEGIES, "guided", lambda *_: 1 / 0)
         assert "internal error" in kernel.tune().detail
     assert kernel.tune().trials > 0
     assert kernel.store.trials(kernel.pair)[:3] == before
@@ -111,7 +112,7 @@ def test_the_log_compares_a_new_record_with_the_one_that_it_replaces(
     kernel, measurer, monkeypatch, caplog, recipe, news
 ):
     kernel.searched({RIGHT: 0.4})
-    kernel.hold(ALSO_RIGHT, check=CHECK_VERSION, recipe=recipe)
+    kernel.hold(ALSO_RIGHT, check=CHECK_VERSION, recipe=recipe, generators=version.generators())
     fix_races(monkeypatch, measurer, {RIGHT: 0.4, ALSO_RIGHT: 0.5})
     monkeypatch.setattr(measurer, "rematch", lambda *_: RaceResult(True, (0.1,), (1.0,), 0.0))
     with caplog.at_level(logging.INFO, "autotune"):

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+from autotune.fleet.budget import LEAST_TIMED
 from autotune.fleet.kernel_states import REAL_SEARCH_TRIALS, KernelState
 from autotune.fleet.schedule import Phase, major, next_slices
 from autotune.model.record import Pair, Verdict
@@ -10,11 +11,12 @@ from tests.support import HARDWARE, progress_of, record_of
 SUBMISSION = Submission("s", "test", (), None, Search(), 60.0, patient=True, force=False, created=0.0)
 
 
-def kernel(index, seconds, calls=1, leased=False, settled=False, **progress):
+def kernel(index, seconds, calls=1, leased=False, settled=False, shape="", startup=False, **progress):
     default = seconds and record_of(str(index), HARDWARE, Verdict.UNSEARCHED, (), seconds, seconds)
     state = progress_of(0.0, default, **progress) if seconds else None
     lease = str(index).encode() if leased else b""
-    return KernelState(index, Entry(str(index), calls, "", ""), Pair(str(index), ""), state, None, b"", settled, lease)
+    entry = Entry(str(index), calls, "", shape, startup=startup)
+    return KernelState(index, entry, Pair(str(index), ""), state, None, b"", settled, lease)
 
 
 def plan(*states, spent_s=0.0, trials=1, submission=SUBMISSION):
@@ -24,6 +26,37 @@ def plan(*states, spent_s=0.0, trials=1, submission=SUBMISSION):
 
 def test_every_default_is_timed_first():
     assert plan(kernel(0, 1.0), kernel(1, None)) == [(1, Phase.BASELINE)]
+
+
+def test_defaults_are_timed_heaviest_first_and_those_of_the_start_up_last():
+    states = (
+        kernel(0, None, shape="4096x4096", startup=True),
+        kernel(1, None, shape="64 / 64"),
+        kernel(2, None, shape="<=8x64", calls=100),
+    )
+    assert [index for index, _ in plan(*states)] == [2, 1, 0]
+
+
+def test_timing_defaults_leaves_half_of_a_chosen_budget_to_the_search():
+    def states(**progress):
+        return [kernel(0, None), *(kernel(1 + at, 1.0, **progress) for at in range(LEAST_TIMED))]
+
+    [early] = next_slices(SUBMISSION, 29, 0, states())
+    assert (early.phase, early.until_s) == (Phase.BASELINE, 30)
+    assert {phase for _, phase in plan(*states(), spent_s=31)} == {Phase.SEARCH}
+    assert plan(*states(), spent_s=31, submission=replace(SUBMISSION, patient=False)) == [(0, Phase.BASELINE)]
+    nothing_to_try = states(promise={Search().key: 0.0})
+    assert (plan(*nothing_to_try, spent_s=31), plan(*nothing_to_try, spent_s=61)) == ([(0, Phase.BASELINE)], [])
+
+
+def test_the_least_budget_times_only_the_heaviest_defaults():
+    states = [kernel(index, None, shape=str(1 + index)) for index in range(LEAST_TIMED + 5)]
+    timed = plan(*states, spent_s=1, submission=replace(SUBMISSION, budget_s=0.01))
+    assert sorted(index for index, _ in timed) == list(range(5, LEAST_TIMED + 5))
+
+
+def test_a_start_up_kernel_gets_no_budget():
+    assert plan(kernel(0, 100.0, startup=True), kernel(1, 0.001)) == [(1, Phase.SEARCH)]
 
 
 def test_the_kernel_with_the_most_to_gain_goes_first_and_a_minor_one_never():
@@ -60,13 +93,21 @@ def test_leased_settled_failed_and_exhausted_kernels_get_no_slice():
     assert plan(*(kernel(index, 1.0, **state) for index, state in enumerate(others))) == []
 
 
-def test_finalists_are_promoted_after_the_budget_has_ended():
+def test_finalists_are_promoted_until_just_after_the_budget_has_ended():
     states = kernel(0, 0.01, leader=0.9), kernel(1, 0.01, leader=0.9, judged=0.9)
     assert plan(*states, spent_s=60) == [(0, Phase.PROMOTE)]
+    assert plan(*states, spent_s=66) == []
+
+
+def test_a_search_ends_in_time_for_its_finalist_s_race():
+    state = kernel(0, 1.0, leader=0.9, promotion_s=10.0)
+    assert [plan(state, spent_s=spent_s)[0][1] for spent_s in (49, 51)] == [Phase.SEARCH, Phase.PROMOTE]
 
 
 def test_a_budget_that_the_defaults_used_up_still_buys_a_try():
-    assert plan(kernel(0, 1.0), spent_s=99, trials=0) == [(0, Phase.SEARCH)]
+    assert plan(kernel(0, 1.0), spent_s=9, trials=0, submission=replace(SUBMISSION, budget_s=1.0)) == [
+        (0, Phase.SEARCH)
+    ]
 
 
 def test_only_a_chosen_budget_is_spent_after_the_gains_have_dried_up():

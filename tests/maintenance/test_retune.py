@@ -35,9 +35,10 @@ def retuned(store, measurer, warm_cli, monkeypatch):
     return retune
 
 
-def test_an_old_winner_that_holds_costs_one_trial(retuned, measurer):
+def test_an_old_winner_that_holds_costs_one_trial_beside_the_guess(retuned, measurer):
     record, trials, instance = retuned(WINNER)
-    assert (record.verdict, record.opts, record.calls, len(trials)) == (Verdict.TUNED, WINNER, 7, 2)
+    assert (record.verdict, record.opts, record.calls) == (Verdict.TUNED, WINNER, 7)
+    assert [each.opts for each in trials[1:] if each.candidate != measurer.guess(instance)] == [WINNER]
     assert record.plain.code == measurer.program(instance, record.plain.candidate).code
 
 

@@ -52,7 +52,8 @@ def _trial(old: Fields) -> Fields:
 
 def _progress(old: Fields) -> Fields:
     standings = [[old.get(f"{sort}leader", 1.0), old.get(f"{sort}judged", 1.0)] for sort in ("", "recipe_")]
-    return old | {"default": old.get("default") and _record(old["default"]), "standings": standings}
+    default = old.get("default") and _record(old["default"])
+    return old | {"default": default, "standings": standings, "guess_is_due": True}
 
 
 def _withdrawal(old: Fields) -> Fields:

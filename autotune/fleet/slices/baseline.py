@@ -88,12 +88,16 @@ def _time_default(kernel: LeasedKernel, submission: Submission, coming: Sequence
     for instance in instances:
         measurer.prepare(instance)
         if submission.search.tries_recipes:
-            measurer.prepare_seeds(instance)
+            measurer.prepare_guess(instance)
     measurer.floor_s()  # if this fails the worker is sick, which must leave no mark on the kernel
     if not kernel.begin("default"):
         raise Untunable(f"its default failed: {KILLS_WORKERS}")
     structure, trial, seconds = measurer.baseline(kernel.instance)
     kernel.progress = first_progress(measurer, kernel.entry, structure, trial, seconds, store.now())
     default = replace(with_layer(kernel.default, kernel.instance.kernel), work=measurer.work(kernel.instance))
-    kernel.progress = replace(kernel.progress, default=default)
+    if submission.search.tries_recipes:
+        may_have_a_guess = measurer.guess(kernel.instance) is not None
+    else:
+        may_have_a_guess = default.target.device == "CPU"
+    kernel.progress = replace(kernel.progress, default=default, guess_is_due=may_have_a_guess)
     kernel.lease.save(kernel.progress, trial, structure)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from autotune.fleet.slices import promotion
+from autotune.fleet.slices import guessing, promotion
 from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.leased import LeasedKernel
 from autotune.model.candidate import Candidate
@@ -20,6 +20,8 @@ def carry_over(context: WorkerContext, kernel: LeasedKernel, submission: Submiss
     """For `retune`, once the default is timed. If the old record holds on the same hardware, no search follows."""
     if (old := _closest_record(kernel)) is None:
         return
+    if old.verdict is not Verdict.UNSEARCHED:
+        guessing.race(context, kernel, submission)
     if _has_a_winner(old):
         holds = _race_the_winners(context, kernel, submission, old)
     else:
@@ -38,6 +40,7 @@ def try_a_similar_winner(context: WorkerContext, kernel: LeasedKernel, submissio
         return
     if similar := [each for each in held if _has_a_winner(each) and is_similar(each.target, ours)]:
         best = min(similar, key=lambda each: (each.target.model != ours.model, each.tuned_s / each.default_s))
+        guessing.race(context, kernel, submission)
         _race_the_winners(context, kernel, submission, best)
 
 

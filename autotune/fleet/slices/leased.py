@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
@@ -93,6 +93,15 @@ class LeasedKernel:
     def save(self, progress: Progress, trial: Trial | None = None) -> None:
         self.progress = progress
         self.lease.save(progress, trial)
+
+    def add_trial(self, trials: Sequence[Trial], search_key: str, took_s: float) -> None:
+        """Store the last of its trials, which is new."""
+        trial, progress = trials[-1], with_leaders(self.progress, trials)
+        log.debug("%s: %s %.3f %s %s", self.name, trial.outcome, trial.ratio, trial.candidate, trial.detail)
+        if trial.is_refused:
+            progress = progress.with_refusals(trials)
+        searched_s = {**progress.searched_s, search_key: progress.searched_s.get(search_key, 0.0) + took_s}
+        self.save(replace(progress, trials=progress.trials + 1, searched_s=searched_s), trial)
 
     def rewrite(self, progress: Progress, trials: list[Trial]) -> None:
         """Store corrected trials in place of the old ones, and find the leaders among them."""

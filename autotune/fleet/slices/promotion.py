@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import socket
+import time
 from dataclasses import replace
 
 from autotune.compiler import version
@@ -26,7 +27,7 @@ from autotune.tune.measure.race import RaceResult
 from autotune.tune.search.trials import leader, with_failure, with_leaders, with_ratio
 
 _PROMOTE_EARLY = 0.7  # a smaller gain waits until the search ends, since a better one may yet replace it
-_MOST_LOST_RACES = 3  # in a row. Races run even after the budget has ended, so their number is limited
+_MOST_LOST_RACES = 3  # in a row. After that, the runners-up are taken to be no better
 _USUAL_ERROR = 1.15  # a winner's trial is corrected only if it was further off, to avoid needless races
 log = logging.getLogger("autotune")
 
@@ -39,12 +40,15 @@ def is_due(kernel: LeasedKernel, slice_: Slice, stopping: bool) -> bool:
     return progress.has_finalist and (slice_.phase is Phase.PROMOTE or urgent)
 
 
-def promote(context: WorkerContext, kernel: LeasedKernel, submission: Submission) -> None:
-    if (saved := kernel.guarded(lambda: _race(context, kernel, submission))) is not None:
+def promote(
+    context: WorkerContext, kernel: LeasedKernel, submission: Submission, finalist: Trial | None = None
+) -> None:
+    """With no finalist given, it is the fastest trial that is worth a race."""
+    if (saved := kernel.guarded(lambda: _race(context, kernel, submission, finalist))) is not None:
         context.announce(kernel, "record", saved=saved)
 
 
-def _race(context: WorkerContext, kernel: LeasedKernel, submission: Submission) -> float | None:
+def _race(context: WorkerContext, kernel: LeasedKernel, submission: Submission, finalist: Trial | None) -> float | None:
     """Check and race the finalist. For a new record, returns the share of the default's time that it newly saves.
 
     If it loses, a runner-up may be the finalist afterwards. The planner then asks for another promotion.
@@ -52,16 +56,17 @@ def _race(context: WorkerContext, kernel: LeasedKernel, submission: Submission) 
     [(stored, _)] = kernel.store.records([kernel.pair])
     holder = check_holder(kernel, submission)
     trials = kernel.store.trials(kernel.pair)
-    finalist = leader(trials, with_leaders(kernel.progress, trials).finalist_sort or OPTS)
+    finalist = finalist or leader(trials, with_leaders(kernel.progress, trials).finalist_sort or OPTS)
     if finalist.candidate in (trials[0].candidate, *(holder.winners if holder else ())):
         kernel.save(_judged(with_leaders(kernel.progress, trials), finalist, finalist.ratio))
         return None
 
-    held = _rival(kernel, finalist, holder)
+    held, start = _rival(kernel, finalist, holder), time.monotonic()
     if kernel.begin("promotion", finalist.candidate):
         result = kernel.measurer.judge(kernel.instance, finalist.candidate, held, kernel.default.default_s)
     else:
         result = Trial.of(finalist.candidate, Outcome.CRASHED, detail=KILLS_WORKERS)
+    kernel.progress = replace(kernel.progress, promotion_s=time.monotonic() - start)
     if isinstance(result, Trial):
         context.metrics.promotions.labels("failed").inc()
         log.warning("%s: turned down %s: %s", kernel.name, finalist.candidate, result.detail)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from autotune.fleet import budget
 from autotune.fleet.schedule import Slice
 from autotune.fleet.slices.context import WorkerContext
 from autotune.fleet.slices.leased import KILLS_WORKERS, LeasedKernel
@@ -19,7 +20,6 @@ from autotune.tune.cost.history import History
 from autotune.tune.search import strategies
 from autotune.tune.search.joint import JointSearch
 from autotune.tune.search.kernel_search import KernelSearch, Method
-from autotune.tune.search.trials import with_leaders
 
 log = logging.getLogger("autotune")
 
@@ -27,6 +27,10 @@ log = logging.getLogger("autotune")
 @functools.lru_cache(maxsize=16)
 def _caution_once(text: str) -> None:
     log.getChild("cautions").warning("%s", text)  # `tune` prints these too, since its report does not
+
+
+def _kept_back_s(kernels: Iterable[LeasedKernel]) -> float:
+    return sum(budget.kept_back_s(kernel.progress) for kernel in kernels)
 
 
 class SliceSearch:
@@ -38,6 +42,7 @@ class SliceSearch:
         self._counted_until = self._trial_began = time.monotonic()
         self._end = self._counted_until + slice_.seconds
         self._searches: dict[LeasedKernel, KernelSearch] = {}
+        self._budget_end = self._counted_until + slice_.left_s + _kept_back_s(kernels)
         self._stored_relatives: dict[Pair, dict[Pair, History]] = {}
         for kernel in kernels:
             kernel.guarded(functools.partial(self._enter, kernel, submission))
@@ -62,14 +67,10 @@ class SliceSearch:
         return kernel.guarded(functools.partial(self._measure, kernel, candidate))
 
     def record(self, kernel: LeasedKernel, trial: Trial) -> None:
-        now, key, progress = time.monotonic(), self._how.key, kernel.progress
+        now = time.monotonic()
         self._context.metrics.count(trial, now - self._trial_began)
-        log.debug("%s: %s %.3f %s %s", kernel.name, trial.outcome, trial.ratio, trial.candidate, trial.detail)
-        searched_s = {**progress.searched_s, key: progress.searched_s.get(key, 0.0) + now - self._counted_until}
-        self._counted_until, progress = now, with_leaders(progress, self._searches[kernel].trials)
-        if trial.is_refused:
-            progress = progress.with_refusals(self._searches[kernel].trials)
-        kernel.save(replace(progress, trials=progress.trials + 1, searched_s=searched_s), trial)
+        kernel.add_trial(self._searches[kernel].trials, self._how.key, now - self._counted_until)
+        self._counted_until = now
         if kernel.progress.has_finalist:
             self._context.measurer.prepare_reference(kernel.instance, trial.candidate)
 
@@ -142,7 +143,8 @@ class SliceSearch:
             kernel.lease.list_as_searched()
 
     def _has_time(self) -> bool:
-        return time.monotonic() < self._end
+        return time.monotonic() < min(self._end, self._budget_end - _kept_back_s(self._searches))
 
     def _interrupted(self) -> bool:
+        self._context.measurer.deadline.enforce()
         return self._context.stopping() or any(kernel.lease.cancelled for kernel in self._searches)

@@ -205,12 +205,15 @@ class Sandbox:
         self.open()
         assert self._child is not None
         start = time.monotonic()
+        if self.open().on_host_cores:  # a GPU's driver may not survive being killed in a launch
+            timeout = min(timeout, max(0.0, self.deadline.left_s))
         try:
             return self._child.call(method, instance, *args, timeout=timeout)
         except ChildError as error:
             # After a failed launch, a driver's state cannot be trusted.
             if not (is_refusal(error) or (isinstance(error, Raised) and method in ("load", "work"))):
                 self.close()
+            self.deadline.enforce()
             raise
         finally:
             self.busy_s += time.monotonic() - start

@@ -32,9 +32,9 @@ class PartsLine:
     def offers(self) -> Iterator[Offer]:
         """First the parts' defaults. Then the best of each part together, and the next candidate of each."""
         standings, seed = self._standings, self._seed
-        if seed.recipe not in standings.taken:
-            yield Offer(Candidate.of(seed.recipe), least=standings.first_promise(seed))
-        if not any(parts == seed.recipe.parts and _has_shares(trial) for parts, trial in self._trials):
+        if not any(_has_shares(trial) for _, trial in self._trials):  # the kernel's guess may be such a trial
+            if seed.recipe not in standings.taken:
+                yield Offer(Candidate.of(seed.recipe), least=standings.first_promise(seed))
             return
         ratio = sum(seconds for _, _, seconds in self._parts) / self._whole.history.default_s
         if ratio < _REAL_GAIN * standings.best:
@@ -72,6 +72,7 @@ class PartsLine:
         whole, default = self._whole.history, self._seed.recipe.parts[at]
         ratios = {default: 0.0} | {parts[at]: 0.0 for parts, _ in self._trials}
         ratios |= {parts[at]: trial.ratio * trial.shares[at] for parts, trial in self._trials if _has_shares(trial)}
+        ratios[default] = ratios[default] or max(1.0, *ratios.values())  # never timed, if the search began at a guess
         trials = [
             Trial.of(part, Outcome.TIMED if ratio else Outcome.ILLEGAL, ratio / ratios[default] or math.inf)
             for part, ratio in ratios.items()
