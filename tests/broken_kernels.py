@@ -67,9 +67,22 @@ ROUNDING_DAMAGES = {  # by type. Each moves a value by a bit or two, which no to
     "float16": {"rounds half of a product": (r"\((val\d+\*val\d+)\*(val\d+)\)", r"((__fp16)(\1)*\2)")},
     "bfloat16": {"rounds towards zero": (r"\+32767u", "")},
 }
+EFFORTS = "brief", "thorough"
 DAMAGES = [*REDUCED_LOOP, *OUTPUT_LOOP]
 KERNELS = ["sum", "max", "min", "argmax", "count", "all", "hinge", "product", "matmul with bias", "comparison"]
 UNHARMED_BY_REPEATS = {"max", "min", "argmax", "all"}
+
+
+def passes(check, program):
+    """Both a worker's check and the one before a first use."""
+    return [check.why_wrong(program, effort) for effort in EFFORTS] == ["", ""]
+
+
+def escapes(check, programs):
+    """The names of those broken programs that one of the two checks lets through."""
+    return [
+        (name, effort) for name, each in programs.items() for effort in EFFORTS if not check.why_wrong(each, effort)
+    ]
 
 
 def damages_of(kernel):

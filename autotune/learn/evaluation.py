@@ -38,7 +38,6 @@ def evaluate(measurer: Measurer, policy: Policy, workload: Workload) -> Iterator
     for at, (member, variant) in enumerate(zip(members, variants)):
         for later, later_variant in list(zip(members, variants))[at : at + measurer.pool.size]:
             measurer.pool.request(later.task(later_variant))
-            measurer.prepare_reference(later.instance)
         with training_set.device_lock.held_and_renewed():
             result = _judge(measurer, member, variant, held_out=not policy.origin.holds(member.entry.kernel))
         yield result

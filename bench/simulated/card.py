@@ -22,7 +22,7 @@ from autotune.model.submission import Search, Terms
 from autotune.system.processes import one_math_thread
 from autotune.tune.cost.scored_space import ScoredSpace
 from autotune.tune.measure import measurer, runner
-from autotune.tune.measure.cases import USUAL, Case
+from autotune.tune.measure.cases import Case, Effort
 from autotune.tune.measure.sandbox import Sandbox
 from autotune.tune.search import proposers
 from autotune.tune.space import features
@@ -48,20 +48,11 @@ class Runner(runner.Runner):
     def self_test(self, instance: KernelInstance, program: Program) -> None:
         pass
 
-    def cases(self, instance: KernelInstance, reference: Program) -> list[Case]:
-        return [USUAL]
+    def run_once(self, instance: KernelInstance, program: Program) -> None:
+        pass
 
-    def error(self, instance: KernelInstance, program: Program, reference: Program, case: Case) -> float:
-        return 0.0
-
-    def keeps_nans(self, instance: KernelInstance, program: Program, default: Program) -> bool:
-        return True
-
-    def keeps_its_inputs(self, instance: KernelInstance, program: Program) -> bool:
-        return True
-
-    def remember(self, instance: KernelInstance, program: Program, case: Case) -> float:
-        return self.times(instance, [program], case)[0]
+    def examine(self, instance: KernelInstance, program: Program, default: Program | None, effort: Effort) -> str:
+        return ""
 
     def times(self, instance: KernelInstance, programs: Sequence[Program], case: Case) -> list[float]:
         time.sleep(_SAMPLE_S * len(programs))

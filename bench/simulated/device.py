@@ -78,9 +78,6 @@ class Measurer:
     def prepare(self, instance: KernelInstance) -> None:
         pass
 
-    def prepare_reference(self, instance: KernelInstance, finalist: Candidate) -> None:
-        pass
-
     def program(self, instance: KernelInstance, candidate: Candidate) -> Program:
         return Program(candidate.opts or (), digest(candidate), "", 0.0, "", b"")
 

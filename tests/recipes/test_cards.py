@@ -72,10 +72,9 @@ def emulated_error(tensor, recipe, renderer):
     return kernel.error(*found, SIGNED)
 
 
-def error_on(measurer, tensor, recipe):
+def why_wrong_on(measurer, tensor, recipe):
     instance = instance_of(tensor)
-    ours, bare = (measurer.program(instance, each) for each in (Candidate.of(recipe), BARE))
-    return measurer.sandbox.error(instance, ours, bare, SIGNED, 120)
+    return measurer.check(instance, 1e-4).why_wrong(measurer.program(instance, Candidate.of(recipe)), "brief")
 
 
 @pytest.mark.parametrize(
@@ -91,7 +90,7 @@ def error_on(measurer, tensor, recipe):
     ],
 )
 def test_rows_and_blocks_that_do_not_come_out_even_are_right_on_cl(measurer_of, name, use, numbers):
-    assert error_on(measurer_of("CL"), layer(name, use, rows=18, blocks=3), SMALL.with_numbers(**numbers)) < 0.5
+    assert why_wrong_on(measurer_of("CL"), layer(name, use, rows=18, blocks=3), SMALL.with_numbers(**numbers)) == ""
 
 
 @pytest.mark.parametrize(("arch", "name"), [("sm_80", "Q4_K"), ("gfx1100", "Q8_0"), ("METAL", "Q4_0")])
@@ -111,7 +110,7 @@ def test_the_check_catches_a_missing_barrier_and_other_faults_of_a_workgroup(mea
     right = broken_kernels.out_of_lockstep(measurer.program(instance, Candidate.of(SMALL)))
     check = measurer.check(instance, 1e-4)
     assert check.why_wrong(right) == ""
-    assert [name for name, each in broken_kernels.of_workgroups(right).items() if not check.why_wrong(each)] == []
+    assert broken_kernels.escapes(check, broken_kernels.of_workgroups(right)) == []
 
 
 @pytest.mark.parametrize("rows", [1, 2])
@@ -201,7 +200,7 @@ def unpacked(tensor, renderer):
 def test_an_unpacked_prompt_is_as_exact_as_float32_on_cl(measurer_of):
     tensor = layer("Q4_0", "prompt", rows=18, blocks=3, tokens=9)
     recipe = unpacked(tensor, OPENCL)
-    assert error_on(measurer_of("CL"), tensor, Recipe.of("unpack", (BARE,) * len(recipe.parts))) < 0.1
+    assert why_wrong_on(measurer_of("CL"), tensor, Recipe.of("unpack", (BARE,) * len(recipe.parts))) == ""
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from autotune.compiler.kernel import codec
 from autotune.model.candidate import BARE, DEFAULT, Candidate, Recipe
 from autotune.tune.measure import inputs
 from autotune.tune.measure.cases import Case, Fill
+from autotune.tune.measure.contents import Contents
 from autotune.tune.measure.loaded import LoadedKernel
 from tests.packed_kernels import FORMATS, layer
 from tests.recipes.test_cards import OPENCL, SMALL, program_of
@@ -127,7 +128,7 @@ def test_a_weight_that_overflows_is_infinite_however_small_its_activations_are()
         values = {64: 1e-6, 18 * 64: 200, 18: 1e37}
         kernel.put(SIGNED)
         for slot in (each for each in kernel.buffers.slots if not each.written):
-            kernel.buffers.write(slot, inputs.constant(slot, values[slot.size]).view(np.uint8).data)
+            kernel.write(Contents(slot, inputs.constant_block(slot.dtype, values[slot.size])))
         programs = (
             program_of(tensor, each, renderer) for each in (Candidate.of(first_try(tensor, kind, renderer)), BARE)
         )

@@ -80,10 +80,10 @@ def test_the_check_passes_each_kind_and_catches_it_when_it_is_broken(measurer, k
     parts = (BARE, BARE) if recipes.KINDS[kind].makes == "parts" else ()
     program = measurer.program(instance, Candidate.of(Recipe.of(kind, parts, **numbers)))
     check = measurer.check(instance, 1e-4)
-    assert check.why_wrong(program) == ""
+    assert broken_kernels.passes(check, program)
     damages = broken_kernels.of_recipe(program)
     assert len(damages) >= 3
-    assert [name for name, damaged in damages.items() if not check.why_wrong(damaged)] == []
+    assert broken_kernels.escapes(check, damages) == []
 
 
 @pytest.mark.parametrize(

@@ -89,8 +89,8 @@ def test_the_check_sees_any_wrong_mask_shift_place_or_offset(measurer, name):
     instance = instance_of(layer(name, blocks=4 if "_K" in name or "XS" in name else 32))
     right, check = measurer.program(instance, BARE), measurer.check(instance, 1e-4)
     faults = broken_kernels.of_unpacking(right)
-    assert len(faults) >= 2 and check.why_wrong(right) == ""
-    assert [fault for fault, program in faults.items() if not check.why_wrong(program)] == []
+    assert len(faults) >= 2 and broken_kernels.passes(check, right)
+    assert broken_kernels.escapes(check, faults) == []
 
 
 @pytest.mark.parametrize("name", ["Q6_K", "Q4_K", "F16", "F32"])

@@ -39,8 +39,7 @@ def tasks_of(kernel, program):
     halves, counts = task_check._InHalves(kernel, program, task_check._by_turns), []
     run = halves._run
     halves._run = lambda *arguments: (counts.append(arguments[3]), run(*arguments))[1]
-    with halves.in_place_of_the_pool():
-        kernel.buffers.launch(program, kernel.values("most"))
+    halves.why_wrong(Case(size="most"), [])
     return counts
 
 
@@ -111,7 +110,7 @@ def test_the_check_catches_it_when(measurer, pattern, replacement, fault):
     kernel, check = LoadedKernel(launch.KernelBuffers("CPU", instance)), measurer.check(instance, 1e-4)
     with task_check.on_threads(1):
         assert np.array_equal(kernel.run(broken, SIGNED)[0], kernel.run(program, SIGNED)[0])
-    assert (check.why_wrong(program), bool(check.why_wrong(broken))) == ("", True)
+    assert broken_kernels.passes(check, program) and broken_kernels.escapes(check, {fault: broken}) == []
     assert re.search(fault, task_check.why_wrong(kernel, broken, 1))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import mmap
 import pickle
 import re
 from collections.abc import Callable, Iterator
@@ -15,21 +16,25 @@ from tinygrad import Device
 from tinygrad.device import Buffer
 from tinygrad.dtype import AddrSpace, DType, dtypes
 from tinygrad.engine.realize import optimize_local_size
+from tinygrad.helpers import mv_address
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp, sym_infer
 
 from autotune import settings
 from autotune.compiler import version
-from autotune.compiler.codegen import parts, scratch
+from autotune.compiler.codegen import nans, parts, scratch
+from autotune.compiler.codegen.build import build_and_compile, launchable
 from autotune.compiler.device import clock, cold, native, target
 from autotune.compiler.device.thread_pool import POOL
-from autotune.compiler.kernel import codec
+from autotune.compiler.kernel import codec, flags
 from autotune.compiler.kernel.operands import Operands
+from autotune.model.candidate import DEFAULT
 from autotune.model.program import DeviceInfo, KernelInstance, Program
 from autotune.system.cores import usable_cores
 
 _Launch = Callable[[dict[str, int]], clock.Launch]  # of one part, given the variables' values
 _MOST_LOADED = 8
+_HUGE_PAGE = 2 << 20
 _GUARD = 256  # elements after an output, which the check compares too, to see a write past its end
 # What CUDA, OpenCL, AMD, NV and Metal say of a kernel that wants too many threads, registers or shared bytes.
 _REFUSALS = re.compile(
@@ -61,10 +66,24 @@ def open_device(name: str | None) -> DeviceInfo:
     return DeviceInfo(name, target.of_device(name), target.driver(name), on_host_cores, renderer, cards, card, threads)
 
 
+def open_for_launches(name: str) -> str:
+    """Open the device without finding out what it is. Returns its full name."""
+    Device[name := Device.canonicalize(name)]
+    return name
+
+
+def default_payload(device: str, instance: KernelInstance) -> bytes:
+    """tinygrad's own program for the kernel, ready to launch."""
+    with flags.applied(instance.flags):
+        program = build_and_compile(codec.decode(instance.kernel, device), DEFAULT, Device[device].renderer)
+    return pickle.dumps(launchable(program))
+
+
 class KernelBuffers:
     """One kernel's buffers on a device, and the programs that were last launched on them."""
 
-    def __init__(self, device: str, instance: KernelInstance) -> None:
+    def __init__(self, device: str, instance: KernelInstance, is_timed: bool = True) -> None:
+        """Buffers that are not timed need not be like a program's own, and may be quicker to get."""
         self.instance = instance
         self._device: Any = Device[device]
         self._clock = clock.of_device(self._device)
@@ -78,7 +97,8 @@ class KernelBuffers:
         by_slot = {each.arg.slot: each for each in params}
         self._params = [by_slot.get(slot, params[0]) for slot in range(max(by_slot) + 1)]  # a call's arguments
         self.float_types = float_types(ast)
-        self.keeps_subnormals = native.is_cpu(self._device)  # a GPU may take them for zero
+        self.is_in_host_memory = native.is_cpu(self._device)
+        self.keeps_subnormals = self.is_in_host_memory  # a GPU may take them for zero
         self.bounds = {variable.expr: _bounds(variable) for variable in ast.variables()}
 
         self.bytes = needed = sum(p.max_numel() * p.dtype.itemsize for p in params)
@@ -86,7 +106,10 @@ class KernelBuffers:
         if limit is not None and needed > limit:
             raise MemoryError(f"its buffers take {needed / 1e9:.1f} GB and the limit here is {limit / 1e9:.1f} GB")
         try:
-            self._buffers = {s.index: Buffer(device, s.size, p.dtype).allocate() for s, p in zip(self.slots, params)}
+            allocate = _in_huge_pages if self.is_in_host_memory and not is_timed else Buffer
+            self._buffers = {
+                s.index: allocate(device, s.size, p.dtype).ensure_allocated() for s, p in zip(self.slots, params)
+            }
         except OSError as error:
             raise MemoryError(f"its buffers take {needed / 1e9:.1f} GB: {error}") from None
         cold_slots = instance.weights.slots if cold.is_due(self._device, instance.weights.step_bytes) else ()
@@ -96,6 +119,14 @@ class KernelBuffers:
     @functools.cached_property
     def operands(self) -> Operands:
         return _operands(self._ast, self._device.renderer)
+
+    def default_keeps_nans(self) -> bool:
+        with flags.applied(self.instance.flags):
+            return nans.default_keeps_them(self._ast, self._device.renderer)
+
+    def in_place(self, slot: Slot) -> memoryview:
+        """On a CPU, the buffer's own memory."""
+        return _in_place(self._buffers[slot.index])
 
     def write(self, slot: Slot, data: memoryview) -> None:
         write(self._buffers[slot.index], data)
@@ -183,6 +214,20 @@ def _noticing_refusals() -> Iterator[None]:
         raise
 
 
+def _in_huge_pages(device: str, size: int, dtype: DType) -> Buffer:
+    """The first write to each of tinygrad's own small, shared pages costs several times as much as filling it."""
+    wanted = size * dtype.itemsize
+    pages = -(-wanted // _HUGE_PAGE) + 1  # one more, so that it can start at the start of one
+    memory = mmap.mmap(-1, pages * _HUGE_PAGE, mmap.MAP_ANON | mmap.MAP_PRIVATE)
+    if wanted > _HUGE_PAGE // 8 and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    address = -(-mv_address(memory) // _HUGE_PAGE) * _HUGE_PAGE
+    buffer = Buffer(device, size, dtype).allocate(external_ptr=address)
+    buffer._buf.meta = memory  # which keeps it mapped
+    return buffer
+
+
 def _in_place(buffer: Any) -> memoryview:
     return buffer.allocator._as_buffer(buffer._buf)
 
@@ -231,4 +276,5 @@ def release_memory(device: str) -> None:
     """Free the memory of dropped buffers. tinygrad would keep it for reuse, but every kernel's sizes differ."""
     allocator = Device[device].allocator
     if hasattr(allocator, "free_cache"):
+        Device[device].synchronize()  # the first time allocates, which must not happen while the cache is emptied
         allocator.free_cache()

@@ -10,6 +10,8 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import UOp
 
+_MERGES_WITH = {Ops.ADD: (Ops.ADD, Ops.MUL), Ops.MUL: (Ops.MUL,), Ops.SQRT: ()}  # under it, in a compiler's hands
+
 
 class Compared:
     def __init__(self, ast: UOp) -> None:
@@ -34,6 +36,20 @@ class Compared:
         """How many operations round on the way to a compared float. Fewer than two can round in only one way."""
         nodes = self.kept if self.is_exact else _values(UOp.sink(*self.comparisons))
         return sum(2 if is_float_sum(node) else _rounds(node) for node in nodes)
+
+    def rounds_one_way(self) -> bool:
+        """Whether the output's bits follow from the AST alone: nothing can be fused, regrouped or approximated."""
+        rounding = [node for node in self.kept if _rounds(node) and not _is_lossless(node)]
+        if not self.is_exact or any(map(is_float_sum, self.kept)) or (rounding and self.comparisons):
+            return False
+        if len(rounding) == 1 and rounding[0] in self.stored.src:
+            return rounding[0].op in (Ops.ADD, Ops.MUL, Ops.SQRT, Ops.CAST)
+        return all(
+            node.dtype == dtypes.float32
+            and node.op in _MERGES_WITH
+            and not any(each in rounding and each.op in _MERGES_WITH[node.op] for each in _values(node)[:-1])
+            for node in rounding
+        )
 
     def compared_slots(self) -> set[int]:
         """The buffers that compared floats are made from."""
@@ -82,6 +98,12 @@ def _is_float_reduction(node: UOp) -> bool:
 def is_float_sum(node: UOp) -> bool:
     """A product of many terms counts as one."""
     return _is_float_reduction(node) and node.arg[0] is not Ops.MAX
+
+
+def _is_lossless(node: UOp) -> bool:
+    if node.op is Ops.CAST:
+        return node.src[0].dtype.itemsize < node.dtype.itemsize and node.dtype.itemsize >= 4
+    return node.op is Ops.MUL and node.src[1].op is Ops.CONST and node.src[1].arg == -1
 
 
 def _rounds(node: UOp) -> bool:

@@ -22,7 +22,7 @@ def make_equal(comparison: UOp, buffers: Mapping[int, np.ndarray], variables: Ma
     """
     if (chosen := _free_load(comparison)) is None:
         return 0
-    (load, side, other), evaluator = chosen, Evaluator(buffers, variables)
+    (load, side, other), evaluator = chosen, Evaluator(value_arrays.reading(buffers), variables)
     position = evaluator.positions(comparison, np.random.default_rng(seed))
     addresses, firsts = np.unique(evaluator.at(load.src[1], position), return_index=True)
     numbers = buffers[compared.slot(load)]
@@ -38,7 +38,7 @@ def make_equal(comparison: UOp, buffers: Mapping[int, np.ndarray], variables: Ma
 
 def has_nan_terms(maxima: list[UOp], buffers: Mapping[int, np.ndarray], variables: Mapping[str, int]) -> bool:
     """Whether a sample of their terms has a NaN. Such a maximum depends on the order of its terms."""
-    evaluator, terms = Evaluator(buffers, variables), (each.src[0] for each in maxima)
+    evaluator, terms = Evaluator(value_arrays.reading(buffers), variables), (each.src[0] for each in maxima)
     return any(
         np.isnan(evaluator.at(term, evaluator.positions(term, np.random.default_rng(0)))).any()
         for term in filter(value_arrays.can_evaluate, terms)

@@ -13,7 +13,7 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.kernel import index_arrays, inspection, packed_bytes
+from autotune.compiler.kernel import formula, index_arrays, inspection, packed_bytes
 from autotune.compiler.kernel.compared import Compared
 
 _NEED_SMALL_POSITIVE = (
@@ -26,13 +26,15 @@ _NEED_SMALL_POSITIVE = (
 )  # their second operand must be
 _LONGEST_PLAIN_SUM, _LEAST_PLAIN_ROWS = 1 << 15, 64
 _MEET_THRESHOLDS = (*GroupOp.Comparison, Ops.MAX, Ops.ADD)
+_BEND = (*GroupOp.Comparison, Ops.MAX, Ops.EXP2, Ops.LOG2, Ops.SIN, Ops.TRUNC)
 UseOfHalves = Literal["read", "rounded", "computed"]  # the most that a kernel does with float16
 
 
 class ReducedLoad:
     """One load inside a sum, maximum or product. A row is one position along its axes that are not reduced."""
 
-    def __init__(self, load: UOp, reduced: tuple[UOp, ...]) -> None:
+    def __init__(self, load: UOp, reduction: UOp, reduced: tuple[UOp, ...]) -> None:
+        self.reduction = reduction
         self.slot: int = load.src[0].arg.slot
         self._index, self._reduced = load.src[1], reduced
         self._kept = sorted((axis for axis in load.ranges if axis not in reduced), key=lambda axis: axis.arg[:-1])
@@ -57,6 +59,7 @@ class Operands:
     def __init__(self, ast: UOp, renderer: Renderer) -> None:
         nodes = (ast := inspection.scheduler(ast, renderer).ast).toposort()
         reductions = [node for node in nodes if node.op is Ops.REDUCE]
+        self.store = formula.only_store(ast)
         self.read = {slot for node in nodes if node.op is Ops.STORE for slot in _slots(node.src[1])}
         # Zero would kill the process as a divisor, and a shift by a large amount is undefined.
         self.restricted = {slot for node in nodes if node.op in _NEED_SMALL_POSITIVE for slot in _slots(node.src[1])}
@@ -64,9 +67,16 @@ class Operands:
         self.use_of_halves: UseOfHalves = _use_of_halves(nodes) if self.packed else "computed"
         self.compared = Compared(ast)
         self.has_integer_sum = any(node.arg[0] is Ops.ADD and dtypes.is_int(node.dtype) for node in reductions)
+        # C works on these in `int`, so whether one wraps around depends on how tinygrad happens to print it.
+        self.has_narrow_arithmetic = any(
+            node.op in (Ops.ADD, Ops.MUL, Ops.SHL) and node.dtype in dtypes.ints and node.dtype.itemsize < 4
+            for node in nodes
+        )
         self.has_product = any(node.arg[0] is Ops.MUL for node in reductions)
         self.has_maximum = any(node.arg[0] is Ops.MAX for node in reductions)
         sums = [node for node in reductions if node.arg[0] is Ops.ADD and dtypes.is_float(node.dtype)]
+        values = (node for store in nodes if store.op is Ops.STORE for node in store.src[1].toposort())
+        self.is_polynomial = not any(node.op in _BEND and _slots(node) for node in values)
         self.summed = {slot for node in sums for slot in _slots(node.src[0])}  # the buffers that feed a sum of floats
         self.activations = next((slot for node in sums if (slot := _activations(node)) is not None), None)
         self._axes = [node for node in nodes if node.op is Ops.RANGE]
@@ -118,7 +128,7 @@ class Operands:
         def reach(load: UOp) -> tuple[int, int]:
             return sum(axis in load.ranges for axis in reduced), math.prod(int(axis.vmax) + 1 for axis in load.ranges)
 
-        return ReducedLoad(max(loads, key=reach), reduced) if loads else None
+        return ReducedLoad(max(loads, key=reach), reduction, reduced) if loads else None
 
 
 def _activations(total: UOp) -> int | None:

@@ -71,8 +71,6 @@ class SliceSearch:
         self._context.metrics.count(trial, now - self._trial_began)
         kernel.add_trial(self._searches[kernel].trials, self._how.key, now - self._counted_until)
         self._counted_until = now
-        if kernel.progress.has_finalist:
-            self._context.measurer.prepare_reference(kernel.instance, trial.candidate)
 
     def end(self) -> None:
         """Store what each kernel's next candidate promises, for the planner."""

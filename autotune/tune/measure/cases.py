@@ -6,6 +6,8 @@ from enum import IntEnum
 from typing import Literal, NamedTuple
 
 Size = Literal["usual", "least", "most"]  # the workload's own values of its variables, or their bounds
+# Of a check: one case for a trial, a few before a first use, or all of them before a program becomes a record.
+Effort = Literal["glance", "brief", "thorough"]
 
 
 class Fill(IntEnum):
@@ -20,6 +22,7 @@ class Fill(IntEnum):
     INFINITE = 6  # these three are signed values with a few infinities, one huge activation, or tiny activations
     HUGE = 7
     TINY = 8
+    ALL_BITS = 9  # floats that use their whole mantissa, so that every operation rounds
 
 
 class Needles(NamedTuple):
@@ -39,14 +42,24 @@ class Case(NamedTuple):
     seed: int = 0
     needles: Needles | None = None
     whole_bytes: bool = False  # integers span a byte, whatever the fill
+    period: int = 0  # if it is not 0, every input repeats after this many elements
+
+    @property
+    def inputs(self) -> str:
+        if self.whole_bytes:
+            return "integers that span a byte"
+        return "chosen elements" if self.needles else f"{self.fill.name.lower().replace('_', ' ')} values"
+
+    @property
+    def at_size(self) -> str:
+        return "" if self.size == "usual" else f" at the {self.size} size"
 
     def __str__(self) -> str:
-        inputs = "chosen elements" if self.needles else f"{self.fill.name.lower().replace('_', ' ')} values"
-        inputs = "integers that span a byte" if self.whole_bytes else inputs
-        return inputs if self.size == "usual" else f"{inputs} at the {self.size} size"
+        return self.inputs + self.at_size
 
 
-USUAL = Case()
+USUAL, SIGNED = Case(), Case(Fill.SIGNED)
+UNCHECKABLE = "no input changes its output, so it cannot be checked"
 MOST_ALLOWANCE = 20
 
 

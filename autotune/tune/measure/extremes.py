@@ -13,6 +13,7 @@ from autotune.compiler.device.launch import Slot
 from autotune.compiler.kernel.operands import Operands
 from autotune.tune.measure import inputs
 from autotune.tune.measure.cases import Case, Fill
+from autotune.tune.measure.contents import Contents
 
 FILLS = Fill.INFINITE, Fill.HUGE, Fill.TINY
 TOLERANCE = 1e-3  # of tiny inputs, which use every bit, so that their sums round
@@ -41,15 +42,14 @@ def changes(slot: Slot, operands: Operands, kind: Fill) -> bool:
     return is_bias or slot.index == operands.activations
 
 
-def fill(slot: Slot, kind: Fill) -> np.ndarray:
-    raw = inputs.fill(slot, Fill.SIGNED)
-    if kind is Fill.INFINITE:  # a window's edge and a loop's remainder meet the first element or the last
-        raw[[-1, 0]] = inputs.as_raw(np.array([-np.inf, np.inf]), slot.dtype)
-    elif kind is Fill.HUGE:
-        raw[0] = _HUGE
-    else:
-        raw *= np.float32(_TINY * 1.2345678)
-    return raw
+def fill(slot: Slot, kind: Fill) -> Contents:
+    signed = inputs.block(slot, Fill.SIGNED)
+    if kind is Fill.TINY:
+        return Contents(slot, signed * np.float32(_TINY * 1.2345678))
+    # A window's edge and a loop's remainder meet the first element or the last.
+    changed = {0: _HUGE} if kind is Fill.HUGE else {0: np.inf, max(1, slot.size - 1): -np.inf}
+    places, numbers = (np.array(list(each))[: slot.size] for each in (changed, changed.values()))
+    return Contents(slot, signed, places, inputs.as_raw(numbers, slot.dtype))
 
 
 def rescaled(outputs: Sequence[np.ndarray], kind: Fill) -> list[np.ndarray]:

@@ -21,55 +21,65 @@ _BLOCK, _PERIODS_IN_A_BLOCK = 65521, 8191
 _SCALE = 2**-9
 _UNWRITTEN_BYTE = 0x7F  # no bool, and a NaN or a huge number in every other type
 _WIDE_MAGNITUDES = (0.25, 0.5, 1, 1, 2, 3, 5, 12, 32)
+HALF_ULPS = {"float16": 2.0**-11, "bfloat16": 2.0**-8}  # what one rounding may cost, as a share of the number
 _RAW_TYPES = {"bfloat16": "uint16", "bool": "uint8"}
 
 
-def fill(slot: Slot, kind: Fill, seed: int = 0, thresholds: Sequence[float] = ()) -> np.ndarray:
+def fill(slot: Slot, kind: Fill) -> np.ndarray:
     """A buffer's contents for this fill, as raw bits of its type."""
+    return np.resize(block(slot, kind), slot.size)
+
+
+def block(slot: Slot, kind: Fill, seed: int = 0, thresholds: Sequence[float] = (), period: int = 0) -> np.ndarray:
+    """What the buffer repeats. It is shared, and must not be changed."""
     around = tuple(sorted(set(thresholds))) if kind >= Fill.WIDE else ()
-    return np.resize(_block(abs(slot.index), slot.dtype, kind, seed, around, min(slot.size, _BLOCK)), slot.size)
+    return _block(abs(slot.index), slot.dtype, kind, seed, around, min(slot.size, period or _BLOCK))
 
 
-def fill_packed(slot: Slot, layout: PackedBuffer, kind: Fill, seed: int) -> np.ndarray:
+@functools.lru_cache(maxsize=8)
+def packed_block(slot: Slot, layout: PackedBuffer, kind: Fill, seed: int, period: int) -> np.ndarray:
     """Packed integers use all of their bits, and bytes that become a float hold an ordinary one."""
-    length = min(slot.size, _PERIODS_IN_A_BLOCK * math.lcm(*(field.period for field in layout.floats)))
-    rng, raw = np.random.default_rng([abs(slot.index), kind, seed]), empty(slot)
-    block = np.frombuffer(bytearray(rng.bytes(length * raw.itemsize)), np.uint8)
+    length = min(slot.size, (period or _PERIODS_IN_A_BLOCK) * math.lcm(*(field.period for field in layout.floats)))
+    rng, kept_as = np.random.default_rng([abs(slot.index), kind, seed]), np.dtype(raw_type(slot.dtype))
+    made = np.frombuffer(bytearray(rng.bytes(length * kept_as.itemsize)), np.uint8)
     for field in layout.floats:
-        starts = np.arange(field.first, len(block), field.period)
+        starts = np.arange(field.first, len(made), field.period)
         found = _float_bytes(rng, field, len(starts), kind, layout.has_codes)
         for at in range(found.shape[1]):
-            places = block[field.first + at :: field.period]
+            places = made[field.first + at :: field.period]
             places[:] = found[: len(places), at]
-    return np.resize(block.view(raw.dtype), slot.size)
+    return made.view(kept_as)
 
 
 def _float_bytes(rng: np.random.Generator, field: FloatField, count: int, kind: Fill, is_scale: bool) -> np.ndarray:
     """A row of bytes for each float. Every bit of the mantissa counts. Scales keep weights near 1, as a model's are."""
-    kind = min(kind, Fill.SIGNED) if is_scale and kind in (Fill.WIDE, Fill.NOT_FINITE) else kind
+    kind = Fill.SIGNED if is_scale and kind in (Fill.WIDE, Fill.NOT_FINITE, Fill.ALL_BITS) else kind
     values = rng.choice(_floats(kind, ()), count) * rng.uniform(1, 2, count) * (_SCALE if is_scale else 1)
     return as_raw(values, dtype_name(field.dtype)).view(np.uint8).reshape(count, -1)
 
 
-def fill_with_bytes(slot: Slot, seed: int) -> np.ndarray:
+def block_of_bytes(slot: Slot, seed: int) -> np.ndarray:
     """Integers that span a whole byte, as a quantised layer's do."""
     rng = np.random.default_rng([abs(slot.index), seed])
-    return np.resize(rng.integers(-128, 128, min(slot.size, _BLOCK)).astype(slot.dtype), slot.size)
+    return rng.integers(-128, 128, min(slot.size, _BLOCK)).astype(slot.dtype)
 
 
-def constant(slot: Slot, value: float) -> np.ndarray:
-    return np.full(slot.size, as_raw(np.array([value]), slot.dtype)[0])
+@functools.lru_cache(maxsize=32)
+def constant_block(dtype: str, value: float) -> np.ndarray:
+    return as_raw(np.array([value]), dtype)
 
 
-def unwritten(slot: Slot) -> np.ndarray:
+def unwritten_block(dtype: str) -> np.ndarray:
     """What to put in an output buffer before a run, so that an element which the kernel skips stands out."""
-    raw = empty(slot)
-    raw.view(np.uint8).fill(_UNWRITTEN_BYTE)
-    return raw
+    return np.full(np.dtype(raw_type(dtype)).itemsize, _UNWRITTEN_BYTE, np.uint8).view(raw_type(dtype))
+
+
+def unwritten_bits(itemsize: int) -> int:
+    return int.from_bytes(bytes([_UNWRITTEN_BYTE]) * itemsize)
 
 
 def empty(slot: Slot) -> np.ndarray:
-    return np.empty(slot.size, _raw_type(slot.dtype))
+    return np.empty(slot.size, raw_type(slot.dtype))
 
 
 def as_raw(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -98,10 +108,10 @@ def as_numbers(raw: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def from_bytes(data: memoryview, dtype: str) -> np.ndarray:
-    return as_numbers(np.frombuffer(data, _raw_type(dtype)), dtype)
+    return as_numbers(np.frombuffer(data, raw_type(dtype)), dtype)
 
 
-def _raw_type(dtype: str) -> str:
+def raw_type(dtype: str) -> str:
     return "uint8" if dtype.startswith("float8") else _RAW_TYPES.get(dtype, dtype)
 
 
@@ -110,6 +120,8 @@ def _block(index: int, dtype: str, kind: Fill, seed: int, thresholds: tuple[floa
     rng = np.random.default_rng([index, kind, seed])
     if dtype == "bool":
         return as_raw(rng.integers(0, 2, size), dtype)
+    if kind is Fill.ALL_BITS and "float" in dtype:
+        return as_raw(rng.standard_normal(size), dtype)
     values = _integers(kind, dtype, thresholds, rng) if "int" in dtype else _floats(kind, thresholds)
     return rng.choice(as_raw(np.array(values, np.float64), dtype), size)
 

@@ -14,7 +14,7 @@ from typing import Self, TypeVar
 from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.version import Installation
 from autotune.errors import AutotuneError
-from autotune.model.candidate import BARE, DEFAULT, Candidate
+from autotune.model.candidate import DEFAULT, Candidate
 from autotune.model.kernel import Work
 from autotune.model.program import DeviceInfo, KernelInstance, Program, Seed
 from autotune.model.structure import KernelStructure
@@ -23,7 +23,7 @@ from autotune.model.trial import ESTIMATED, UNCHECKED, Outcome, Trial
 from autotune.system.child import ChildError, Raised, TimedOut
 from autotune.system.cores import usable_cores
 from autotune.tune.measure.cases import Case
-from autotune.tune.measure.check import Check, Uncheckable, may_share_a_fault
+from autotune.tune.measure.check import Check, Uncheckable
 from autotune.tune.measure.pool import MOST_PROCESSES, Pool, Task
 from autotune.tune.measure.race import RaceResult, race
 from autotune.tune.measure.sandbox import DEFAULT_RUN_LIMIT_S, DeviceSick, Sandbox, is_refusal, run_limit
@@ -146,11 +146,6 @@ class Measurer:
     def compile_default(self, instance: KernelInstance) -> None:
         self.pool.request(Task("lower", instance))
 
-    def prepare_reference(self, instance: KernelInstance, finalist: Candidate = BARE) -> None:
-        """Have the pool compile the kernel with no opts, if the output check will need it."""
-        if may_share_a_fault(finalist):
-            self.pool.request(Task("lower", instance, BARE))
-
     def program(self, instance: KernelInstance, candidate: Candidate) -> Program:
         return self.pool.result(Task("lower", instance, candidate))
 
@@ -256,7 +251,6 @@ class Measurer:
 
     def verify(self, instance: KernelInstance, candidate: Candidate, default_s: float) -> Trial | None:
         """Check the output on every case. If it fails, returns a trial that overrules its earlier one."""
-        self.prepare_reference(instance, candidate)
         try:
             finalist = self.served(instance, candidate)
             if wrong := self.check(instance, default_s).why_wrong(finalist):

@@ -15,8 +15,9 @@ from autotune.compiler.device.launch import Slot
 from autotune.compiler.kernel.operands import ReducedLoad
 from autotune.tune.measure import inputs
 from autotune.tune.measure.cases import Needles
+from autotune.tune.measure.contents import Contents
 
-MOST_ROWS = 1 << 16  # of a larger input, the first and last rows get needles
+MOST_ROWS = 1 << 14  # of a larger input, the first and last rows get needles
 _FAR = 48.0  # a background that loses every comparison, and whose exponential is nothing beside a needle's
 _MOST_THRESHOLDS = 4
 _STRIDE = 2654435761  # a prime, so that its multiples visit every iteration before any twice
@@ -38,11 +39,11 @@ def rounds_to_cover(load: ReducedLoad, values: Mapping[str, int]) -> int:
     return math.ceil(4 * (load.length(values) + 3) / (3 * min(load.rows(values), MOST_ROWS)))
 
 
-def fill(slot: Slot, load: ReducedLoad, needles: Needles, values: Mapping[str, int]) -> np.ndarray:
+def fill(slot: Slot, load: ReducedLoad, needles: Needles, values: Mapping[str, int]) -> Contents:
     """A quarter of the needles are in the very first or last iteration. The rest go through all of them in turn."""
-    raw = inputs.constant(slot, needles.background)
+    background = inputs.constant_block(slot.dtype, needles.background)
     if needles.round is None:
-        return raw
+        return Contents(slot, background)
     rng, all_rows, length = np.random.default_rng(needles.round), load.rows(values), load.length(values)
     count = min(all_rows, MOST_ROWS)
     rows = (rng.permutation(count) - count // 2) % all_rows
@@ -50,6 +51,7 @@ def fill(slot: Slot, load: ReducedLoad, needles: Needles, values: Mapping[str, i
     in_turn = (turns - turns // 4) % length * (_STRIDE % length) % length
     iterations = np.select([turns % 8 == 0, turns % 8 == 4], [length - 1, 0], in_turn)
     elements = load.elements(rows, iterations, values)
-    elements = elements[(elements >= 0) & (elements < slot.size)]
-    raw[elements] = inputs.as_raw(needles.needle * 2 ** (needles.octaves * rng.random(len(elements))), slot.dtype)
-    return raw
+    elements = np.sort(elements[(elements >= 0) & (elements < slot.size)])
+    elements = elements[np.diff(elements, prepend=-1) > 0]
+    numbers = needles.needle * 2 ** (needles.octaves * rng.random(len(elements)))
+    return Contents(slot, background, elements, inputs.as_raw(numbers, slot.dtype))

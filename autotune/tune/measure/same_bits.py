@@ -10,8 +10,8 @@ import math
 import numpy as np
 
 from autotune.compiler.device.launch import Slot
-from autotune.compiler.kernel import equal_inputs
-from autotune.compiler.kernel.value_arrays import Evaluator
+from autotune.compiler.kernel import equal_inputs, value_arrays
+from autotune.compiler.kernel.compared import Compared
 from autotune.model.program import Program
 from autotune.tune.measure import inputs, outputs
 from autotune.tune.measure.cases import MOST_ALLOWANCE, USUAL
@@ -27,11 +27,13 @@ _TIED_VALUES = 7
 _MOST_ERROR = 0.2  # after a sum. A comparison that comes out the other way moves a result by about its own size
 
 
+def matters(compared: Compared) -> bool:
+    return compared.has_floats and bool(compared.is_exact or compared.roundings())
+
+
 def why_wrong(kernel: LoadedKernel, program: Program, default: Program) -> str:
     """Why its compared floats are not the default's, or ""."""
     compared = kernel.buffers.operands.compared
-    if not compared.has_floats or not (compared.is_exact or compared.roundings()):
-        return ""
     work = kernel.buffers.operands.iterations() + sum(slot.size for slot in kernel.buffers.slots)
     seen = 0
     try:
@@ -63,7 +65,8 @@ class _Round:
         if any(made_equal):
             self._raw |= {slot.index: inputs.as_raw(numbers[slot.index], slot.dtype) for slot in ours}
         # How many values the round compares. Long rows share their maxima, since a buffer repeats.
-        terms = max((Evaluator({}, self._variables).terms(each) for each in compared.maxima), default=1)
+        counter = value_arrays.Evaluator(value_arrays.reading({}), self._variables)
+        terms = max(map(counter.terms, compared.maxima), default=1)
         self.values = min(operands.outputs(self._variables), max(1, _BLOCK // terms), *filter(None, made_equal))
         if not all(made_equal) and number == 0:
             self.values = min(self.values, _LEAST - 1)  # so that a round with ties follows

@@ -15,7 +15,7 @@ from autotune.model.program import DeviceInfo, KernelInstance, Program
 from autotune.model.target import Peaks, Target
 from autotune.system.child import Child, ChildError, Raised
 from autotune.system.tools import explain_device_error
-from autotune.tune.measure.cases import USUAL, Case, Size
+from autotune.tune.measure.cases import USUAL, Case, Effort, Size
 from autotune.tune.measure.deadline import Deadline
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ LOAD_LIMIT_S = 60.0
 EXIT_LIMIT_S = 5.0
 DEFAULT_RUN_LIMIT_S = 120.0
 _LEAST_RUN_LIMIT_S, _RUN_LIMIT_FACTOR = 2.0, 20
-_MOST_CASE_LISTS = 256
 _MEMORY_LIMIT = 2 << 30  # it starts afresh between kernels once it has held this much
 
 
@@ -61,7 +60,6 @@ class Sandbox:
         self._info: DeviceInfo | None = None
         self._target: Target | None = None  # what the device was when it first opened
         self._instance: KernelInstance | None = None
-        self._cases: dict[KernelInstance, list[Case]] = {}
         self.busy_s = 0.0
         self.deadline = Deadline()
         self.overhead_s = 0.0  # what the device's clock adds to a kernel, and is taken off again
@@ -119,43 +117,18 @@ class Sandbox:
     def work(self, instance: KernelInstance) -> Work:
         return self._call("work", instance, timeout=LOAD_LIMIT_S)
 
-    def cases(self, instance: KernelInstance, reference: Program, limit_s: float) -> list[Case]:
-        """What to check the kernel on. Empty if its output responds to no input."""
-        if instance not in self._cases:
-            if len(self._cases) >= _MOST_CASE_LISTS:
-                del self._cases[next(iter(self._cases))]
-            self._cases[instance] = self._call("cases", instance, reference, timeout=limit_s)
-        return self._cases[instance]
-
     def load(self, instance: KernelInstance, program: Program) -> None:
         self._call("load", instance, program, timeout=LOAD_LIMIT_S)
 
-    def remember(self, instance: KernelInstance, program: Program, case: Case, limit_s: float) -> float | None:
+    def run_once(self, instance: KernelInstance, program: Program, limit_s: float) -> None:
         self.load(instance, program)
-        seconds = self._call("remember", instance, program, case, timeout=self._first_run_limit(limit_s))
-        return seconds and self._less_overhead(seconds)
+        self._call("run_once", instance, program, timeout=self._first_run_limit(limit_s))
 
-    def error(
-        self, instance: KernelInstance, program: Program, reference: Program, case: Case, limit_s: float
-    ) -> float:
-        return self._call("error", instance, program, reference, case, timeout=limit_s)
-
-    def first_difference(
-        self, instance: KernelInstance, program: Program, reference: Program, cases: Sequence[Case], limit_s: float
-    ) -> tuple[int, float] | None:
-        return self._call("first_difference", instance, program, reference, cases, timeout=limit_s)
-
-    def keeps_nans(self, instance: KernelInstance, program: Program, default: Program, limit_s: float) -> bool:
-        return self._call("keeps_nans", instance, program, default, timeout=limit_s)
-
-    def keeps_its_inputs(self, instance: KernelInstance, program: Program, limit_s: float) -> bool:
-        return self._call("keeps_its_inputs", instance, program, timeout=limit_s)
-
-    def fault_in_rounding(self, instance: KernelInstance, program: Program, default: Program, limit_s: float) -> str:
-        return self._call("fault_in_rounding", instance, program, default, timeout=limit_s)
-
-    def fault_in_tasks(self, instance: KernelInstance, program: Program, limit_s: float) -> str:
-        return self._call("fault_in_tasks", instance, program, timeout=limit_s)
+    def examine(
+        self, instance: KernelInstance, program: Program, default: Program | None, effort: Effort, limit_s: float
+    ) -> str | None:
+        """Why its output is wrong, or "". None if only the default can decide, and that was not given."""
+        return self._call("examine", instance, program, default, effort, timeout=limit_s)
 
     def time_on_one_thread(self, instance: KernelInstance, program: Program, limit_s: float) -> float:
         self.load(instance, program)

@@ -4,7 +4,6 @@ Kernels still run and are checked. A kernel's first program, its default, keeps 
 """
 
 VARIABLE = "MADE_UP_CLOCK"  # the share of the default's time that any other program takes
-_ONE_TIME = "remember", "time_on_one_thread"
 
 
 def timing(call, share):
@@ -21,6 +20,6 @@ def timing(call, share):
             return [made_up(instance, program, seconds) for program, seconds in zip(args[0], found)]
         if method == "glimpse":
             return type(found)(made_up(instance, args[0], found.seconds), is_whole=True)
-        return made_up(instance, args[0], found) if found and method in _ONE_TIME else found
+        return made_up(instance, args[0], found) if method == "time_on_one_thread" else found
 
     return call_on_this_clock

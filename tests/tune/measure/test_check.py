@@ -7,6 +7,7 @@ from tinygrad import Tensor, dtypes
 
 from autotune.compiler.device import launch
 from autotune.model.candidate import BARE, Opt
+from autotune.tune.measure import choose_cases
 from autotune.tune.measure.check import Uncheckable
 from autotune.tune.measure.loaded import LoadedKernel
 from tests import broken_kernels, exact, odd_kernels
@@ -21,30 +22,29 @@ def test_every_broken_kernel_is_caught_and_no_right_one_is_refused(measurer, ker
     instance = instance_of(odd_kernels.make(kernel, dtype, 21, 5, 255))
     check, bare = measurer.check(instance, 1e-4), measurer.program(instance, BARE)
     damages = broken_kernels.damages_of(kernel)
-    assert damages
-    assert [each for each in damages if not check.why_wrong(broken_kernels.damaged(bare, each))] == []
+    assert damages and broken_kernels.passes(check, bare)
+    assert broken_kernels.escapes(check, {each: broken_kernels.damaged(bare, each) for each in damages}) == []
     # A compiler may get these opts wrong, as clang 19 does one of them for AVX512-FP16. So a reference decides.
     tiled = measurer.program(instance, candidate(Opt("UNROLL", 0, 5), Opt("UPCAST", 0, 3)))
-    cases = measurer.sandbox.cases(instance, bare, 60)
-    assert check.why_wrong(tiled) == "" or is_wrong(instance, tiled, bare, cases)
+    assert broken_kernels.passes(check, tiled) or is_wrong(instance, tiled, bare)
 
 
-def is_wrong(instance, program, bare, cases):
+def is_wrong(instance, program, bare):
     """Whether it differs from the exact result on a case that the kernel with no opts gets right."""
     kernel = LoadedKernel(launch.KernelBuffers("CPU", instance))
 
     def differs(each, case):
         return kernel.error(kernel.run(each, case)[0], exact.outputs(kernel, case), case) > 1
 
+    cases = choose_cases.choose(kernel, lambda case: exact.outputs(kernel, case))
     return any(differs(program, case) and not differs(bare, case) for case in cases)
 
 
 def test_the_exact_reference_tells_a_wrong_kernel_from_a_right_one(measurer):
     instance = instance_of(odd_kernels.make("all", dtypes.half, 21, 5, 255))
     bare = measurer.program(instance, BARE)
-    cases = measurer.sandbox.cases(instance, bare, 60)
-    assert is_wrong(instance, broken_kernels.damaged(bare, "skips its last output"), bare, cases)
-    assert not is_wrong(instance, measurer.program(instance, candidate(Opt("UPCAST", 0, 7))), bare, cases)
+    assert is_wrong(instance, broken_kernels.damaged(bare, "skips its last output"), bare)
+    assert not is_wrong(instance, measurer.program(instance, candidate(Opt("UPCAST", 0, 7))), bare)
 
 
 @pytest.mark.parametrize("kernel", ["max", "argmax", "count", "hinge", "product"])
@@ -59,7 +59,7 @@ def test_a_miscompile_is_caught_by_its_output_even_if_it_is_not_listed(measurer,
 def test_a_write_outside_the_output_is_caught(measurer, code):
     instance = instance_of(matmul())
     program = broken_kernels.edited(measurer.program(instance, BARE), r"\}\s*$", code + "}")
-    assert measurer.check(instance, 1e-4).why_wrong(program)
+    assert broken_kernels.escapes(measurer.check(instance, 1e-4), {code: program}) == []
 
 
 def test_a_kernel_whose_output_no_input_moves_is_not_vouched_for(measurer):

@@ -137,7 +137,6 @@ def test_on_cuda_trials_get_cubins_and_finalists_get_the_ptx_that_users_run(monk
     with Measurer(DeviceName.parse("CPU"), 1) as measurer:
         measurer.pool.use(DeviceInfo("CUDA", HARDWARE, "", False, renderer))
         monkeypatch.setattr(measurer, "floor_s", lambda: 0.0)
-        monkeypatch.setattr(measurer.sandbox, "cases", lambda *_: [])
         monkeypatch.setattr(measurer.sandbox, "time", lambda _, compiled, *__: raced.append(compiled) or 1.0)
         monkeypatch.setattr(Check, "why_wrong", lambda _, compiled: raced.append(compiled) or "")
         assert not is_ptx(measurer.program(instance, BARE))

@@ -30,8 +30,9 @@ TRUSTS_TINY_SUMS = r"_trusted = .*;", "_trusted = 0;"
 def test_a_kernel_that_is_right_only_for_ordinary_numbers_is_refused(measurer, tensor, recipe, damage, inputs):
     instance = instance_of(tensor())
     right, check = measurer.program(instance, Candidate.of(recipe)), measurer.check(instance, 1e-4)
-    assert check.why_wrong(right) == ""
-    assert f"on {inputs} values" in check.why_wrong(broken_kernels.edited(right, *damage))
+    assert broken_kernels.passes(check, right)
+    broken = broken_kernels.edited(right, *damage)
+    assert all(f"on {inputs} values" in check.why_wrong(broken, effort) for effort in broken_kernels.EFFORTS)
 
 
 def test_a_maximum_gets_none_since_what_it_makes_of_a_nan_depends_on_the_order(measurer):

@@ -10,7 +10,7 @@ from tinygrad import Device, Tensor
 from autotune.compiler.codegen.build import build_and_compile, launchable
 from autotune.compiler.kernel import capture, codec
 from autotune.compiler.recipes import rounding
-from autotune.model.candidate import BARE, DEFAULT, Candidate, Opt
+from autotune.model.candidate import BARE, Candidate, Opt
 from autotune.model.kernel import Kernel
 from autotune.model.program import KernelInstance
 from autotune.system.child import Child
@@ -38,7 +38,7 @@ def kernels_of(selection, device, dtype):
 
 
 def is_refused(measurer, instance, program):
-    return bool(measurer.sandbox.fault_in_rounding(instance, program, measurer.program(instance, DEFAULT), 60))
+    return bool(measurer.check(instance, 1e-4).why_wrong(program, "brief"))
 
 
 @pytest.mark.parametrize(
