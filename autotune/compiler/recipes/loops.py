@@ -78,6 +78,11 @@ class KernelLoops:
             and all(axis.op is Ops.RANGE and axis in node.src[0].ranges for axis in node.src[1:])
         ]
 
+    @functools.cached_property
+    def heaviest_first(self) -> list[UOp]:
+        """The sums, by how many terms they have in all."""
+        return sorted(self.sums, key=lambda total: -volume(total.src[0].ranges))
+
     @property
     def float_sums(self) -> list[UOp]:
         return [total for total in self.sums if dtypes.is_float(total.dtype)]

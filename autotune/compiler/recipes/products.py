@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tinygrad.dtype import dtypes
 from tinygrad.uop import Ops
@@ -13,6 +15,8 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler.recipes import masks
 from autotune.compiler.recipes.loops import KernelLoops, volume, working_type
 
+_Product = TypeVar("_Product")
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -20,6 +24,7 @@ class Operand:
     axes: tuple[UOp, ...]  # the output axes that the other operand does not vary with
 
 
+@functools.lru_cache(maxsize=64)
 def operands(loops: KernelLoops, total: UOp) -> tuple[Operand, Operand] | None:
     """The two sides of a product. The first has the innermost of their output axes.
 
@@ -50,6 +55,21 @@ def operands(loops: KernelLoops, total: UOp) -> tuple[Operand, Operand] | None:
     ]
     first, second = sorted(sides, key=lambda side: -loops.outputs.index(side.axes[-1]))
     return first, second
+
+
+def like_the_heaviest(
+    loops: KernelLoops, read: Callable[[UOp], _Product | None], axes_of: Callable[[_Product], object]
+) -> dict[UOp, _Product]:
+    """The heaviest sum that can be read as a product, and the others that have its axes. Those can share its loops."""
+    found = {total: product for total in loops.heaviest_first if (product := read(total))}
+    axes = list(map(axes_of, found.values()))
+    return {total: product for (total, product), own in zip(found.items(), axes) if own == axes[0]}
+
+
+def matrix_products(loops: KernelLoops, side: int) -> dict[UOp, tuple[Operand, Operand]]:
+    """Each has the operand of this side first."""
+    found = like_the_heaviest(loops, functools.partial(operands, loops), lambda pair: [each.axes for each in pair])
+    return {total: (pair[side], pair[1 - side]) for total, pair in found.items()}
 
 
 def _reuse(loops: KernelLoops, total: UOp) -> int:

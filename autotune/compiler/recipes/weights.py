@@ -21,7 +21,7 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.kernel import packed_bytes
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
-from autotune.compiler.recipes.products import factors_of
+from autotune.compiler.recipes.products import factors_of, like_the_heaviest
 
 LEAST_GROUP = 8  # terms. What changes more often than that is part of the code
 _MOST_TERMS, _LONGEST_PERIOD = 1 << 17, 512
@@ -219,6 +219,14 @@ def matrix_times_vector(loops: KernelLoops, total: UOp) -> MatrixTimesVector | N
     main = weights.main.buffer.index(weights.main.row)
     rows.sort(key=lambda axis: -loops.stride(main, axis))
     return MatrixTimesVector(total, weights, activation, tuple(rows), tuple(batch))
+
+
+def matrices_times_vectors(loops: KernelLoops) -> list[MatrixTimesVector]:
+    """The kernel's heaviest sum, if it is one, and the others that have its axes."""
+    if not loops.sums or not matrix_times_vector(loops, loops.heaviest_first[0]):
+        return []
+    read = functools.partial(matrix_times_vector, loops)
+    return list(like_the_heaviest(loops, read, lambda each: (set(each.rows), each.batch)).values())
 
 
 @functools.lru_cache(maxsize=64)

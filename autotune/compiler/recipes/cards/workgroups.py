@@ -26,7 +26,7 @@ from autotune.compiler.recipes.cards.shares import Place, Shares, shares_of
 from autotune.compiler.recipes.cards.unpacking import Unpacker
 from autotune.compiler.recipes.kind import FirstTries, Kind, has_workgroups
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, unravelled, volume
-from autotune.compiler.recipes.weights import LARGEST_SAFE_SCALE, MatrixTimesVector, matrix_times_vector
+from autotune.compiler.recipes.weights import LARGEST_SAFE_SCALE, MatrixTimesVector, matrices_times_vectors
 from autotune.model.numbers import Size, switch
 
 NUMBERS = {
@@ -49,7 +49,7 @@ _SLOW_TO_CONVERT = "CUDA", "NV"  # their integer conversions run at a fraction o
 
 def first_tries(loops: KernelLoops) -> FirstTries:
     """Wide loads and several rows for each team, and then one with less of each, which needs fewer registers."""
-    if not (products := _products(loops)) or not (widths := _likely_widths(products)):
+    if not (products := _to_deal_out(loops)) or not (widths := _likely_widths(products)):
         return
     first, tried = products[0], list[dict[str, int]]()
     if volume(first.rows) < _LEAST_ROWS or first.weights.terms < _LEAST_TERMS:
@@ -93,7 +93,7 @@ def _likely_numbers(loops: KernelLoops, product: MatrixTimesVector, width: int, 
 
 
 def why_illegal(loops: KernelLoops, rows: int, teams: int, threads: int, width: int, unroll: int, bits: int) -> str:
-    if not (products := _products(loops)):
+    if not (products := _to_deal_out(loops)):
         return "none of its sums is a matrix of stored weights times a vector"
     renderer = loops.renderer
     if rows > threads:
@@ -111,7 +111,7 @@ def why_illegal(loops: KernelLoops, rows: int, teams: int, threads: int, width: 
 
 
 def build(loops: KernelLoops, rows: int, teams: int, threads: int, width: int, unroll: int, bits: int) -> UOp:
-    products = _products(loops)
+    products = _to_deal_out(loops)
     first, dealt = products[0], [shares_of(each.weights, width) for each in products]
     reader = words.Words(loops, zip((each.weights for each in products), dealt))
     grid = _Grid(loops, first, rows, teams, threads)
@@ -139,14 +139,10 @@ def build(loops: KernelLoops, rows: int, teams: int, threads: int, width: int, u
     return store.end(*others.values()).sink(arg=KernelInfo(name=name, estimates=gpu_repair.estimates(loops))).rtag(1)
 
 
-def _products(loops: KernelLoops) -> list[MatrixTimesVector]:
-    """The heaviest, and the others that have its axes. Any other sum stays a plain loop."""
-    heaviest_first = sorted(loops.sums, key=lambda total: -volume(total.src[0].ranges))
-    found = [matrix_times_vector(loops, total) for total in heaviest_first]
-    if not found or (first := found[0]) is None or not _can_be_dealt_out(first):
-        return []
-    alike = (each for each in found if each and (set(each.rows), each.batch) == (set(first.rows), first.batch))
-    return list(filter(_can_be_dealt_out, alike))
+def _to_deal_out(loops: KernelLoops) -> list[MatrixTimesVector]:
+    """None, unless the heaviest sum is among them. Any other sum stays a plain loop."""
+    found = matrices_times_vectors(loops)
+    return list(filter(_can_be_dealt_out, found)) if found and _can_be_dealt_out(found[0]) else []
 
 
 def _can_be_dealt_out(product: MatrixTimesVector) -> bool:

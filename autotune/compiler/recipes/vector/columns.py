@@ -8,8 +8,9 @@ from autotune.compiler.recipes.kind import FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 from autotune.compiler.recipes.products import suits_plain_vectors
 from autotune.compiler.recipes.vector import sums, tasks
+from autotune.compiler.recipes.vector.code import LANES
 from autotune.compiler.recipes.vector.source import VectorSource
-from autotune.compiler.recipes.vector.writer import LANES, Blocks, is_clang, vector_unit
+from autotune.compiler.recipes.vector.writer import Blocks, is_clang, vector_unit
 from autotune.model.numbers import Size
 
 NUMBERS = {
@@ -28,7 +29,7 @@ _WINDOW = 64  # a sum of up to this many terms is a window over neighbours
 
 def first_tries(loops: KernelLoops) -> FirstTries:
     lanes, _ = vector_unit(loops.renderer)
-    total = max(loops.sums, key=lambda each: volume(each.src[0].ranges), default=None)
+    total = next(iter(loops.heaviest_first), None)
     body = loops.store if total is None else total.src[0]
     innermost = loops.outputs[-len(NUMBERS["axis"].values) :]
     axes = [axis for axis in innermost if size(axis) >= LANES[0] and axis in body.ranges]

@@ -16,9 +16,9 @@ from tinygrad.uop.ops import KernelInfo, UOp
 
 from autotune.compiler.kernel import flags
 from autotune.compiler.recipes.loops import KernelLoops, size, working_type
+from autotune.compiler.recipes.vector.code import INLINE
 from autotune.model.kernel import Flags
 
-INLINE = "static inline __attribute__((always_inline)) void"
 RESULT = "result"
 _RESULT_SLOT, _FIRST_SUM_SLOT, _FIRST_VARIABLE_SLOT = 1000, 2000, 3000  # beyond any kernel's own
 
@@ -71,5 +71,6 @@ def _function(loops: KernelLoops, name: str, store: UOp, _flags: Flags) -> Funct
 def _for_functions(renderer: Renderer) -> Renderer:
     """It renders scalar code that clang can vectorise, and compiles nothing."""
     ours: Any = copy.copy(renderer)
-    ours.kernel_typedef, ours.buffer_suffix, ours.supports_float4, ours.compiler = INLINE, "", False, Compiler()
+    ours.kernel_typedef, ours.buffer_suffix = f"{INLINE} void", ""
+    ours.supports_float4, ours.compiler = False, Compiler()
     return ours

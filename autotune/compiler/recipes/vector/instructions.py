@@ -6,16 +6,17 @@ The preprocessor chooses, so a kernel's source is the same on every CPU and neve
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from tinygrad.dtype import dtypes
 from tinygrad.renderer import Renderer
 
-from autotune.compiler.recipes.vector.lanes import shuffled, vector_type
-from autotune.compiler.recipes.vector.writer import Writer
+from autotune.compiler.recipes.vector.code import INLINE, Code
+from autotune.compiler.recipes.vector.values import INT, Pointer, Scalar, Type, Value, Vector
 
+LEAST_OF_A = INT.named("LEAST_OF_A")  # see `dot`
+_TABLE = Type("struct table", Value)
 _ANY_WIDTH = '#pragma clang diagnostic ignored "-Wpsabi"'  # of a vector that is wider than the CPU's
-_INLINE = "static inline __attribute__((always_inline))"
 _VNNI, _SHORT_VNNI, _SDOT = "__AVX512VNNI__", "__AVXVNNI__", "__ARM_FEATURE_DOTPROD"
 _ONE_BYTE_LANE = 16  # a byte shuffle reaches no further than this
 
@@ -59,59 +60,65 @@ def has_dot_of_bytes(renderer: Renderer) -> bool:
     return b"it has one" in renderer.compiler.compile(probe)
 
 
-def dot(code: Writer, bits: int) -> None:
+def dot(code: Code, bits: int) -> Callable[[Vector, Value, Vector], Vector]:
     """`dot(sums, a, b)` adds to each 32-bit lane the products of the narrow numbers in that lane of `a` and `b`.
 
     Those of `b` are signed. Those of `a` start at LEAST_OF_A: x86 wants its bytes unsigned, and Arm wants them signed.
     """
-    lanes, words = code.lanes, vector_type(code, dtypes.uint32, code.lanes)
-    signed = vector_type(code, dtypes.int32, lanes)
-    vector_type(code, dtypes.int16, 2 * lanes)
+    lanes, words, signed = code.lanes, code.vector_of(dtypes.uint32), code.vector_of(dtypes.int32)
+    code.vector_of(dtypes.int16, 2 * lanes)
 
-    def part(name: str, at: int, is_signed: bool) -> str:
-        moved = f"({signed if is_signed else words})({name} << {32 - bits - at})"
-        return f"({words})({moved} >> {32 - bits})"
+    def part(name: str, at: int, is_signed: bool) -> Vector:
+        return words.cast((signed if is_signed else words).cast(words.named(name) << 32 - bits - at) >> 32 - bits)
 
-    portable = " + ".join(f"{part('a', at, bits == 16)} * {part('b', at, True)}" for at in range(0, 32, bits))
+    portable = words.named("sums")
+    for at in range(0, 32, bits):
+        portable += part("a", at, bits == 16) * part("b", at, True)
     bodies = (_DOT_OF_PAIRS if bits == 16 else _DOT_OF_BYTES)[lanes]
     least = _first_of(
         {_SDOT: "#define LEAST_OF_A -128"} if _SDOT in bodies else {}, f"#define LEAST_OF_A {-32768 * (bits == 16)}"
     )
-    body = _first_of(bodies, f"return sums + {portable};")
-    code.helpers["dot"] = (
-        f"{_ANY_WIDTH}\n{least}\n{_INLINE} {words} dot({words} sums, {words} a, {words} b) {{\n{body}\n}}"
-    )
+    body = _first_of(bodies, f"return {portable.text};")
+    head = f"{INLINE} {words.name} dot({words.name} sums, {words.name} a, {words.name} b)"
+    code.helpers["dot"] = f"{_ANY_WIDTH}\n{least}\n{head} {{\n{body}\n}}"
+    return functools.partial(words.call, "dot")
 
 
-def look_up(code: Writer) -> None:
-    """`look_up(found, &table, index)` reads a table of 16 floats for each byte of a vector.
+def table_of(code: Code, floats: Pointer[Scalar], count: int) -> Value:
+    """Of up to 16 floats, for `look_up`."""
+    _write_look_up(code)
+    return code.let(_TABLE.call("table_of", floats, count), "table")
 
-    Lane `i` of `found[k]` is the entry of byte `4 * i + k`. `table_of(floats, count)` makes the table.
-    """
+
+def look_up(code: Code, table: Value, index: Vector) -> list[Vector]:
+    """An entry for each byte of a vector. Lane `i` of vector `k` is the entry of byte `4 * i + k`."""
+    found = code.local_array(code.vector_of(dtypes.float32), code.fresh_name(), 4)
+    code.do("look_up", found, table.address, index)
+    return [found[at] for at in range(4)]
+
+
+def _write_look_up(code: Code) -> None:
     lanes, wide = code.lanes, 4 * code.lanes
-    floats = vector_type(code, dtypes.float32, lanes)
-    raw, halves = vector_type(code, dtypes.uint8, wide), vector_type(code, dtypes.uint16, 2 * lanes)
+    index = code.vector_of(dtypes.uint8, wide).named("index")
+    floats, raw = code.vector_of(dtypes.float32).name, index.type.name
     for dtype in (dtypes.int32, dtypes.uint32):
-        vector_type(code, dtype, lanes)
+        code.vector_of(dtype)
 
-    def woven(first: str, second: str, per_lane: int, half: int) -> str:
+    def woven(first: Vector, second: Vector, half: int) -> Vector:
         """Within each 128 bits, one half of the elements of two vectors, in turn."""
-        count, starts = per_lane * lanes // 4, range(0, per_lane * lanes // 4, per_lane)
-        order = (start + half * per_lane // 2 + at // 2 + at % 2 * count for start in starts for at in range(per_lane))
-        return shuffled(first, second, order)
+        count, per_lane = first.type.lanes, first.type.lanes * 4 // lanes
+        starts = range(half * per_lane // 2, count, per_lane)
+        return first.shuffled([start + at // 2 + at % 2 * count for start in starts for at in range(per_lane)], second)
 
     # Each of a float's four bytes is looked up in a table of its own, and the results are woven into floats.
-    across = (at // 16 * 16 + at % 4 * 4 + at % 16 // 4 for at in range(wide))
-    by_bytes = [f"index = {shuffled('index', 'index', across)};"]
-    by_bytes += [f"const {raw} byte{at} = shuffle_bytes(table->bytes[{at}], index);" for at in range(4)]
-    for half in range(2):
-        by_bytes += [
-            f"const {halves} pair{at}_{half} = ({halves}){woven(f'byte{at}', f'byte{at + 1}', 16, half)};"
-            for at in (0, 2)
-        ]
-        by_bytes += [
-            f"found[{2 * half + at}] = ({floats}){woven(f'pair0_{half}', f'pair2_{half}', 8, at)};" for at in range(2)
-        ]
+    with code.aside() as by_bytes:
+        code.set(index, index.shuffled([at // 16 * 16 + at % 4 * 4 + at % 16 // 4 for at in range(wide)]))
+        tables, found = index.type.pointer.named("table->bytes"), code.vector_of(dtypes.float32).pointer.named("found")
+        single = [code.let(index.type.call("shuffle_bytes", tables[at], index)) for at in range(4)]
+        for half in range(2):
+            low, high = (code.let(woven(single[at], single[at + 1], half).bits_as(dtypes.uint16)) for at in (0, 2))
+            for at in range(2):
+                code.set(found[2 * half + at], woven(low, high, at).bits_as(dtypes.float32))
     permute = "found[k] = __builtin_ia32_permvarsf512(*(const f32x16*)table->floats, (s32x16)((u32x16)index >> 8 * k));"
     bodies = dict.fromkeys(_SHUFFLE_OF_BYTES[lanes], "\n".join(by_bytes))
     bodies |= {"__AVX512F__": f"for (int k = 0; k < 4; k++) {permute}"} if lanes == 16 else {}
@@ -121,17 +128,17 @@ def look_up(code: Writer) -> None:
             _ANY_WIDTH,
             f"typedef char chars __attribute__((vector_size({wide})));",
             f"struct table {{ float floats[16]; {raw} bytes[4]; }};",
-            f"{_INLINE} struct table table_of(const float* floats, int count) {{",
+            f"{INLINE} struct table table_of(const float* floats, int count) {{",
             "  struct table table;",
             "  for (int at = 0; at < 16; at++) table.floats[at] = floats[LEAST(at, count - 1)];",
             f"  for (int at = 0; at < {4 * wide}; at++)",
             f"    table.bytes[at % 4][at / 4] = ((const unsigned char*)table.floats)[at % {4 * _ONE_BYTE_LANE}];",
             "  return table;",
             "}",
-            f"{_INLINE} {raw} shuffle_bytes({raw} table, {raw} index) {{",
+            f"{INLINE} {raw} shuffle_bytes({raw} table, {raw} index) {{",
             _first_of(_SHUFFLE_OF_BYTES[lanes], "__builtin_trap();"),
             "}",
-            f"{_INLINE} void look_up({floats}* found, const struct table* table, {raw} index) {{",
+            f"{INLINE} void look_up({floats}* found, const struct table* table, {raw} index) {{",
             _first_of(bodies, one_by_one),
             "}",
         ]

@@ -7,13 +7,34 @@ spans more than the narrow type, each is moved by a centre to fit it, and the ce
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tinygrad.dtype import dtypes
 
 from autotune.compiler.recipes.vector import instructions, packing
-from autotune.compiler.recipes.vector.lanes import vector_type
+from autotune.compiler.recipes.vector.values import (
+    CHAR,
+    INT,
+    SHORT,
+    UNSIGNED,
+    Int,
+    Pointer,
+    Vector,
+    floats,
+    is_multiple,
+    least,
+)
 from autotune.compiler.recipes.vector.writer import Span, Writer, count, most, round_up
+
+
+class Rows(NamedTuple):
+    """What narrowing a strip of rows has found."""
+
+    span: Int  # it has a bit beyond the narrow type's if a number of either operand does not fit
+    centres: Pointer[Int]
+    totals: Pointer[Int]
 
 
 class Operands:
@@ -23,83 +44,85 @@ class Operands:
         self._code, self._bits, self._rows, self._in_a_word = code, bits, rows, 32 // bits
         self._columns, self._terms = count(across), count(terms)
         self._pitch, self._row_pitch = packing.pitch(across), packing.pitch(terms)
-        self.words, self._signed = (vector_type(code, each, code.lanes) for each in (dtypes.uint32, dtypes.int32))
-        instructions.dot(code, bits)
-        code.array("narrow_vectors", round_up(most(terms), self._in_a_word) // self._in_a_word * self._pitch)
-        code.array("narrow_rows", rows * self._row_pitch)
-        code.array("column_figures", 2 * self._pitch)  # each column's centre, then its sum
+        self.words, self._dot = code.vector_of(dtypes.uint32), instructions.dot(code, bits)
+        words_in_a_column = round_up(most(terms), self._in_a_word) // self._in_a_word
+        self._narrow_vectors = code.reserve(floats("narrow_vectors"), words_in_a_column * self._pitch)
+        self._narrow_rows = code.reserve(floats("narrow_rows"), rows * self._row_pitch)
+        self._column_centres = code.reserve(floats("column_figures"), 2 * self._pitch)
+        self._column_totals = self._column_centres + self._pitch
         self._is_centred = bits == 8  # 16 bits hold a quantised layer's numbers as they are
 
-    def narrow_vectors(self) -> None:
-        """Each 32-bit word gets neighbouring terms of one column."""
+    def narrow_vectors(self) -> Int:
+        """Each 32-bit word gets neighbouring terms of one column. Returns the bits that the columns span."""
         code, words, bits, together = self._code, self.words, self._bits, self._in_a_word
-        code.line(f"{words} spans = 0;")
-        with code.scope(f"for (int column = 0; column < {self._columns}; column += {code.lanes})"):
-            code.line(f"const float* wide = {packing.VECTORS} + column;")
-            code.line(f"{words} centre = 0, total = 0;")
+        spans, half = code.variable(words, "spans", 0), 1 << bits - 1
+        with code.loop("column", self._columns, code.lanes) as column:
+            wide = code.let(packing.VECTORS + column, "wide")
+            centre, total = code.variable(words, "centre", 0), code.variable(words, "total", 0)
             if self._is_centred:
-                code.line(f"{self._signed} least = 0x7fffffff;")
-                with code.scope(f"for (int term = 0; term < {self._terms}; term++)"):
-                    code.line(
-                        f"least = __builtin_elementwise_min(least, *({self._signed}*)(wide + term * {self._pitch}));"
-                    )
-                code.line(f"centre = ({words})least + {1 << bits - 1};")
-            with code.scope(f"for (int term = 0; term < {self._terms}; term += {together})"):
-                code.line(f"{words} word = 0, value;")
+                lowest = code.variable(signed := code.vector_of(dtypes.int32), "least", dtypes.int32.max)
+                with code.loop("term", self._terms) as term:
+                    each = (wide + term * self._pitch).to(signed)[0]
+                    code.set(lowest, signed.call("__builtin_elementwise_min", lowest, each))
+                code.set(centre, words.cast(lowest) + half)
+            with code.loop("term", self._terms, together) as term:
+                word = code.variable(words, "word", 0)
                 for at in range(together):
-                    is_whole = not at or (self._terms.isdigit() and int(self._terms) % together == 0)
-                    with code.scope("" if is_whole else f"if (term + {at} < {self._terms})"):
-                        code.line(f"value = *({words}*)(wide + (term + {at}) * {self._pitch}) - centre;")
-                        code.line(f"total += value, spans |= value + {1 << bits - 1};")
-                        code.line(f"word |= (value & {(1 << bits) - 1}) << {at * bits};")
-                code.line(f"*({words}*)(narrow_vectors + term / {together} * {self._pitch} + column) = word;")
+                    with code.when(not at or is_multiple(self._terms, together) or term + at < self._terms):
+                        value = code.let((wide + (term + at) * self._pitch).to(words)[0] - centre, "value")
+                        code.add(total, value)
+                        code.set(spans, spans | value + half)
+                        code.set(word, word | (value & (1 << bits) - 1) << at * bits)
+                code.set((self._narrow_vectors + term // together * self._pitch + column).to(words)[0], word)
             if self._is_centred:
-                code.line(f"*({words}*)(column_figures + column) = centre;")
-                code.line(f"*({words}*)(column_figures + {self._pitch} + column) = total;")
-        code.line("unsigned vectors_span = 0;")
-        code.line(f"for (int lane = 0; lane < {code.lanes}; lane++) vectors_span |= spans[lane];")
+                code.set((self._column_centres + column).to(words)[0], centre)
+                code.set((self._column_totals + column).to(words)[0], total)
+        span = code.variable(UNSIGNED, "vectors_span", 0)
+        with code.loop("lane", code.lanes) as lane:
+            code.set(span, span.combined("|", spans[lane]))
+        return span
 
-    def narrow_rows(self) -> None:
-        code, narrow = self._code, "char" if self._bits == 8 else "short"
-        code.line(f"unsigned span = vectors_span, row_centres[{self._rows}], row_totals[{self._rows}];")
-        code.line("#pragma nounroll")
-        with code.scope(f"for (int at = 0; at < {self._rows}; at++)"):
-            code.line(f"const int* wide = (int*){packing.ROWS} + at * {self._row_pitch};")
-            code.line(f"{narrow}* narrow = ({narrow}*)(narrow_rows + at * {self._row_pitch});")
-            code.line("unsigned centre = 0, total = 0;")
-            if self._is_centred:
-                code.line("int least = wide[0];")
-                self._over_terms("least = LEAST(least, wide[term]);")
-                code.line("centre = (unsigned)least - LEAST_OF_A;")
-            self._over_terms(
-                "total += wide[term], span |= wide[term] - centre - LEAST_OF_A, narrow[term] = wide[term] - centre;"
+    def narrow_rows(self, vectors_span: Int) -> Rows:
+        code, span = self._code, self._code.variable(UNSIGNED, "span", vectors_span)
+        centres, totals = (code.local_array(UNSIGNED, name, self._rows) for name in ("row_centres", "row_totals"))
+        with code.loop("at", self._rows, unroll=False) as row:
+            wide = code.let(packing.ROWS.to(INT) + row * self._row_pitch, "wide")
+            narrow = code.let(
+                (self._narrow_rows + row * self._row_pitch).to(CHAR if self._bits == 8 else SHORT), "narrow"
             )
-            code.line("row_centres[at] = centre, row_totals[at] = total;")
+            centre, total = code.variable(UNSIGNED, "centre", 0), code.variable(UNSIGNED, "total", 0)
+            if self._is_centred:
+                lowest = code.variable(INT, "least", wide[0])
+                with self._each_term() as term:
+                    code.set(lowest, least(lowest, wide[term]))
+                code.set(centre, UNSIGNED.cast(lowest) - instructions.LEAST_OF_A)
+            with self._each_term() as term:
+                code.add(total, wide[term])
+                code.set(span, span | wide[term] - centre - instructions.LEAST_OF_A)
+                code.set(narrow[term], wide[term] - centre)
+            code.set(centres[row], centre)
+            code.set(totals[row], total)
+        return Rows(span, centres, totals)
 
-    def tile(self, vectors: int) -> None:
+    def multiply(self, tile: Sequence[Sequence[Vector]], rows: Rows, column: Int) -> None:
         """Add the block's products to the tile's registers. Past the last term, the vectors' words hold zeros."""
-        code, words, cells = self._code, self.words, [(row, at) for row in range(self._rows) for at in range(vectors)]
-        with code.scope(f"if (span < {1 << self._bits})"):
-            code.line("#pragma nounroll")
-            with code.scope(f"for (int word = 0; word * {self._in_a_word} < {self._terms}; word++)"):
-                code.line(f"const {words} *vectors = ({words}*)(narrow_vectors + word * {self._pitch} + column);")
-                code.line("unsigned number;")
-                for row in range(self._rows):
-                    code.line(f"__builtin_memcpy(&number, narrow_rows + {row * self._row_pitch} + word, 4);")
-                    for at in range(vectors):
-                        code.line(f"tile{row}_{at} = dot(tile{row}_{at}, number, vectors[{at}]);")
-            for row, at in cells if self._is_centred else ():
-                centres, totals = (f"(({words}*)(column_figures + {each} + column))[{at}]" for each in (0, self._pitch))
-                code.line(f"tile{row}_{at} += row_centres[{row}] * {totals} + row_totals[{row}] * {centres};")
-        with code.scope("else"):
-            code.line("#pragma nounroll")
-            with code.scope(f"for (int term = 0; term < {self._terms}; term++)"):
-                for row, at in cells:
-                    vector = f"(({words}*)({packing.VECTORS} + term * {self._pitch} + column))[{at}]"
-                    code.line(
-                        f"tile{row}_{at} += ((unsigned*){packing.ROWS})[{row * self._row_pitch} + term] * {vector};"
-                    )
+        code, words, word = self._code, self.words, INT.named("word")
+        cells = [(row, at, register) for row, registers in enumerate(tile) for at, register in enumerate(registers)]
+        with code.when(rows.span < 1 << self._bits):
+            with code.loop_while(word, word * self._in_a_word < self._terms, 1, start=0, unroll=False):
+                vectors = code.let((self._narrow_vectors + word * self._pitch + column).to(words), "vectors")
+                for row, registers in enumerate(tile):
+                    numbers = code.bits_at(self._narrow_rows + row * self._row_pitch + word)
+                    for at, register in enumerate(registers):
+                        code.set(register, self._dot(register, numbers, vectors[at]))
+            centres, totals = ((each + column).to(words) for each in (self._column_centres, self._column_totals))
+            for row, at, register in cells if self._is_centred else ():
+                code.add(register, rows.centres[row] * totals[at] + rows.totals[row] * centres[at])
+        with code.otherwise(), code.loop("term", self._terms, unroll=False) as term:
+            vectors = (packing.VECTORS + term * self._pitch + column).to(words)
+            for row, at, register in cells:
+                code.add(register, packing.ROWS.to(UNSIGNED)[row * self._row_pitch + term] * vectors[at])
 
-    def _over_terms(self, statement: str) -> None:
-        self._code.line(f"#pragma clang loop vectorize_width({self._code.lanes}) unroll(disable)")
-        self._code.line(f"for (int term = 0; term < {self._terms}; term++) {statement}")
+    def _each_term(self) -> contextlib.AbstractContextManager[Int]:
+        self._code.pragma(f"clang loop vectorize_width({self._code.lanes}) unroll(disable)")
+        return self._code.loop("term", self._terms)

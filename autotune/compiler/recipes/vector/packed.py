@@ -8,7 +8,9 @@ meets the sum of its activations. Where extreme numbers would make that wrong, a
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 
 from tinygrad.dtype import dtypes
@@ -16,13 +18,15 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.kind import FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, volume
-from autotune.compiler.recipes.vector import expressions, row_repair, sums, tasks, unpacking
-from autotune.compiler.recipes.vector.lanes import Lanes, Row, gathered, shuffled, vector_type
+from autotune.compiler.recipes.vector import row_repair, sums, tasks, unpacking
+from autotune.compiler.recipes.vector.code import LANES
+from autotune.compiler.recipes.vector.lanes import Lanes, Row, Terms, gathered
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.compiler.recipes.vector.units import Units
 from autotune.compiler.recipes.vector.unpacking import Step
-from autotune.compiler.recipes.vector.writer import LANES, Blocks, Span, Writer, count, is_clang, vector_unit
-from autotune.compiler.recipes.weights import LARGEST_SAFE_SCALE, MatrixTimesVector, matrix_times_vector
+from autotune.compiler.recipes.vector.values import FLOAT, Pointer, Scalar, Value, Vector, floats, least
+from autotune.compiler.recipes.vector.writer import Blocks, Span, Writer, count, is_clang, vector_unit
+from autotune.compiler.recipes.weights import LARGEST_SAFE_SCALE, MatrixTimesVector, matrices_times_vectors
 from autotune.model.numbers import Size
 
 NUMBERS = {
@@ -38,7 +42,7 @@ _HEADROOM = 2.0**128 / LARGEST_SAFE_SCALE  # a scale that may overflow is multip
 
 
 def first_tries(loops: KernelLoops) -> FirstTries:
-    if products := _products(loops):
+    if products := matrices_times_vectors(loops):
         heaviest, (lanes, _) = products[0], vector_unit(loops.renderer)
         # Outputs that share their weights want tiles, which unpack them once for all.
         reuse = volume(axis for axis in heaviest.batch if axis not in heaviest.weights.main.row.ranges)
@@ -49,7 +53,7 @@ def first_tries(loops: KernelLoops) -> FirstTries:
 
 
 def build(loops: KernelLoops, lanes: int, rows: int, ahead: int, grain: int) -> VectorSource:
-    if not (products := _products(loops)):
+    if not (products := matrices_times_vectors(loops)):
         raise Unfit("none of its sums is a matrix of stored weights times a vector")
     code, first = tasks.writer(loops, lanes, grain), products[0]
     ours = {each.total: _Product(code, each) for each in products}
@@ -77,9 +81,9 @@ def build(loops: KernelLoops, lanes: int, rows: int, ahead: int, grain: int) -> 
 def _each_block(code: Writer, blocks: Blocks, prepare: Callable[[], None], activations: int) -> Iterator[list[Span]]:
     """`prepare` works out what the rows of one vector share. With tasks, that has a phase of its own."""
     if not isinstance(code, tasks.TaskWriter):
-        with code.blocks(blocks.apart, 1) as batch, code.each(batch):
+        with code.blocks(Blocks(blocks.apart, 1)) as batch, code.each(batch):
             prepare()
-            with code.blocks(blocks.axes, blocks.limit, blocks.unit) as block:
+            with code.blocks(blocks) as block:
                 yield block
         return
     vectors = Units(code, Blocks(blocks.apart, 1))
@@ -89,19 +93,10 @@ def _each_block(code: Writer, blocks: Blocks, prepare: Callable[[], None], activ
     units = Units(code, blocks, _LEAST_IN_A_TASK, _LEAST_IN_A_TASK, goes_inward=True)
     batch, block = units.spans[: len(blocks.apart)], units.spans[len(blocks.apart) :]
     with code.phase(code.loops.operations(), units), code.each(batch):
-        code.line(f"const int {vectors.number} = {code.position([code.whole(axis) for axis in blocks.apart])};")
-        for name, place in places.items():
-            code.point_at(name, place)
+        code.define(vectors.number, code.position([code.whole(axis) for axis in blocks.apart]))
+        for array, place in places.items():
+            code.point_at(array, place)
         yield block
-
-
-def _products(loops: KernelLoops) -> list[MatrixTimesVector]:
-    """The heaviest, and the others that have its axes and do not wait for it."""
-    heaviest_first = sorted(loops.sums, key=lambda total: -volume(total.src[0].ranges))
-    if not heaviest_first or not (first := matrix_times_vector(loops, heaviest_first[0])):
-        return []
-    found = filter(None, (matrix_times_vector(loops, total) for total in heaviest_first))
-    return [each for each in found if (set(each.rows), each.batch) == (set(first.rows), first.batch)]
 
 
 class _Product:
@@ -118,41 +113,46 @@ class _Product:
         self._group = unpacking.group_length(self._weights, self._length)
         self._groups = 1 << (self._length // self._group - 1).bit_length()  # in a step, as lanes
         self._needs_ordinary_activations = self._offset is not None or self._loops[0][2].has_place_values
+        # The activations: as they are, in the order of the codes, and summed by groups.
+        self._plain, self._laid, self._group_sums = (
+            floats(f"{self._name}_{each}") for each in ("plain", "laid", "groups")
+        )
+        self._least_trusted: Scalar | float = 0.0
 
     def lay_out_activations(self) -> None:
-        code, name, steps = self._code, self._name, self._loops[-1][1]
+        code, steps = self._code, self._loops[-1][1]
         terms = [code.whole(axis) for axis in self._weights.axes]
-        plain = code.array(f"{name}_plain", self._weights.terms)
+        code.reserve(self._plain, self._weights.terms)
         with code.each(terms, vectorise=True):
-            code.call(
-                f"{name}_activation",
-                expressions.result().store(self._product.activation),
-                f"{plain} + {code.position(terms)}",
-            )
+            code.evaluate(f"{self._name}_activation", self._product.activation, self._plain[code.position(terms)])
         if self._needs_ordinary_activations:
-            row_repair.find_least_trusted(code, name, self._weights.terms)
-        code.array(f"{name}_laid", steps * self._length)
+            self._least_trusted = row_repair.find_least_trusted(code, self._plain, self._weights.terms)
+        code.reserve(self._laid, steps * self._length)
         for first, end, step in self._loops:
-            with code.scope(f"for (int step = {first}; step < {end}; step++)"):
-                self._lay_out(step)
+            with code.loop("step", end, start=first) as number:
+                plain, laid = self._plain + number * self._length, (self._laid + number * self._length).to(code.vector)
+                for at, lanes in enumerate(step.vectors):
+                    code.set(laid[at], step.masked(at, gathered(code, plain, lanes)) * (1 / step.place_value(at)))
                 if self._offset is not None:
-                    self._sum_groups(code.array(f"{name}_groups", steps * self._groups), step.count)
+                    self._sum_groups(
+                        plain, step.count, code.reserve(self._group_sums, steps * self._groups) + number * self._groups
+                    )
 
     def multiply(self, block: Sequence[Span], together: int, ahead: int) -> None:
-        code, name = self._code, self._name
-        spans = sums.own_spans(code, self._product.total, block)
+        code, total = self._code, self._product.total
+        spans = sums.own_spans(code, total, block)
         with code.scope():
-            unpacking.prepare(code, self._weights)
-            with code.scope(f"for (int row = 0; row < {count(spans)}; row += {together})"):
+            table = unpacking.table_for(code, self._weights)
+            with code.loop("row", count(spans), together) as first:
                 rows = [Row(code, self._weights, f"row{at}") for at in range(together)]
                 for at, row in enumerate(rows):
-                    with code.at(spans, f"row + {at}"):
-                        row.find(f"{name}_row")
-                totals = self._sum_rows(rows, ahead)
-                for at, total in enumerate(totals):
-                    code.line(f"if (row + {at} < {count(spans)}) {name}[row + {at}] = {total};")
+                    with code.at(spans, first + at):
+                        row.find(f"{self._name}_row")
+                for at, found in enumerate(self._sum_rows(rows, table, ahead)):
+                    with code.when(first + at < count(spans)):
+                        code.set(code.values_of(total)[first + at], found)
         if self._weights.is_factored or self._needs_ordinary_activations:
-            row_repair.repair(code, name, self._weights, spans, self._needs_ordinary_activations)
+            row_repair.repair(code, total, self._weights, spans, self._plain, self._least_trusted)
 
     def _whole_offset(self, least_code: int) -> UOp | None:
         scale, offset = self._weights.scale, self._weights.offset
@@ -162,83 +162,74 @@ class _Product:
         extra = extra if scale is None else scale * extra
         return extra if offset is None else offset + extra
 
-    def _lay_out(self, step: Step) -> None:
-        code, name = self._code, self._name
-        for at, terms in enumerate(step.vectors):
-            text = step.masked(at, gathered(code, f"{name}_plain + step * {self._length}", terms))
-            place = f"((vector*)({name}_laid + step * {self._length}))[{at}]"
-            code.line(f"{place} = {text} * {(1 / step.place_value(at)).hex()}f;")
-
-    def _sum_groups(self, array: str, length: int) -> None:
+    def _sum_groups(self, activations: Pointer[Scalar], length: int, to: Pointer[Scalar]) -> None:
         code = self._code
-        with code.scope(f"for (int group = 0; group < {self._groups}; group++)"):
-            code.line("float total = 0.0f;")
-            with code.scope(
-                f"for (int at = group * {self._group}; at < LEAST((group + 1) * {self._group}, {length}); at++)"
-            ):
-                code.line("#pragma clang fp reassociate(on)")
-                code.line(f"total += {self._name}_plain[step * {self._length} + at];")
-            code.line(f"{array}[step * {self._groups} + group] = total;")
+        with code.loop("group", self._groups) as group:
+            total = code.variable(FLOAT, "total", 0.0)
+            with code.loop("at", least((group + 1) * self._group, length), start=group * self._group) as at:
+                code.pragma("clang fp reassociate(on)")
+                code.add(total, activations[at])
+            code.set(to[group], total)
 
-    def _sum_rows(self, rows: Sequence[Row], ahead: int) -> list[str]:
-        """Returns each row's sum, in C."""
-        code = self._code
-        chains = max(1, 4 // len(rows)) if self._weights.scale is None else 2 if len(rows) == 1 else 1
-        partials = [[f"partial{at}_{chain}" for chain in range(chains)] for at in range(len(rows))]
-        code.line(f"vector {', '.join(f'{each} = 0.0f' for each in itertools.chain(*partials))};")
-        if self._offset is not None:
-            kind = vector_type(code, dtypes.float32, self._groups)
-            code.line(f"{kind} {', '.join(f'offsets{at} = 0.0f' for at in range(len(rows)))};")
+    def _sum_rows(self, rows: Sequence[Row], table: Value | None, ahead: int) -> list[Scalar]:
+        code, weights, of_groups = self._code, self._weights, self._code.vector_of(dtypes.float32, self._groups)
+        chains = max(1, 4 // len(rows)) if weights.scale is None else 2 if len(rows) == 1 else 1
+        partials = [[code.variable(code.vector, start=0.0) for _ in range(chains)] for _ in rows]
+        offsets = [code.variable(of_groups, start=0.0) for _ in rows if self._offset is not None]
         for first, end, step in self._loops:
-            code.line("#pragma nounroll")
-            with code.scope(f"for (int step = {first}; step < {end}; step++)"):
-                code.line(f"const vector *activations = (vector*)({self._name}_laid + step * {self._length});")
-                periods = f"step * {self._length // self._weights.period}"
+            with code.loop("step", end, start=first, unroll=False) as number:
+                activations = code.let((self._laid + number * self._length).to(code.vector), "activations")
+                periods = number * (self._length // weights.period)
+                firsts = [min(group * self._group, step.count - 1) for group in range(self._groups)]
                 if ahead:  # one stream, through the rows that come next
-                    each = unpacking.bytes_of(self._weights, self._length)
-                    lead = ahead + (len(rows) - 1) * unpacking.bytes_of(self._weights, self._weights.terms) * (
-                        len(rows) > 1
-                    )
-                    start = f"{lead} + step * {(len(rows) - 1) * each}"
-                    unpacking.prefetch(rows[0], periods, len(rows) * self._length, start, 3)
+                    in_a_row, in_a_step = (unpacking.bytes_of(weights, each) for each in (weights.terms, self._length))
+                    lead = ahead + (len(rows) - 1) * in_a_row + (len(rows) - 1) * in_a_step * number
+                    unpacking.prefetch(rows[0], periods, len(rows) * self._length, lead, 3)
                 for at, row in enumerate(rows):
-                    self._add_step(Lanes(row, periods), step, partials[at], f"offsets{at}")
-        totals = [_joined(code, " + ".join(each), code.lanes) for each in partials]
-        if self._weights.may_overflow:
-            totals = [f"{total} * {(1 / _HEADROOM).hex()}f" for total in totals]
-        if self._offset is None:
-            return totals
-        return [f"{total} + {_joined(code, f'offsets{at}', self._groups)}" for at, total in enumerate(totals)]
+                    lanes = Lanes(row, periods)
+                    if self._offset is not None:
+                        code.add(
+                            offsets[at], lanes.value(self._offset, firsts) * self._group_sums.to(of_groups)[number]
+                        )
+                    self._add_step(lanes, step, table, firsts, activations, partials[at])
+        totals = [_joined(code, functools.reduce(operator.add, each)) for each in partials]
+        if weights.may_overflow:
+            totals = [total * (1 / _HEADROOM) for total in totals]
+        return [total + _joined(code, each) for total, each in zip(totals, offsets)] if offsets else totals
 
-    def _add_step(self, lanes: Lanes, step: Step, partials: Sequence[str], offsets: str) -> None:
+    def _add_step(
+        self,
+        lanes: Lanes,
+        step: Step,
+        table: Value | None,
+        firsts: Terms,
+        activations: Pointer[Vector],
+        partials: Sequence[Vector],
+    ) -> None:
+        """`firsts` has a term of each of the step's groups."""
         code, weights, in_turn = self._code, self._weights, itertools.cycle(partials)
-        firsts = [min(group * self._group, step.count - 1) for group in range(self._groups)]
-        if self._offset is not None:
-            group_sums = f"(({lanes.type(dtypes.float32, self._groups)}*){self._name}_groups)[step]"
-            code.line(f"{offsets} += {lanes.value(self._offset, firsts)} * {group_sums};")
-        codes = enumerate(step.codes(lanes, code))
+        codes = enumerate(step.codes(lanes, table))
         if weights.scale is None:
-            for at, text in codes:
-                code.line(f"{next(in_turn)} += {text} * activations[{at}];")
+            for at, vector in codes:
+                code.add(next(in_turn), vector * activations[at])
             return
-        headroom = f" * {_HEADROOM.hex()}f" * weights.may_overflow
-        scales = unpacking.in_memory(code, lanes.value(weights.scale, firsts) + headroom, self._groups)
+        scale = lanes.value(weights.scale, firsts)
+        scales = unpacking.in_memory(code, scale * _HEADROOM if weights.may_overflow else scale)
         groups = [[term // self._group for term in terms] for terms in step.vectors]
         for alike, vectors in itertools.groupby(codes, lambda each: groups[each[0]]):
-            name = code.fresh_name()
-            for at, (vector, text) in enumerate(vectors):
-                code.line(f"{f'{name} +=' if at else f'vector {name} ='} {text} * activations[{vector}];")
-            code.line(f"{next(in_turn)} += {name} * {unpacking.spread(code, scales, alike)};")
+            products = (vector * activations[at] for at, vector in vectors)
+            unscaled = code.variable(code.vector, start=next(products))
+            for each in products:
+                code.add(unscaled, each)
+            code.add(next(in_turn), unscaled * unpacking.spread(code, scales, alike))
 
 
-def _joined(code: Writer, vector: str, lanes: int) -> str:
-    """The sum of a vector's lanes."""
-    while True:
-        name = code.fresh_name()
-        code.line(f"const {vector_type(code, dtypes.float32, lanes)} {name} = {vector};")
-        if not (lanes := lanes // 2):
-            return f"{name}[0]"
-        vector = f"{shuffled(name, name, range(lanes))} + {shuffled(name, name, range(lanes, 2 * lanes))}"
+def _joined(code: Writer, vector: Vector) -> Scalar:
+    """The sum of its lanes."""
+    vector = code.let(vector)
+    while half := vector.type.lanes // 2:
+        vector = code.let(vector.shuffled(range(half)) + vector.shuffled(range(half, 2 * half)))
+    return vector[0]
 
 
 KIND = Kind("source", is_clang, NUMBERS, first_tries, build)

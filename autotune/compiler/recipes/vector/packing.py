@@ -7,18 +7,20 @@ from collections.abc import Sequence
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.loops import COSTLY, KernelLoops, Unfit, size, volume
-from autotune.compiler.recipes.vector import expressions, unpacking
+from autotune.compiler.recipes.vector import unpacking
+from autotune.compiler.recipes.vector.code import INLINE, LANES
 from autotune.compiler.recipes.vector.lanes import Row
-from autotune.compiler.recipes.vector.writer import LANES, Span, Writer, c_type, count, most, round_up
+from autotune.compiler.recipes.vector.units import first_position
+from autotune.compiler.recipes.vector.values import INT, UNSIGNED, Index, Pointer, Scalar, floats, is_multiple
+from autotune.compiler.recipes.vector.writer import CACHE_LINE, Span, Writer, c_type, count, most, round_up
 from autotune.compiler.recipes.weights import Weights
 
-VECTORS, ROWS = "packed", "strip"  # the arrays
-_CACHE_LINE = 16  # floats
+VECTORS, ROWS = floats("packed"), floats("strip")
 
 
 def pitch(spans: Sequence[Span]) -> int:
     """The floats from one row of a scratch matrix to the next. An odd number of cache lines spreads over the cache."""
-    return round_up(most(spans), _CACHE_LINE) | _CACHE_LINE
+    return round_up(most(spans), CACHE_LINE) | CACHE_LINE
 
 
 def goes_by_rows(loops: KernelLoops, value: UOp, outputs: Sequence[UOp], terms: Sequence[UOp]) -> bool:
@@ -29,69 +31,60 @@ def goes_by_rows(loops: KernelLoops, value: UOp, outputs: Sequence[UOp], terms: 
 def pack_vectors(code: Writer, name: str, value: UOp | Weights, outputs: Sequence[Span], terms: Sequence[Span]) -> None:
     """Fill VECTORS with a row for each term. A row is filled up to a whole vector."""
     lanes, row_pitch = code.lanes, pitch(outputs)
-    code.array(VECTORS, round_up(most(terms), lanes) * row_pitch)
+    code.reserve(VECTORS, round_up(most(terms), lanes) * row_pitch)
     if isinstance(value, Weights) or goes_by_rows(
         code.loops, value, [span.axis for span in outputs], [span.axis for span in terms]
     ):
-        with code.scope(f"for (int column = 0; column < {count(outputs)}; column += {lanes})"):
-            pack_rows(code, name, value, outputs, "column", lanes, terms)
-            with code.scope(f"for (int term = 0; term < {count(terms)}; term += {lanes})"):
-                transpose(code, f"{VECTORS} + term * {row_pitch} + column", row_pitch, f"{ROWS} + term", pitch(terms))
+        with code.loop("column", count(outputs), lanes) as column:
+            pack_rows(code, name, value, outputs, column, lanes, terms)
+            with code.loop("term", count(terms), lanes) as term:
+                transpose(code, VECTORS + term * row_pitch + column, row_pitch, ROWS + term, pitch(terms))
         return
     with code.each(terms):
-        row = f"{VECTORS} + {code.position(terms)} * {row_pitch}"
-        if not count(outputs).isdigit() or most(outputs) % lanes:  # what was there may be denormal, and so slow
-            code.line(f"((vector*)({row}))[({count(outputs)} - 1) / {lanes}] = 0.0f;")
+        row = VECTORS + code.position(terms) * row_pitch
+        if not is_multiple(count(outputs), lanes):  # what was there may be denormal, and so slow
+            code.set(row.to(code.vector)[(count(outputs) - 1) // lanes], 0.0)
         with code.each(outputs, _gains_by_vectors(code.loops, value, outputs)):
-            _evaluate(code, name, value, f"{row} + {code.position(outputs)}")
+            code.evaluate(name, value, row.to(c_type(value))[code.position(outputs)])
 
 
 def pack_rows(
-    code: Writer, name: str, value: UOp | Weights, outputs: Sequence[Span], first: str, rows: int, terms: Sequence[Span]
+    code: Writer,
+    name: str,
+    value: UOp | Weights,
+    outputs: Sequence[Span],
+    first: Index,
+    rows: int,
+    terms: Sequence[Span],
 ) -> None:
     """Fill ROWS with a row of terms for each of some outputs."""
-    code.array(ROWS, rows * pitch(terms))
-    if isinstance(value, Weights):
-        return _unpack_rows(code, name, value, outputs, first, rows, terms)
-    code.line("#pragma nounroll")
-    with (
-        code.scope(f"for (int at = 0; at < {rows}; at++)"),
-        code.at(outputs, f"{first} + at"),
-        code.each(terms, _gains_by_vectors(code.loops, value, terms)),
-    ):
-        _evaluate(code, name, value, f"{ROWS} + at * {pitch(terms)} + {code.position(terms)}")
+    code.reserve(ROWS, rows * pitch(terms))
+    with code.loop("at", rows, unroll=False) as at, code.at(outputs, first + at):
+        row = ROWS + at * pitch(terms)
+        if isinstance(value, Weights):
+            ahead = rows * code.loops.stride(value.main.buffer.index(value.main.row), outputs[-1].axis)
+            return _unpack_row(Row(code, value, "weights"), name, terms, row, ahead)
+        with code.each(terms, _gains_by_vectors(code.loops, value, terms)):
+            code.evaluate(name, value, row.to(c_type(value))[code.position(terms)])
 
 
-def _unpack_rows(
-    code: Writer, name: str, weights: Weights, outputs: Sequence[Span], first: str, rows: int, terms: Sequence[Span]
-) -> None:
-    """The same for stored weights. While a row is unpacked, the one that will take its place is prefetched."""
+def _unpack_row(row: Row, name: str, terms: Sequence[Span], to: Pointer[Scalar], ahead: int) -> None:
+    """Meanwhile the row that will take its place, `ahead` elements on, is prefetched."""
+    code, weights = row.code, row.weights
     period, length = weights.period, unpacking.step_length(weights, code.lanes)
     cut = next((at for at, span in enumerate(terms) if span.most > 1), 0)
-    inner = volume(weights.axes[cut + 1 :])
-    if any(each * inner % period for each in (terms[cut].most, size(terms[cut].axis))):
+    lengths = [each * volume(weights.axes[cut + 1 :]) for each in (terms[cut].most, size(terms[cut].axis))]
+    if any(each % period for each in lengths):
         raise Unfit("its depth cuts a block of weights")
-    start = " + ".join(f"{span.first} * {volume(weights.axes[at + 1 :])}" for at, span in enumerate(terms))
-    ahead = rows * code.loops.stride(weights.main.buffer.index(weights.main.row), outputs[-1].axis)
-    with code.scope():
-        code.line("#pragma nounroll")
-        with code.scope(f"for (int at = 0; at < {rows}; at++)"), code.at(outputs, f"{first} + at"):
-            (row := Row(code, weights, "weights")).find(name)
-            code.line(f"const int first_period = ({start}) / {period};")
-            code.line("int term = 0;")
-            is_whole = all(each * inner % length == 0 for each in (terms[cut].most, size(terms[cut].axis)))
-            for step in [length] * (length <= most(terms)) + [period] * (not is_whole):
-                code.line("#pragma nounroll")
-                with code.scope(f"for (; term + {step} <= {count(terms)}; term += {step})"):
-                    periods = f"(first_period + (unsigned)term / {period})"
-                    if step == length:
-                        unpacking.prefetch(row, periods, step, str(ahead * weights.main.buffer.dtype.itemsize), 2)
-                    unpacking.unpack_in_order(row, periods, step, f"{ROWS} + at * {pitch(terms)} + term")
-
-
-def _evaluate(code: Writer, name: str, value: UOp, address: str) -> None:
-    address = address if c_type(value) == "float" else f"(int*)({address})"
-    code.call(name, expressions.result(value.dtype).store(value), address)
+    row.find(name)
+    first_period = code.let(first_position(code, terms) // period, "first_period")
+    term = code.variable(INT, "term", 0)
+    for step in [length] * (length <= most(terms)) + [period] * any(each % length for each in lengths):
+        with code.loop_while(term, term + step <= count(terms), step, unroll=False):
+            periods = first_period + UNSIGNED.cast(term) // period
+            if step == length:
+                unpacking.prefetch(row, periods, step, ahead * weights.main.buffer.dtype.itemsize, 2)
+            unpacking.unpack_in_order(row, periods, step, to + term)
 
 
 def _gains_by_vectors(loops: KernelLoops, value: UOp, spans: Sequence[Span]) -> bool:
@@ -99,21 +92,21 @@ def _gains_by_vectors(loops: KernelLoops, value: UOp, spans: Sequence[Span]) -> 
     return not loops.step(value, spans[-1].axis) or any(node.op in COSTLY for node in value.toposort())
 
 
-def transpose(code: Writer, to: str, to_pitch: int, source: str, source_pitch: int) -> None:
+def transpose(code: Writer, to: Pointer[Scalar], to_pitch: int, source: Pointer[Scalar], source_pitch: int) -> None:
     """Copy a square of one vector's width."""
-    code.helpers["transpose"] = _transpose_function(code.lanes)
-    code.line(f"transpose({to}, {to_pitch}, {source}, {source_pitch});")
+    if "transpose" not in code.helpers:
+        _write_transpose(code)
+    code.do("transpose", to, to_pitch, source, source_pitch)
 
 
-def _transpose_function(lanes: int) -> str:
+def _write_transpose(code: Writer) -> None:
     """Each round interleaves the first half of the rows with the second. After log2(lanes) of them it is done."""
-    half, rounds = lanes // 2, lanes.bit_length() - 1
-    lines = [f"{expressions.INLINE} transpose(float* to, int to_pitch, const float* from, int from_pitch) {{"]
-    lines += [f"  vector r0_{row} = *(const vector*)(from + {row} * from_pitch);" for row in range(lanes)]
-    for done in range(rounds):
-        for row in range(lanes):
-            order = ", ".join(str(row % 2 * half + lane // 2 + lane % 2 * lanes) for lane in range(lanes))
-            pair = f"r{done}_{row // 2}, r{done}_{row // 2 + half}"
-            lines.append(f"  vector r{done + 1}_{row} = __builtin_shufflevector({pair}, {order});")
-    lines += [f"  *(vector*)(to + {row} * to_pitch) = r{rounds}_{row};" for row in range(lanes)]
-    return "\n".join([*lines, "}"])
+    lanes, half = code.lanes, code.lanes // 2
+    to, to_pitch, source, source_pitch = floats("to"), INT.named("to_pitch"), floats("from"), INT.named("from_pitch")
+    orders = [[start + lane // 2 + lane % 2 * lanes for lane in range(lanes)] for start in (0, half)]
+    with code.function(f"{INLINE} void", "transpose", [to, to_pitch, source, source_pitch]):
+        rows = [code.let((source + row * source_pitch).to(code.vector)[0]) for row in range(lanes)]
+        for _ in range(half.bit_length()):
+            rows = [code.let(rows[at].shuffled(order, rows[at + half])) for at in range(half) for order in orders]
+        for row, vector in enumerate(rows):
+            code.set((to + row * to_pitch).to(code.vector)[0], vector)

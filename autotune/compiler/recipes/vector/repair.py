@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.vector import expressions
-from autotune.compiler.recipes.vector.writer import Span, Writer, c_type, count
+from autotune.compiler.recipes.vector.values import FLOAT, INT, Int, Scalar, Value, seldom
+from autotune.compiler.recipes.vector.writer import Span, Writer, count
 
 _HAS_NAN = """\
 __attribute__((noinline)) static int has_nan(const float* sums, int rows, int columns, int pitch) {
@@ -25,29 +26,23 @@ __attribute__((noinline)) static int has_nan(const float* sums, int rows, int co
 
 def redo_nans(code: Writer, total: UOp, down: Sequence[Span], across: Sequence[Span], pitch: int) -> None:
     """Replace each NaN in a block of this sum's values, which lie in rows of `pitch`, with the plain sum."""
-    code.helpers["has_nan"], name, value = _HAS_NAN, code.name(total), f"*({code.addresses[total]})"
-    with (
-        code.scope(f"if (__builtin_expect(has_nan({name}, {count(down)}, {count(across)}, {pitch}), 0))"),
-        code.each([*down, *across]),
-        code.scope(f"if ({value} != {value})"),
-    ):
-        code.line(f"{value} = {_plain_sum(code, total)};")
+    code.helpers["has_nan"], value = _HAS_NAN, code.addresses[total][0]
+    has_nan = INT.call("has_nan", code.values_of(total), count(down), count(across), pitch)
+    with code.when(seldom(has_nan)), code.each([*down, *across]), code.when(value.differs_from(value)):
+        code.set(value, _plain_sum(code, total))
 
 
-def _plain_sum(code: Writer, total: UOp) -> str:
+def _plain_sum(code: Writer, total: UOp) -> Scalar:
     """A call that gives it at the present position."""
     loops, name, result = code.loops, code.name(total), expressions.result()
     terms = [code.whole(axis) for axis in loops.reduced_axes(total)]
-    earlier = {each: f"{code.name(each)}_here" for each in loops.sums if each in total.src[0].toposort()}
-    for each, pointer in earlier.items():
-        code.line(f"{c_type(each)}* {pointer} = {code.addresses[each]};")
-    parameters = [f"const int {code.name(axis)}" for axis in loops.outputs_of(total)]
-    parameters += [f"const int {span.count}" for span in terms if not span.count.isdigit()]
-    parameters += [f"const long long {code.name(each)}" for each in loops.variables]
-    parameters += [f"{c_type(each)}* {pointer}" for each, pointer in earlier.items()]
-    with code.rare_function(f"{name}_plainly", parameters) as call:
-        code.line("float total = 0.0f;")
+    used = (each for each in loops.sums if each in total.src[0].toposort())
+    earlier = {each: code.let(code.addresses[each], f"{code.name(each)}_here") for each in used}
+    parameters: list[Value] = [*map(code.index, loops.outputs_of(total))]
+    parameters += [span.count for span in terms if isinstance(span.count, Int)]
+    with code.rare_function(f"{name}_plainly", [*parameters, *code.variables, *earlier.values()]) as call:
+        plain, step = code.variable(FLOAT, "total", 0.0), result.store(result + total.src[0].cast(result.dtype))
         with code.each(terms):
-            code.call(f"{name}_plain_term", result.store(result + total.src[0].cast(result.dtype)), "&total", earlier)
-        code.line("return total;")
+            code.call(f"{name}_plain_term", step, plain.address, earlier)
+        code.give_back(plain)
     return call

@@ -1,18 +1,31 @@
 """Sum a row of stored weights again in the plain way, where taking its scales and offsets out may have gone wrong.
 
-A kernel looks at its activations and at its rows' sums, which costs far less than looking at every weight. For a sum
-called `name`, the array `name` has a block's results, and `name_plain` the activations.
+A kernel looks at its activations and at its rows' sums, which costs far less than looking at every weight.
 """
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Sequence
 
-from tinygrad.dtype import dtypes
+from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.vector import unpacking
 from autotune.compiler.recipes.vector.lanes import Row
+from autotune.compiler.recipes.vector.values import (
+    FLOAT,
+    INT,
+    UNSIGNED,
+    Int,
+    Pointer,
+    Scalar,
+    choose,
+    either,
+    floats,
+    least,
+    seldom,
+)
 from autotune.compiler.recipes.vector.writer import Span, Writer, count
 from autotune.compiler.recipes.weights import Weights
 
@@ -32,51 +45,59 @@ __attribute__((noinline)) static int has_untrusted(const float* sums, int length
 }"""
 
 
-def find_least_trusted(code: Writer, name: str, terms: int) -> None:
+def find_least_trusted(code: Writer, activations: Pointer[Scalar], terms: int) -> Scalar:
     """The size from which a row's sum can be trusted. It is 0 for ordinary activations, and may be infinite."""
+    trusted = code.reserve(floats(f"{activations}_trusted"), 1)[0]
     with code.scope():
         # Sizes are compared by their bits. Taking 1 off those of a zero makes it the largest.
-        code.line("unsigned least = -1, greatest = 0;")
-        code.ask_for_vectors(str(terms), terms, 2)
-        with code.scope(f"for (int at = 0; at < {terms}; at++)"):
-            code.line(f"unsigned size; __builtin_memcpy(&size, {name}_plain + at, 4); size &= 0x7fffffff;")
-            code.line("least = LEAST(size - 1, least), greatest = size > greatest ? size : greatest;")
-        is_extreme = f"greatest > {_bits(_HUGE)} || greatest - 1 < {_bits(_CLEAR_OF_TINY)}"
-        least = f"{is_extreme} ? __builtin_inff() : least < {_bits(_TINY)} ? {_CLEAR_OF_TINY.hex()}f : 0.0f"
-        code.line(f"*{code.array(f'{name}_trusted', 1)} = {least};")
+        smallest, largest = code.variable(UNSIGNED, "least", -1), code.variable(UNSIGNED, "greatest", 0)
+        with code.vector_loop("at", terms, terms, 2) as at:
+            size = code.let(code.bits_at(activations + at, "bits") & 0x7FFFFFFF, "size")
+            code.set(smallest, least(size - 1, smallest))
+            code.set(largest, choose(UNSIGNED, size > largest, size, largest))
+        is_extreme = either(largest > _bits(_HUGE), largest - 1 < _bits(_CLEAR_OF_TINY))
+        code.set(
+            trusted, choose(FLOAT, is_extreme, math.inf, choose(FLOAT, smallest < _bits(_TINY), _CLEAR_OF_TINY, 0.0))
+        )
+    return trusted
 
 
-def repair(code: Writer, name: str, weights: Weights, block: Sequence[Span], has_least: bool) -> None:
+def repair(
+    code: Writer,
+    total: UOp,
+    weights: Weights,
+    block: Sequence[Span],
+    activations: Pointer[Scalar],
+    trusted: Scalar | float,
+) -> None:
     """Replace each sum that is infinite, NaN, or smaller than what `find_least_trusted` has found."""
-    code.helpers["has_untrusted"], least = _HAS_UNTRUSTED, f"*{name}_trusted" if has_least else "0.0f"
+    code.helpers["has_untrusted"], name, sums = _HAS_UNTRUSTED, code.name(total), code.values_of(total)
     with (
-        code.scope(f"if (__builtin_expect(has_untrusted({name}, {count(block)}, {least}), 0))"),
-        code.scope(f"for (int row = 0; row < {count(block)}; row++)"),
-        code.scope(f"if (UNTRUSTED({name}[row], {least}))"),
+        code.when(seldom(INT.call("has_untrusted", sums, count(block), trusted))),
+        code.loop("row", count(block)) as at,
+        code.when(INT.call("UNTRUSTED", sums[at], trusted)),
     ):
         row = Row(code, weights, "row0")
-        with code.at(block, "row"):
+        with code.at(block, at):
             row.find(f"{name}_row")
-        given = [f"{'float' if dtypes.is_float(node.dtype) else 'long'} {each}" for node, each in row.constants.items()]
-        with code.rare_function(f"{name}_plainly", [*given, f"const float* {name}_plain"]) as call:
-            _sum_plainly(row, f"{name}_plain")
-        code.line(f"{name}[row] = {call};")
+        with code.rare_function(f"{name}_plainly", [*row.constants.values(), activations]) as call:
+            _sum_plainly(row, activations)
+        code.set(sums[at], call)
 
 
-def _sum_plainly(row: Row, activations: str) -> None:
+def _sum_plainly(row: Row, activations: Pointer[Scalar]) -> None:
     """Each weight is worked out in full before it meets its activation."""
     code, period, terms = row.code, row.weights.period, row.weights.terms
     length = max(each for each in range(period, max(period, _STEP) + 1, period) if terms % each == 0)
-    code.line(f"float unpacked[{length}], total = 0.0f;")
-    code.line("#pragma nounroll")
-    with code.scope(f"for (int step = 0; step < {terms // length}; step++)"):
-        unpacking.unpack_in_order(row, f"step * {length // period}", length, "unpacked")
-        code.line("#pragma clang loop unroll(disable) interleave_count(1)")
-        with code.scope(f"for (int at = 0; at < {length}; at++)"):
-            code.line("#pragma clang fp reassociate(on)")
-            code.line(f"total += unpacked[at] * {activations}[step * {length} + at];")
-    code.line("return total;")
+    unpacked, total = code.local_array(FLOAT, "unpacked", length), code.variable(FLOAT, "total", 0.0)
+    with code.loop("step", terms // length, unroll=False) as step:
+        unpacking.unpack_in_order(row, step * (length // period), length, unpacked)
+        code.pragma("clang loop unroll(disable) interleave_count(1)")
+        with code.loop("at", length) as at:
+            code.pragma("clang fp reassociate(on)")
+            code.add(total, unpacked[at] * activations[step * length + at])
+    code.give_back(total)
 
 
-def _bits(number: float) -> str:
-    return f"{int.from_bytes(struct.pack('>f', number), 'big'):#x}u"
+def _bits(number: float) -> Int:
+    return UNSIGNED.named(f"{int.from_bytes(struct.pack('>f', number), 'big'):#x}u")

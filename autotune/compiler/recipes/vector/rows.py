@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from autotune.compiler.kernel import packed_bytes
 from autotune.compiler.recipes.kind import FirstTries, Kind
-from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
+from autotune.compiler.recipes.loops import KernelLoops, Unfit, size
 from autotune.compiler.recipes.products import suits_plain_vectors
 from autotune.compiler.recipes.vector import sums, tasks
+from autotune.compiler.recipes.vector.code import LANES
 from autotune.compiler.recipes.vector.source import VectorSource
-from autotune.compiler.recipes.vector.writer import LANES, Blocks, is_clang, vector_unit
+from autotune.compiler.recipes.vector.writer import Blocks, is_clang, vector_unit
 from autotune.model.numbers import Size
 
 NUMBERS = {"lanes": Size(LANES, default=4), "rows": Size((1, 2, 4, 8), default=1), "grain": tasks.GRAIN}
@@ -18,7 +19,7 @@ _BLOCK = 4096
 def first_tries(loops: KernelLoops) -> FirstTries:
     lanes, _ = vector_unit(loops.renderer)
     if loops.sums:
-        total = max(loops.sums, key=lambda each: volume(each.src[0].ranges))
+        total = loops.heaviest_first[0]
         axis = loops.reduced_axes(total)[-1]
         if size(axis) >= LANES[0]:
             fits = not loops.step(total.src[0], axis) and size(axis) >= lanes

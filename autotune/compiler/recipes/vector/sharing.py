@@ -9,6 +9,7 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler.recipes.vector import packing
 from autotune.compiler.recipes.vector.tasks import TaskWriter
 from autotune.compiler.recipes.vector.units import Numbered, Units, first_position
+from autotune.compiler.recipes.vector.values import Index
 from autotune.compiler.recipes.vector.writer import Blocks, Span, count, most, round_up
 from autotune.compiler.recipes.weights import Weights
 
@@ -28,8 +29,8 @@ class SharedVectors:
             packing.pack_vectors(code, f"{name}_vectors", value, across.spans, self.terms.spans)
 
     def point_at_block(self) -> None:
-        block = f"{self._across.number} * {self.terms.most} + {self.terms.number}"
-        self._code.point_at(packing.VECTORS, f"{self._start} + ({block}) * {self._floats}")
+        block = self._across.number * self.terms.most + self.terms.number
+        self._code.point_at(packing.VECTORS, self._start + block * self._floats)
 
 
 class SharedRows:
@@ -40,16 +41,16 @@ class SharedRows:
     ) -> None:
         self._code, self.terms, outputs = code, Units(code, terms), [code.whole(axis) for axis in axes]
         spare = 2 * rows - 2
-        strips = Numbered(code, f"(({count(outputs)} + {spare}) / {rows})", (most(outputs) + spare) // rows, rows)
+        strips = Numbered(code, (count(outputs) + spare) // rows, (most(outputs) + spare) // rows, rows)
         self._rows, self._pitch = strips.most * rows, packing.pitch(self.terms.spans)
         self._start = code.shared(everything := self.terms.most * self._rows * self._pitch)
         with code.phase(_TO_PACK * everything, strips, self.terms):
-            self._point_at(first := f"{strips.number} * {rows}")
+            self._point_at(first := strips.number * rows)
             packing.pack_rows(code, f"{name}_rows", value, outputs, first, rows, self.terms.spans)
 
-    def point_at_row(self, block: Sequence[Span], row: str) -> None:
-        self._point_at(f"{first_position(self._code, block)} + {row}")
+    def point_at_row(self, block: Sequence[Span], row: Index) -> None:
+        self._point_at(first_position(self._code, block) + row)
 
-    def _point_at(self, row: str) -> None:
-        place = f"{self._start} + ({self.terms.number} * {self._rows} + {row}) * {self._pitch}"
+    def _point_at(self, row: Index) -> None:
+        place = self._start + (self.terms.number * self._rows + row) * self._pitch
         self._code.point_at(packing.ROWS, place)

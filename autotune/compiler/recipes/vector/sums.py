@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.loops import working_type
 from autotune.compiler.recipes.vector import expressions
-from autotune.compiler.recipes.vector.writer import Span, Writer, c_type, count, most, typed
+from autotune.compiler.recipes.vector.values import INT, Index, Int, Pointer, Scalar, choose, least
+from autotune.compiler.recipes.vector.writer import Blocks, Span, Writer, c_type, count, most
 
 
 def along_terms(code: Writer, total: UOp, block: Sequence[Span], rows: int) -> None:
@@ -18,54 +21,49 @@ def along_terms(code: Writer, total: UOp, block: Sequence[Span], rows: int) -> N
     *outer, terms = map(code.whole, code.loops.reduced_axes(total))
     last = next((span for span in reversed(spans) if span.most > 1), None)
     rows = min(rows, last.most) if last else 1
-    # The last rows are filled up with copies of the very last, so that no load leaves its buffer.
-    shifts = [{last.axis: f"row{row}"} if last else {} for row in range(rows)]
-    first, end = (last.first, f"{last.first} + {last.count}") if last else ("0", "1")
+    first, end = (last.first, last.first + last.count) if last else (0, 1)
 
-    with (
-        code.each([span for span in spans if span is not last]),
-        code.scope(f"for (int row = {first}; row < {end}; row += {rows})"),
-    ):
-        code.line(f"const int {', '.join(f'row{row} = LEAST(row + {row}, {end} - 1)' for row in range(rows))};")
-        code.line(f"{kind} partial[{rows}][{lanes}] __attribute__((aligned(64)));")
-        code.line(f"for (int at = 0; at < {rows}; at++) *(vector*)partial[at] = {_start(total)};")
+    with code.each([span for span in spans if span is not last]), code.loop("row", end, rows, first) as row:
+        # The last rows are filled up with copies of the very last, so that no load leaves its buffer.
+        shifts = [{last.axis: code.let(least(row + at, end - 1), f"row{at}")} if last else {} for at in range(rows)]
+        partial = code.local_array(kind, "partial", rows * lanes, aligned=True)
+        with code.loop("at", rows) as at:
+            code.set(partial.to(code.vector)[at], _start(total))
         with code.each(outer):
-            for length in code.pieces("term", terms, lanes):
-                code.ask_for_vectors(length, lanes)
-                with code.scope(f"for (int lane = 0; lane < {length}; lane++)"):
-                    for row, shift in enumerate(shifts):
-                        _add_term(code, total, f"&partial[{row}][lane]", shift | {terms.axis: "term + lane"})
-        with code.scope(f"for (int at = 0; at < LEAST({rows}, {end} - row); at++)"):
-            code.line(f"{kind} *lanes = partial[at], joined = {_start(total)};")
-            code.ask_for_vectors(str(lanes), lanes)
-            join = "joined + lanes[lane]" if total.arg[0] is Ops.ADD else "joined < lanes[lane] ? lanes[lane] : joined"
-            code.line(f"for (int lane = 0; lane < {lanes}; lane++) joined = {join};")
+            for term, length in code.pieces("term", terms, lanes):
+                with code.vector_loop("lane", length, lanes) as lane:
+                    for number, shift in enumerate(shifts):
+                        _add_term(code, total, partial + number * lanes + lane, shift | {terms.axis: term + lane})
+        with code.loop("at", least(rows, end - row)) as at:
+            joined = _joined(code, total, partial + at * lanes)
             if last:
-                code.line(f"const int {code.name(last.axis)} = row + at;")
-            code.line(f"*({code.addresses[total]}) = joined;")
+                code.define(code.index(last.axis), row + at)
+            code.set(code.addresses[total][0], joined)
 
 
 def along_outputs(code: Writer, total: UOp, block: Sequence[Span], vectors: int, depth: int) -> None:
     """Each lane is one output. Up to `depth` terms are added while a few vectors of results stay in registers."""
-    spans, name = own_spans(code, total, block), code.name(total)
-    if not spans:
+    if not (spans := own_spans(code, total, block)):
         return along_terms(code, total, block, 1)
-    *outer, last = spans
-    code.line(f"for (int at = 0; at < {count(spans)}; at++) {typed(name, total)}[at] = {_start(total)};")
+    (*outer, last), kind, kept = spans, c_type(total), code.addresses[total][0]
+    with code.loop("at", count(spans)) as at:
+        code.set(code.values_of(total).to(kind)[at], _start(total))
 
-    def over_lanes(length: str, statement: Callable[[], None]) -> None:
-        code.ask_for_vectors(length, int(length) if length.isdigit() else last.most, vectors)
-        with code.scope(f"for (int lane = 0; lane < {length}; lane++)"):
-            code.line(f"const int {code.name(last.axis)} = {last.first} + start + lane;")
-            statement()
+    @contextlib.contextmanager
+    def each_lane(start: Int, length: Index) -> Iterator[Int]:
+        with code.vector_loop("lane", length, length if isinstance(length, int) else last.most, vectors) as lane:
+            code.define(code.index(last.axis), last.first + start + lane)
+            yield lane
 
-    with code.blocks(code.loops.reduced_axes(total), depth) as terms, code.each(outer):
-        for length in code.pieces("start", last, vectors * code.lanes):
-            code.line(f"{c_type(total)} partial[{vectors * code.lanes}] __attribute__((aligned(64)));")
-            over_lanes(length, lambda: code.line(f"partial[lane] = *({code.addresses[total]});"))
-            with code.each(terms):
-                over_lanes(length, lambda: _add_term(code, total, "&partial[lane]", {}))
-            over_lanes(length, lambda: code.line(f"*({code.addresses[total]}) = partial[lane];"))
+    with code.blocks(Blocks(code.loops.reduced_axes(total), depth)) as terms, code.each(outer):
+        for start, length in code.pieces("start", last, vectors * code.lanes):
+            partial = code.local_array(kind, "partial", vectors * code.lanes, aligned=True)
+            with each_lane(start, length) as lane:
+                code.set(partial[lane], kept)
+            with code.each(terms), each_lane(start, length) as lane:
+                _add_term(code, total, partial + lane)
+            with each_lane(start, length) as lane:
+                code.set(kept, partial[lane])
 
 
 def store(code: Writer, block: Sequence[Span]) -> None:
@@ -77,17 +75,26 @@ def store(code: Writer, block: Sequence[Span]) -> None:
 def own_spans(code: Writer, total: UOp, block: Sequence[Span]) -> list[Span]:
     """The part of the block that a sum varies over. Its values get an array."""
     spans = [span for span in block if span.axis in total.ranges]
-    code.addresses[total] = f"{typed(code.array(code.name(total), most(spans)), total)} + {code.position(spans)}"
+    code.addresses[total] = code.reserve(code.values_of(total), most(spans)).to(c_type(total)) + code.position(spans)
     return spans
 
 
-def _start(total: UOp) -> str:
-    if c_type(total) == "int":
-        return "0"
-    return "0.0f" if total.arg[0] is Ops.ADD else "-__builtin_inff()"
+def _start(total: UOp) -> float:
+    if c_type(total) == INT:
+        return 0
+    return 0.0 if total.arg[0] is Ops.ADD else -math.inf
 
 
-def _add_term(code: Writer, total: UOp, partial: str, instead: dict[UOp, str]) -> None:
+def _joined(code: Writer, total: UOp, partial: Pointer[Scalar]) -> Scalar:
+    """The sum or the maximum of one vector of partial results."""
+    joined = code.variable(kind := c_type(total), "joined", _start(total))
+    with code.vector_loop("lane", code.lanes, code.lanes) as lane:
+        each = partial[lane]
+        code.set(joined, joined + each if total.arg[0] is Ops.ADD else choose(kind, joined < each, each, joined))
+    return joined
+
+
+def _add_term(code: Writer, total: UOp, partial: Pointer[Scalar], instead: Mapping[UOp, Int] = {}) -> None:
     result = expressions.result(working_type(total))
     step = result.store(result.alu(total.arg[0], total.src[0].cast(result.dtype)))
     code.call(f"{code.name(total)}_term", step, partial, instead)

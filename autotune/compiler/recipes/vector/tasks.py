@@ -6,16 +6,31 @@ It has one or more phases, and each ends before the next starts. A phase is a fu
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from autotune.compiler.codegen import pool_slot
 from autotune.compiler.recipes.kind import FirstTries
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, volume
+from autotune.compiler.recipes.vector.code import declared
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.compiler.recipes.vector.units import Numbered, Units
-from autotune.compiler.recipes.vector.writer import Blocks, Span, Writer, round_up
+from autotune.compiler.recipes.vector.values import (
+    FLOAT,
+    INT,
+    LONG,
+    VOID,
+    Index,
+    Pointer,
+    Scalar,
+    aligned,
+    choose,
+    divided_up,
+    floats,
+    least,
+    text_of,
+)
+from autotune.compiler.recipes.vector.writer import CACHE_LINE, SCRATCH, Blocks, Span, Writer, round_up
 from autotune.model.numbers import Size
 
 # The least work of a task, in thousands of operations. With 0 the kernel has no tasks.
@@ -23,9 +38,10 @@ GRAIN = Size((0, 1, 4, 16, 64), default=0, settled=True)
 MOST_SHARED_BYTES = 16 << 20
 _FIRST_GRAIN = 16
 _WORTH_THREADS = 100_000  # operations
-_CACHE_LINE = 16  # floats
 _MOST_TASKS = 1 << 30
 _MOST_PIECES = 64
+# What a phase is given: the shared scratch, the pieces of each strip, and the bounds of its run of tasks.
+_SHARED, _PIECES, _FIRST, _END = floats("shared"), INT.named("pieces"), INT.named("first"), INT.named("end")
 # A piece of a strip pays again for what the strip's pieces have in common, which is like 16 more positions.
 _PIECES_FOR = """\
 static inline __attribute__((always_inline))
@@ -62,8 +78,12 @@ def writer(loops: KernelLoops, lanes: int, grain: int) -> Writer:
 @dataclass
 class _Phase:
     lines: list[str]
-    strips: str  # these two are C expressions
-    pieces: str
+    strips: Index
+    pieces: Index  # of each strip
+
+
+_Bounds = tuple[Index, Index]  # the first, and the end
+Places = dict[Pointer[Scalar], Pointer[Scalar]]  # where some arrays lie in shared scratch
 
 
 class TaskWriter(Writer):
@@ -72,36 +92,36 @@ class TaskWriter(Writer):
         self._grain, self._prologue, self._phases = 1000 * grain, self._lines, list[_Phase]()
         self._shared_floats = 0
 
-    def shared(self, floats: int) -> str:
-        """The address of new scratch that all threads see. One phase writes it, and later ones only read it."""
-        start, self._shared_floats = self._shared_floats, self._shared_floats + round_up(floats, _CACHE_LINE)
-        return f"shared + {start}"
+    def shared(self, length: int) -> Pointer[Scalar]:
+        """New scratch that all threads see. One phase writes it, and later ones only read it."""
+        start, self._shared_floats = self._shared_floats, self._shared_floats + round_up(length, CACHE_LINE)
+        return _SHARED + start
 
     @contextlib.contextmanager
-    def arrays_shared(self, copies: Numbered) -> Iterator[dict[str, str]]:
-        """The arrays that are asked for in here are shared, with a copy for each number. Gives `point_at`'s places."""
+    def arrays_shared(self, copies: Numbered) -> Iterator[Places]:
+        """The arrays that are reserved in here are shared, with a copy for each number. Gives `point_at`'s places."""
         own, self._arrays, at = self._arrays, {}, len(self._lines)
-        places: dict[str, str] = {}
+        places: Places = {}
         yield places
-        for name, floats in self._arrays.items():
-            each = round_up(floats, _CACHE_LINE)
-            places[name] = f"{self.shared(copies.most * each)} + {copies.number} * {each}"
+        for array, length in self._arrays.items():
+            each = round_up(length, CACHE_LINE)
+            places[array] = self.shared(copies.most * each) + copies.number * each
         self._arrays, later = own, self._lines[at:]
         del self._lines[at:]
-        for name, place in places.items():
-            self.point_at(name, place)
+        for array, place in places.items():
+            self.point_at(array, place)
         self._lines += later
 
-    def point_at(self, array: str, place: str) -> None:
+    def point_at(self, array: Pointer[Scalar], place: Pointer[Scalar]) -> None:
         """For the rest of this scope, the array is in shared scratch."""
-        self.line(f"float* {array} = __builtin_assume_aligned({place}, 64);")
+        self.let(aligned(place), array.text)
 
     @contextlib.contextmanager
-    def output_blocks(self, blocks: Blocks, least: int) -> Iterator[list[Span]]:
+    def output_blocks(self, blocks: Blocks, smallest: int) -> Iterator[list[Span]]:
         loops = self.loops
         in_a_grain = self._grain * volume(loops.outputs) // max(1, loops.operations())
         repeats_sums = any(axis not in total.ranges for total in loops.sums for axis in blocks.axes)
-        units = Units(self, blocks, max(least, min(in_a_grain, blocks.limit)), blocks.unit, not repeats_sums)
+        units = Units(self, blocks, max(smallest, min(in_a_grain, blocks.limit)), blocks.unit, not repeats_sums)
         with self.phase(loops.operations(), units):
             yield units.spans
 
@@ -115,75 +135,68 @@ class TaskWriter(Writer):
         most_pieces = min(_MOST_PIECES, minor.most, operations // major.most // self._grain) if minor else 1
         if major.most * max(1, most_pieces) > _MOST_TASKS:
             raise Unfit("it has too many tasks")
-        strips, pieces = f"({major.count} + {in_a_strip - 1}) / {in_a_strip}", "1"
-        self._lines = []
+        strips, self._lines = divided_up(major.count, in_a_strip), []
+        pieces: Index = 1
         with contextlib.ExitStack() as scopes:
-            bounds = "first", "end", "0", minor.count if minor else ""
+            majors: _Bounds = _FIRST, _END
+            minors: _Bounds = 0, minor.count if minor else 0
             if minor and most_pieces > 1:
                 self.helpers["pieces_for"] = _PIECES_FOR
-                pieces = f"pieces_for(threads, {strips}, {minor.count}, {minor.positions}, {most_pieces})"
-                scopes.enter_context(self.scope("for (int task = first, taken; task < end; task += taken)"))
-                bounds = self._rectangle(minor)
+                pieces = INT.call("pieces_for", INT.named("threads"), strips, minor.count, minor.positions, most_pieces)
+                majors, minors = scopes.enter_context(self._rectangles(minor))
             elif in_a_strip > 1:
-                bounds = f"first * {in_a_strip}", f"LEAST(end * {in_a_strip}, {major.count})", *bounds[2:]
-            scopes.enter_context(major.loop(*bounds[:2]))
+                majors = _FIRST * in_a_strip, least(_END * in_a_strip, major.count)
+            scopes.enter_context(major.loop(*majors))
             if minor:
-                scopes.enter_context(minor.loop(*bounds[2:]))
+                scopes.enter_context(minor.loop(*minors))
             yield
         self._phases.append(_Phase(self._lines, strips, pieces))
 
-    def _rectangle(self, minor: Numbered) -> tuple[str, str, str, str]:
-        """The next tasks of a run are whole strips, or else pieces of one. Returns their major and minor bounds."""
-        self.line("const int major = task / pieces, piece = task % pieces, whole = piece ? 0 : (end - task) / pieces;")
-        self.line("taken = whole ? whole * pieces : LEAST(end - task, pieces - piece);")
-        self.line(f"const int minor = (long long){minor.count} * piece / pieces;")
-        self.line(f"const int minor_end = (long long){minor.count} * LEAST(piece + taken, pieces) / pieces;")
-        return "major", "(major + (whole ? whole : 1))", "minor", "minor_end"
+    @contextlib.contextmanager
+    def _rectangles(self, minor: Numbered) -> Iterator[tuple[_Bounds, _Bounds]]:
+        """The next tasks of a run are whole strips, or else pieces of one. Gives their major and minor bounds."""
+        taken = self.variable(INT, "taken")
+        with self.loop("task", _END, taken, _FIRST) as task:
+            strip, piece = self.let(task // _PIECES, "major"), self.let(task % _PIECES, "piece")
+            whole = self.let(choose(INT, piece, 0, (_END - task) // _PIECES), "whole")
+            self.set(taken, choose(INT, whole, whole * _PIECES, least(_END - task, _PIECES - piece)))
+            units = LONG.cast(minor.count)
+            first = self.let(INT.cast(units * piece // _PIECES), "minor")
+            end = self.let(INT.cast(units * least(piece + taken, _PIECES) // _PIECES), "minor_end")
+            yield (strip, strip + choose(INT, whole, whole, 1)), (first, end)
 
     def source(self, kind: str) -> VectorSource:
         if (needed := 4 * self._shared_floats) > MOST_SHARED_BYTES:
             raise Unfit(f"its threads share {needed} bytes of scratch, and the limit is {MOST_SHARED_BYTES}")
-        return replace(super().source(kind), scratch=self._scratch_floats)
-
-    @property
-    def _own_places(self) -> list[int]:
-        """Where each array starts in a thread's scratch, and then where they end."""
-        return [0, *itertools.accumulate(round_up(floats, _CACHE_LINE) for floats in self._arrays.values())]
+        return super().source(kind)
 
     @property
     def _scratch_floats(self) -> int:
         """What is shared, and then the launching thread's own."""
-        return self._shared_floats + self._own_places[-1]
+        return self._shared_floats + self._places[-1]
 
-    def _functions(self, attribute: str, name: str, parameters: Sequence[str]) -> list[str]:
+    def _functions(self, name: str) -> list[str]:
         """tinygrad starts a binary at its first function, which is the one that is not static."""
-        if 4 * self._own_places[-1] > pool_slot.OWN_SCRATCH_BYTES:
+        if 4 * self._places[-1] > pool_slot.OWN_SCRATCH_BYTES:
             raise Unfit("its blocks take more scratch than a thread has")
-        buffers = len(self.loops.buffers)
-        outer = [*parameters[:buffers], *["float* scratch"] * bool(self._scratch_floats), *parameters[buffers:]]
-        fields = [*parameters, "float* restrict shared", "int pieces"]
-        names = [each.split()[-1] for each in fields]
-        scratch = "scratch" if self._scratch_floats else "(float*)0"
-        own = f"{scratch} + {self._shared_floats}" if self._shared_floats else scratch
-        text = [pool_slot.INTERFACE, pool_slot.SLOT, _RUN]
-        members = (each.replace(" restrict", "").removeprefix("const ") for each in fields)
-        text += [f"struct job {{ {'; '.join(members)}; }};"]
+        given = [*self._buffers, *self.variables]
+        fields, own = [*given, _SHARED, _PIECES], floats("own")
+        scratch = SCRATCH if self._scratch_floats else FLOAT.pointer.cast(0)
+        text = [pool_slot.INTERFACE, pool_slot.SLOT, _RUN, f"struct job {{ {'; '.join(map(declared, fields))}; }};"]
         text += [f"static phase {', '.join(f'phase{at}' for at in range(len(self._phases)))};"]
-        text += [f"{attribute} void {name}({', '.join(outer)}) {{", *self._prologue]
+        text += [self._head(name), *self._prologue]
         text += ["  struct pool* pool = slot.pool;", "  const int threads = pool ? pool->threads : 1;"]
-        text += [f"  struct job job = {{{', '.join(names[:-2])}, {scratch}, 1}};"]
+        text += [f"  struct job job = {{{', '.join(map(str, given))}, {scratch}, 1}};"]
         for at, phase in enumerate(self._phases):
-            text += [f"  job.pieces = {phase.pieces};"]
-            text += [f"  run(pool, phase{at}, &job, {phase.strips} * job.pieces, {own});"]
+            tasks = text_of(phase.strips * INT.named("job.pieces"))
+            text += [f"  job.pieces = {text_of(phase.pieces)};"]
+            text += [f"  run(pool, phase{at}, &job, {tasks}, {scratch + self._shared_floats});"]
         text += ["}"]
-        # Each array is a `restrict` parameter of an inner function, so that clang knows that none overlap.
-        inner = [*fields, "int first", "int end", *(f"float* restrict {array}" for array in self._arrays)]
-        arguments = [*(f"job->{each}" for each in names), "first", "end"]
-        arguments += [f"own + {start}" for start in self._own_places[:-1]]
+        arguments = [*(each.type.named(f"job->{each}") for each in fields), _FIRST, _END]
+        arguments += [own + start for start in self._places[:-1]]
         for at, phase in enumerate(self._phases):
-            text += [f"static inline __attribute__((always_inline)) void loops{at}({', '.join(inner)}) {{"]
-            text += [*self._prologue, *phase.lines, "}"]
-            head = f"phase{at}(const void* given, int first, int end, float* own)"
-            text += [f"{attribute} __attribute__((noinline)) static void {head} {{", "  const struct job* job = given;"]
-            text += ["  own = __builtin_assume_aligned(own, 64);", f"  loops{at}({', '.join(arguments)});", "}"]
+            text += [self._inner_head(f"loops{at}", [*fields, _FIRST, _END]), *self._prologue, *phase.lines, "}"]
+            head = f"static void phase{at}(const void* given, int first, int end, float* own)"
+            text += [f"{self._attribute} __attribute__((noinline)) {head} {{", "  const struct job* job = given;"]
+            text += [f"  {own} = {aligned(own)};", f"  {VOID.call(f'loops{at}', *arguments)};", "}"]
         return text

@@ -17,13 +17,13 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.kind import FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
-from autotune.compiler.recipes.products import Operand, operands
+from autotune.compiler.recipes.products import Operand, matrix_products
 from autotune.compiler.recipes.vector import instructions, packing, sharing, sums, tasks
+from autotune.compiler.recipes.vector.code import LANES
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.compiler.recipes.vector.tile_block import Block, Product
 from autotune.compiler.recipes.vector.units import Units
 from autotune.compiler.recipes.vector.writer import (
-    LANES,
     Blocks,
     Span,
     Writer,
@@ -60,7 +60,7 @@ _COPY, _TRANSPOSE, _SCALAR_COPY = 0.2, 0.4, 2.0
 def first_tries(loops: KernelLoops) -> FirstTries:
     """One for each side. The side that is expected to be slower promises less."""
     lanes, registers = vector_unit(loops.renderer)
-    if products := _products(loops, 0):
+    if products := matrix_products(loops, 0):
         firsts = (_first_try(loops, side, lanes, registers) for side in (0, 1))
         tries = [(numbers, _cost(loops, **numbers)) for numbers in firsts]
         least = min(cost for _, cost in tries)
@@ -85,7 +85,7 @@ def build(
     grain: int,
     share: int,
 ) -> VectorSource:
-    if not (products := _products(loops, side)):
+    if not (products := matrix_products(loops, side)):
         raise Unfit("none of its sums is a matrix product")
     code, (wide, tall) = tasks.writer(loops, lanes, grain), next(iter(products.values()))
     # Outputs that repeat the products lie inside a block, where they share them.
@@ -117,9 +117,9 @@ def build(
 @contextlib.contextmanager
 def _in_turn(code: Writer, batch: Sequence[UOp], across: Blocks, down: Blocks) -> Iterator[_Spans]:
     with (
-        code.blocks(batch, 1) as outer,
-        code.blocks(across.axes, across.limit, across.unit) as columns,
-        code.blocks(down.axes, down.limit, down.unit) as rows,
+        code.blocks(Blocks(batch, 1)) as outer,
+        code.blocks(across) as columns,
+        code.blocks(down) as rows,
         code.each(outer),
     ):
         yield columns, rows
@@ -162,7 +162,7 @@ def why_illegal(loops: KernelLoops, side: int, grain: int, share: int, **_: int)
 
 def _can_share(loops: KernelLoops, side: int, share: int) -> bool:
     """Not if it differs from one product of a batch to the next, or waits for another sum."""
-    shared = [pair[share == sharing.ROWS] for pair in _products(loops, side).values()]
+    shared = [pair[share == sharing.ROWS] for pair in matrix_products(loops, side).values()]
     return all(
         set(loops.outputs_of(each.value)) <= set(each.axes) and not set(loops.sums) & set(each.value.toposort())
         for each in shared
@@ -171,7 +171,7 @@ def _can_share(loops: KernelLoops, side: int, share: int) -> bool:
 
 def _to_share(loops: KernelLoops, side: int, pack: int, **_: int) -> int:
     """The smaller operand, if it is packed at all."""
-    products = _products(loops, side)
+    products = matrix_products(loops, side)
     columns, rows = (volume(each.axes) for each in next(iter(products.values())))
     share = sharing.VECTORS if columns < rows else sharing.ROWS * pack
     floats = min(columns, rows) * sum(volume(total.src[1:]) for total in products)
@@ -186,17 +186,9 @@ def _stored(loops: KernelLoops, total: UOp, operand: Operand) -> Weights | None:
     return weights if weights and weights.is_packed else None
 
 
-def _products(loops: KernelLoops, side: int) -> dict[UOp, tuple[Operand, Operand]]:
-    """The heaviest product, and the others that have its axes. Each has the vectors' operand first."""
-    heaviest_first = sorted(loops.sums, key=lambda total: -volume(total.src[0].ranges))
-    found = {total: pair for total in heaviest_first if (pair := operands(loops, total))}
-    axes = [[each.axes for each in pair] for pair in found.values()]
-    return {total: (pair[side], pair[1 - side]) for (total, pair), own in zip(found.items(), axes) if own == axes[0]}
-
-
 def _first_try(loops: KernelLoops, side: int, lanes: int, registers: int) -> dict[str, int]:
     """The largest tile that the registers hold, in blocks that waste few lanes and stay in the cache."""
-    products = _products(loops, side)
+    products = matrix_products(loops, side)
     wide, tall = next(iter(products.values()))
     width = min((256, 128, 512), key=lambda each: _padded(wide.axes, each, lanes) * (1 if each == 256 else 1.05))
     block = round_up(math.prod(block_sizes(wide.axes, width, lanes)), lanes)
@@ -221,7 +213,7 @@ def _first_try(loops: KernelLoops, side: int, lanes: int, registers: int) -> dic
 def _cost(loops: KernelLoops, side: int, lanes: int, rows: int, width: int, height: int, pack: int, **_: int) -> float:
     """Roughly, in the time of one vector's multiply and add."""
     cost = 0.0
-    for total, (wide, tall) in _products(loops, side).items():
+    for total, (wide, tall) in matrix_products(loops, side).items():
         axes, columns, all_rows = loops.reduced_axes(total), volume(wide.axes), volume(tall.axes)
 
         stored = [each.value for each in (wide, tall) if _stored(loops, total, each)]

@@ -12,21 +12,12 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.loops import Unfit
 from autotune.compiler.recipes.vector import instructions
-from autotune.compiler.recipes.vector.lanes import (
-    Lanes,
-    Row,
-    Terms,
-    blended,
-    gathered,
-    picked,
-    pieces,
-    shuffled,
-    vector_type,
-)
+from autotune.compiler.recipes.vector.lanes import Lanes, Row, Terms, gathered, picked, pieces
+from autotune.compiler.recipes.vector.values import CHAR, FLOAT, Index, Pointer, Scalar, Value, Vector
 from autotune.compiler.recipes.vector.writer import Writer
 from autotune.compiler.recipes.weights import Weights, bounds
 
-CACHE_LINE = 64
+_CACHE_LINE = 64  # bytes
 _BYTES_IN_A_LANE = 4
 _SHORTEST_STEP = 128  # so that several small blocks' scales are converted together
 _LONGEST_STEP = 1024  # terms, for each of which there is code
@@ -52,9 +43,9 @@ class Step:
         is_real = pieces([True] * count + [False] * padding, lanes * together)
         self._is_real = [each[at::together] for each in is_real for at in range(together)]
 
-    def masked(self, vector: int, text: str) -> str:
-        """With zeros in the lanes that are padding."""
-        return blended(text, "(vector)0.0f", self._is_real[vector])
+    def masked(self, at: int, vector: Vector) -> Vector:
+        """The step's vector of this number, with zeros in the lanes that are padding."""
+        return vector.blended(vector.type.cast(0.0), self._is_real[at])
 
     @property
     def least_code(self) -> int:
@@ -103,25 +94,24 @@ class Step:
             return int(node.arg) if node.op is Ops.CONST else None
         return found.pop() if len(found := set(picked(self.weights.choices[node], terms))) == 1 else None
 
-    def codes(self, lanes: Lanes, code: Writer) -> Iterator[str]:
-        """Each vector's codes, as floats."""
-        return itertools.starmap(self.masked, enumerate(self._codes(lanes, code)))
+    def codes(self, lanes: Lanes, table: Value | None) -> Iterator[Vector]:
+        """Each vector's codes, as floats. The table is `table_for`'s."""
+        return itertools.starmap(self.masked, enumerate(self._codes(lanes, table)))
 
-    def _codes(self, lanes: Lanes, code: Writer) -> Iterator[str]:
+    def _codes(self, lanes: Lanes, table: Value | None) -> Iterator[Vector]:
         if self.small is None:
             yield from (lanes.value(self.weights.code, terms) for terms in self.vectors)
             return
         for first, terms in zip(itertools.count(0, _BYTES_IN_A_LANE), self._loads):
-            if self.weights.table is not None:
-                yield from _looked_up(code, _as_bytes(lanes, self.weights, self.small, terms))
+            if table is not None:
+                yield from instructions.look_up(lanes.code, table, _as_bytes(lanes, self.weights, self.small, terms))
                 continue
             node, shift, mask = self._field(terms)
-            unsigned, signed = (lanes.type(dtype, code.lanes) for dtype in (dtypes.uint32, dtypes.int32))
-            words = lanes.named(dtypes.uint32, code.lanes, f"({unsigned}){_as_bytes(lanes, self.weights, node, terms)}")
+            words = lanes.code.let(_as_bytes(lanes, self.weights, node, terms).bits_as(dtypes.uint32))
             for at in range(_BYTES_IN_A_LANE):
                 place = self.place_value(first + at)
-                moved = words if place > 1 else f"{words} >> {8 * at + shift}"
-                yield lanes.converted(f"({signed})({moved} & {mask * place}u)", dtypes.float32, code.lanes)
+                moved = words if place > 1 else words >> 8 * at + shift
+                yield (moved & mask * place).bits_as(dtypes.int32).converted(dtypes.float32)
 
 
 def step_length(weights: Weights, lanes: int) -> int:
@@ -132,13 +122,11 @@ def step_length(weights: Weights, lanes: int) -> int:
     return length
 
 
-def prepare(code: Writer, weights: Weights) -> None:
-    """Once in each scope that unpacks these weights."""
-    if weights.table is not None:
-        instructions.look_up(code)
-        code.line(
-            f"const struct table table = table_of({code.name(weights.code.src[0])}, {bounds(weights.table)[1] + 1});"
-        )
+def table_for(code: Writer, weights: Weights) -> Value | None:
+    """If their codes come from a small one. Once in each scope that unpacks these weights."""
+    if weights.table is None:
+        return None
+    return instructions.table_of(code, code.buffer(weights.code.src[0]), bounds(weights.table)[1] + 1)
 
 
 def group_length(weights: Weights, count: int) -> int:
@@ -151,29 +139,28 @@ def first_of_each_group(weights: Weights, count: int) -> list[int]:
     return firsts + firsts[-1:] * ((1 << (len(firsts) - 1).bit_length()) - len(firsts))
 
 
-def spread(code: Writer, numbers: str, groups: Terms) -> str:
+def spread(code: Writer, numbers: Pointer[Scalar], groups: Terms) -> Vector:
     """A vector with the number of each lane's group. Two numbers are blended, since a shuffle across lanes is slow."""
     if len(distinct := sorted(set(groups))) != 2:
         return gathered(code, numbers, groups)
     first, second = (gathered(code, numbers, [each] * len(groups)) for each in distinct)
-    return blended(first, second, [each == distinct[0] for each in groups])
+    return first.blended(second, [each == distinct[0] for each in groups])
 
 
-def in_memory(code: Writer, vector: str, lanes: int) -> str:
-    """A pointer to a copy of a vector. Spreading a number from memory takes a load, and from a register a shuffle."""
-    kind, name = vector_type(code, dtypes.float32, lanes), code.fresh_name()
-    code.line(f"float {name}[{lanes}]; *({kind}*){name} = {vector};")
-    if lanes > 2:
-        code.line(f'__asm__("" : "+m"({name}));')
-    return name
+def in_memory(code: Writer, vector: Vector) -> Pointer[Scalar]:
+    """A copy of a vector. Spreading a number from memory takes a load, and from a register a shuffle."""
+    copy = code.local_array(FLOAT, code.fresh_name(), vector.type.lanes)
+    code.set(copy.to(vector.type.like())[0], vector)
+    if vector.type.lanes > 2:
+        code.line(f'__asm__("" : "+m"({copy}));')
+    return copy
 
 
-def prefetch(row: Row, periods: str, terms: int, ahead: str, locality: int) -> None:
+def prefetch(row: Row, periods: Index, terms: int, ahead: Index, locality: int) -> None:
     """Ask for as many bytes as some terms take, `ahead` bytes from here. A prefetch past a buffer's end is harmless."""
-    weights = row.weights
-    for at in range(0, bytes_of(weights, terms), CACHE_LINE):
-        address = f"(const char*)({row.address(weights.main, periods)}) + {ahead} + {at}"
-        row.code.line(f"__builtin_prefetch({address}, 0, {locality});")
+    start = row.address(row.weights.main, periods).to(CHAR) + ahead
+    for at in range(0, bytes_of(row.weights, terms), _CACHE_LINE):
+        row.code.do("__builtin_prefetch", start + at, 0, locality)
 
 
 def bytes_of(weights: Weights, terms: int) -> int:
@@ -183,36 +170,30 @@ def bytes_of(weights: Weights, terms: int) -> int:
     return abs(each) * main.buffer.dtype.itemsize * terms // weights.period
 
 
-def unpack_in_order(row: Row, periods: str, count: int, to: str) -> None:
+def unpack_in_order(row: Row, periods: Index, count: int, to: Pointer[Scalar]) -> None:
     """Write some whole periods of weights to memory as floats. Each is scaled and offset in the kernel's own order."""
     code, weights, lanes = row.code, row.weights, Lanes(row, periods)
     width, group = math.gcd(count, code.lanes), group_length(weights, count)
     firsts, vectors = first_of_each_group(weights, count), pieces(range(count), width)
-    steps = [(op, in_memory(code, lanes.value(node, firsts), len(firsts))) for op, node in weights.steps]
+    steps = [(op, in_memory(code, lanes.value(node, firsts))) for op, node in weights.steps]
     for terms in vectors:
-        text = lanes.value(weights.code, terms)
+        vector = lanes.value(weights.code, terms)
         for op, numbers in steps:
             other = gathered(code, numbers, [term // group for term in terms])
-            text = f"({text} {'*' if op is Ops.MUL else '+'} {other})"
-        code.line(f"*({lanes.type(dtypes.float32, width)}*)({to} + {terms[0]}) = {text};")
-
-
-def _looked_up(code: Writer, index: str) -> list[str]:
-    name = code.fresh_name()
-    code.line(f"{vector_type(code, dtypes.float32, code.lanes)} {name}[4]; look_up({name}, &table, {index});")
-    return [f"{name}[{at}]" for at in range(_BYTES_IN_A_LANE)]
+            vector = vector * other if op is Ops.MUL else vector + other
+        code.set((to + terms[0]).to(code.vector_of(dtypes.float32, width))[0], vector)
 
 
 def _choices_in(weights: Weights, node: UOp) -> list[list[int]]:
     return [each for choice, each in weights.choices.items() if choice in node.toposort()]
 
 
-def _as_bytes(lanes: Lanes, weights: Weights, node: UOp, terms: Terms) -> str:
+def _as_bytes(lanes: Lanes, weights: Weights, node: UOp, terms: Terms) -> Vector:
     """A CPU cannot shift each byte by its own amount, so terms that are taken apart differently are kept apart."""
     if len(terms) > _LEAST_PIECE and any(len(set(picked(each, terms))) > 1 for each in _choices_in(weights, node)):
         first, second = (_as_bytes(lanes, weights, node, half) for half in pieces(terms, len(terms) // 2))
-        return lanes.named(dtypes.uint8, len(terms), shuffled(first, second, range(len(terms))))
-    return lanes.named(dtypes.uint8, len(terms), lanes.converted(lanes.value(node, terms), dtypes.uint8, len(terms)))
+        return lanes.code.let(first.shuffled(range(len(terms)), second))
+    return lanes.code.let(lanes.value(node, terms).converted(dtypes.uint8))
 
 
 def _small_code(weights: Weights) -> UOp | None:

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tinygrad.dtype import dtypes
 from tinygrad.renderer import Renderer
@@ -16,10 +17,30 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, working_type
 from autotune.compiler.recipes.vector import expressions
+from autotune.compiler.recipes.vector.code import INLINE, Code, signature
 from autotune.compiler.recipes.vector.source import VectorSource
+from autotune.compiler.recipes.vector.values import (
+    FLOAT,
+    INT,
+    LONG,
+    UNSIGNED,
+    VOID,
+    Index,
+    Int,
+    Pointer,
+    Scalar,
+    Type,
+    Value,
+    aligned,
+    floats,
+    is_multiple,
+    least,
+    text_of,
+)
 
-LANES = 4, 8, 16  # float32s in a vector of NEON, AVX2 and AVX-512
+CACHE_LINE = 16  # floats
 MOST_SCRATCH_BYTES = 1 << 20
+SCRATCH = floats("scratch")  # the kernel's parameter, in which its arrays lie
 _WIDTH_PROBE = """
 #if defined(__AVX512F__)
 char width[] = "lanes 16 registers 32.";
@@ -35,12 +56,12 @@ char width[] = "lanes 4 registers 32.";
 
 @dataclass(frozen=True)
 class Span:
-    """The part of an axis that is in hand. `first` and `count` are C expressions."""
+    """The part of an axis that is in hand."""
 
     axis: UOp
-    first: str
-    count: str
-    most: int
+    first: Index
+    count: Index
+    most: int  # the largest that the count can be
 
 
 @dataclass(frozen=True)
@@ -88,157 +109,152 @@ def block_sizes(axes: Sequence[UOp], limit: int, unit: int = 1) -> list[int]:
     return sizes
 
 
-def c_type(node: UOp) -> str:
-    return "float" if working_type(node) == dtypes.float32 else "int"
-
-
-def typed(array: str, node: UOp) -> str:
-    """A scratch array that holds a node's values. Each is declared as floats."""
-    return array if c_type(node) == "float" else f"((int*){array})"
+def c_type(node: UOp) -> Type[Scalar]:
+    return FLOAT if working_type(node) == dtypes.float32 else INT
 
 
 def most(spans: Sequence[Span]) -> int:
     return math.prod(span.most for span in spans)
 
 
-def count(spans: Sequence[Span]) -> str:
-    """How many positions a block has, in C."""
-    counts = [span.count for span in spans if span.count != "1"]
-    return str(math.prod(map(int, counts))) if all(map(str.isdigit, counts)) else f"({' * '.join(counts)})"
+def count(spans: Sequence[Span]) -> Index:
+    """How many positions a block has."""
+    return count(spans[:-1]) * spans[-1].count if spans else 1
 
 
-class Writer:
+def flattened(spans: Sequence[Span], offsets: Sequence[Index]) -> Index:
+    """A position's number within a block, from its offset along each span."""
+    return sum(offset * count(spans[at + 1 :]) for at, offset in enumerate(offsets))
+
+
+class Writer(Code):
     def __init__(self, loops: KernelLoops, lanes: int) -> None:
-        self.loops, self.lanes = loops, lanes
-        self.addresses: dict[UOp, str] = {}  # of each sum's value at the present position
-        self.helpers: dict[str, str] = {}  # the functions that the kernel calls, by name
-        self._arrays: dict[str, int] = {}
-        self._lines: list[str] = []
-        self._depth, self._numbers = 1, itertools.count()
+        super().__init__(lanes)
+        self.loops = loops
+        self.addresses: dict[UOp, Pointer[Scalar]] = {}  # of each sum's value at the present position
+        self._arrays: dict[Pointer[Scalar], int] = {}
         self._sizes = {axis: self._size(axis) for axis in loops.axes}
 
     def name(self, node: UOp) -> str:
         return expressions.name_of(self.loops, node)
 
-    def fresh_name(self) -> str:
-        return f"value{next(self._numbers)}"
+    def index(self, axis: UOp) -> Int:
+        """The present position along it."""
+        return INT.named(self.name(axis))
 
-    def line(self, text: str) -> None:
-        self._lines.append("  " * self._depth + text)
+    def buffer(self, node: UOp) -> Pointer[Scalar]:
+        renderer = self.loops.renderer
+        assert isinstance(renderer, ClangRenderer)
+        return Type(renderer.render_dtype(node.dtype), Scalar).pointer.named(self.name(node))
 
-    @contextlib.contextmanager
-    def scope(self, head: str = "") -> Iterator[None]:
-        self.line(f"{head} {{".lstrip())
-        self._depth += 1
-        yield
-        self._depth -= 1
-        self.line("}")
+    @property
+    def variables(self) -> list[Int]:
+        return [LONG.named(self.name(each)) for each in self.loops.variables]
 
-    @contextlib.contextmanager
-    def rare_function(self, name: str, parameters: Sequence[str]) -> Iterator[str]:
-        """The lines in here become a function that returns a float, and takes no registers from the kernel's loops.
+    def reserve(self, array: Pointer[Scalar], length: int) -> Pointer[Scalar]:
+        """Give an array of floats a place in scratch. Those that have one name share their memory."""
+        self._arrays[array] = max(self._arrays.get(array, 0), length)
+        return array
 
-        It takes the kernel's buffers, and then these parameters. Gives the call of it, with variables of those names.
-        """
-        outer, self._lines, self._depth = (self._lines, self._depth), [], 1
-        parameters = [*self._buffer_parameters(), *parameters]
-        yield f"{name}({', '.join(each.split()[-1] for each in parameters)})"
-        head = f"__attribute__((noinline)) {self._attribute} static float {name}({', '.join(parameters)}) {{"
-        self.helpers[name] = "\n".join([head, *self._lines, "}"])
-        self._lines, self._depth = outer
+    def values_of(self, total: UOp) -> Pointer[Scalar]:
+        """The array for a block of this sum's values."""
+        return floats(self.name(total))
 
-    def array(self, name: str, floats: int) -> str:
-        """A scratch array. Those that are asked for under one name share their memory."""
-        self._arrays[name] = max(self._arrays.get(name, 0), floats)
-        return name
-
-    def call(self, name: str, store: UOp, result: str = "", instead: Mapping[UOp, str] = {}) -> None:
+    def call(
+        self, name: str, store: UOp, result: Pointer[Any] | None = None, instead: Mapping[UOp, Value | int] = {}
+    ) -> None:
         """Evaluate a store at the present position, but with the axes in `instead` at other values."""
         function = expressions.function(self.loops, name, store)
         self.helpers[name] = function.source
-        given = {self.name(node): text for node, text in {**self.addresses, **instead}.items()}
-        given[expressions.RESULT] = result
+        given = {self.name(node): text_of(value) for node, value in {**self.addresses, **instead}.items()}
+        given |= {} if result is None else {expressions.RESULT: result.text}
         self.line(f"{name}({', '.join(given.get(each, each) for each in function.parameters)});")
 
-    def whole(self, axis: UOp) -> Span:
-        return Span(axis, "0", self._sizes[axis], size(axis))
+    def evaluate(self, name: str, node: UOp, place: Scalar) -> None:
+        """Put the value that an expression has at the present position in a place."""
+        dtype = {FLOAT: dtypes.float32, INT: dtypes.int32, LONG: dtypes.int64}[place.type]
+        self.call(name, expressions.result(dtype).store(node.cast(dtype)), place.address)
 
     @contextlib.contextmanager
-    def blocks(self, axes: Sequence[UOp], limit: int, unit: int = 1) -> Iterator[list[Span]]:
+    def rare_function(self, name: str, parameters: Sequence[Value]) -> Iterator[Scalar]:
+        """The lines in here become a function that returns a float, and takes no registers from the kernel's loops.
+
+        It takes the kernel's buffers, and then these variables. Gives the call of it.
+        """
+        head, parameters = f"__attribute__((noinline)) {self._attribute} static float", [*self._buffers, *parameters]
+        with self.function(head, name, parameters, self._buffers):
+            yield FLOAT.call(name, *parameters)
+
+    def whole(self, axis: UOp) -> Span:
+        return Span(axis, 0, self._sizes[axis], size(axis))
+
+    def piece(self, whole: Span, longest: int, is_fixed: bool) -> Span:
+        """A part of an axis, for the loop over such parts to define the variables of."""
+        name = self.name(whole.axis)
+        return Span(
+            whole.axis, INT.named(f"{name}_first"), longest if is_fixed else INT.named(f"{name}_count"), longest
+        )
+
+    @contextlib.contextmanager
+    def blocks(self, blocks: Blocks) -> Iterator[list[Span]]:
         """Loop over the blocks that `block_sizes` chooses. The last piece of an axis may be short."""
         with contextlib.ExitStack() as scopes:
             spans = []
-            for axis, piece in zip(axes, block_sizes(axes, limit, unit)):
-                span, first, length = self.whole(axis), f"{self.name(axis)}_first", f"{self.name(axis)}_count"
-                if piece < span.most:
-                    scopes.enter_context(
-                        self.scope(f"for (int {first} = 0; {first} < {span.count}; {first} += {piece})")
-                    )
-                    if piece == 1 or (span.count.isdigit() and span.most % piece == 0):
-                        length = str(piece)
-                    else:
-                        self.line(f"const int {length} = LEAST({piece}, {span.count} - {first});")
-                    span = Span(axis, first, length, piece)
+            for axis, length in zip(blocks.axes, block_sizes(blocks.axes, blocks.limit, blocks.unit)):
+                span = whole = self.whole(axis)
+                if length < whole.most:
+                    span = self.piece(whole, length, length == 1 or is_multiple(whole.count, length))
+                    first = scopes.enter_context(self.loop(text_of(span.first), whole.count, length))
+                    if isinstance(span.count, Int):
+                        self.define(span.count, least(length, whole.count - first))
                 spans.append(span)
             yield spans
 
     @contextlib.contextmanager
-    def output_blocks(self, blocks: Blocks, least: int) -> Iterator[list[Span]]:
-        """Loop over all of the outputs. Where they are split into tasks, each has `least` or more."""
-        with self.blocks(blocks.axes, blocks.limit, blocks.unit) as spans:
+    def output_blocks(self, blocks: Blocks, smallest: int) -> Iterator[list[Span]]:
+        """Loop over all of the outputs. Where they are split into tasks, each has `smallest` or more."""
+        with self.blocks(blocks) as spans:
             yield spans
 
     @contextlib.contextmanager
     def each(self, spans: Sequence[Span], vectorise: bool = False) -> Iterator[None]:
         """Loop over a block's positions. With `vectorise`, clang makes vector code of the innermost loop."""
-        looping = [span for span in spans if span.count != "1"]
+        looping = [span for span in spans if span.count != 1]
         with contextlib.ExitStack() as scopes:
-            if fixed := [span for span in spans if span.count == "1"]:
+            if fixed := [span for span in spans if span.count == 1]:
                 scopes.enter_context(self.scope())
-                self.line(f"const int {', '.join(f'{self.name(span.axis)} = {span.first}' for span in fixed)};")
+            for span in fixed:
+                self.define(self.index(span.axis), span.first)
             for span in looping:
                 if vectorise and span is looping[-1]:
                     self.ask_for_vectors(span.count, span.most)
-                name, end = self.name(span.axis), f"{span.first} + {span.count}".removeprefix("0 + ")
-                scopes.enter_context(self.scope(f"for (int {name} = {span.first}; {name} < {end}; {name}++)"))
+                scopes.enter_context(self.loop(self.name(span.axis), span.first + span.count, start=span.first))
             yield
 
-    def pieces(self, start: str, span: Span, step: int) -> Iterator[str]:
-        """Loop over a span's whole steps, then take what is left. The caller writes a body for each length."""
+    def pieces(self, name: str, span: Span, step: int) -> Iterator[tuple[Int, Index]]:
+        """Loop over a span's whole steps, then take what is left. Yields each body's start and length."""
+        start = INT.named(name)
         if span.most >= step:
-            with self.scope(f"for (int {start} = 0; {start} + {step} <= {span.count}; {start} += {step})"):
-                yield str(step)
-        if not span.count.isdigit() or span.most % step:
+            with self.loop_while(start, start + step <= span.count, step, start=0):
+                yield start, step
+        if not is_multiple(span.count, step):
             with self.scope():
-                self.line(f"const int {start} = {span.count} / {step} * {step};")
-                yield str(span.most % step) if span.count.isdigit() else f"{span.count} - {start}"
+                self.define(start, span.count // step * step)
+                yield start, span.count % step if isinstance(span.count, int) else span.count - start
 
-    def ask_for_vectors(self, length: str, longest: int, at_once: int = 1) -> None:
-        """For the loop that follows. Its last vector is masked, on units that have masks."""
-        lanes = min(self.lanes, 1 << (longest - 1).bit_length())
-        if lanes >= LANES[0]:
-            together = f"interleave_count({min(at_once, 1 << ((longest - 1) // lanes).bit_length())})"
-            is_ragged = not length.isdigit() or int(length) % lanes
-            masked = " vectorize_predicate(enable)" if is_ragged and self.lanes > LANES[0] else ""
-            self.line(f"#pragma clang loop vectorize_width({lanes}) {together} unroll(disable){masked}")
-
-    def position(self, spans: Sequence[Span]) -> str:
-        """The present position's number within a block, in C."""
-        terms = []
-        for at, span in enumerate(spans):
-            offset = self.name(span.axis) if span.first == "0" else f"({self.name(span.axis)} - {span.first})"
-            terms += [] if span.count == "1" else [f"{offset} * {count(spans[at + 1 :])}".removesuffix(" * 1")]
-        return f"({' + '.join(terms) or 0})"
+    def position(self, spans: Sequence[Span]) -> Index:
+        """The present position's number within a block."""
+        return flattened(spans, [0 if span.count == 1 else self.index(span.axis) - span.first for span in spans])
 
     @contextlib.contextmanager
-    def at(self, spans: Sequence[Span], position: str) -> Iterator[None]:
+    def at(self, spans: Sequence[Span], position: Index) -> Iterator[None]:
         """Go to a block's position by its number. Past the end it stays at the last, so no load leaves a buffer."""
         with self.scope():
-            self.line(f"const unsigned position = LEAST({position}, {count(spans)} - 1);")
+            number = self.let(UNSIGNED.cast(least(position, count(spans) - 1)), "position")
             for at, span in enumerate(spans):
-                offset = f"position / {count(spans[at + 1 :])}".removesuffix(" / 1")
-                offset += f" % {span.count}" if count(spans[:at]) != "1" else ""
-                self.line(f"const int {self.name(span.axis)} = {span.first} + (int)({offset});")
+                offset = number // count(spans[at + 1 :])
+                offset = offset if count(spans[:at]) == 1 else offset % span.count
+                self.define(self.index(span.axis), span.first + INT.cast(offset))
             yield
 
     def source(self, kind: str) -> VectorSource:
@@ -246,39 +262,58 @@ class Writer:
         if (needed := 4 * sum(self._arrays.values())) > MOST_SCRATCH_BYTES:
             raise Unfit(f"its blocks take {needed} bytes of scratch, and the limit is {MOST_SCRATCH_BYTES}")
         name = "_".join([kind, *(str(size(axis)) for axis in loops.axes), "kernel"])
-        parameters = self._buffer_parameters()
-        parameters += [f"const long long {self.name(each)}" for each in loops.variables]
         source = [
             '#pragma clang diagnostic ignored "-Wpass-failed"',  # a loop that stays scalar is no news to the user
-            "#define LEAST(a, b) ((a) < (b) ? (a) : (b))",
-            f"typedef float vector __attribute__((ext_vector_type({self.lanes})));",
             *self.helpers.values(),
-            *self._functions(self._attribute, name, parameters),
+            *self._functions(name),
         ]
         slots, output = tuple(each.arg.slot for each in loops.buffers), loops.store.src[0].buf_uop
         read = tuple(
             each.arg.slot for each in loops.buffers if each is not output or each in loops.store.src[1].toposort()
         )
         text, variables = "\n".join(source) + "\n", tuple(each.arg.name for each in loops.variables)
-        return VectorSource(name, text, slots, (output.arg.slot,), read, variables, loops.operations())
+        written = (output.arg.slot,)
+        return VectorSource(name, text, slots, written, read, variables, loops.operations(), self._scratch_floats)
 
     @property
     def _attribute(self) -> str:
         return f"__attribute__((min_vector_width({32 * self.lanes})))"
 
-    def _buffer_parameters(self) -> list[str]:
-        renderer = self.loops.renderer
-        assert isinstance(renderer, ClangRenderer)
-        return [f"{renderer.render_dtype(each.dtype)}* restrict {self.name(each)}" for each in self.loops.buffers]
+    @property
+    def _buffers(self) -> list[Pointer[Scalar]]:
+        return list(map(self.buffer, self.loops.buffers))
 
-    def _functions(self, attribute: str, name: str, parameters: Sequence[str]) -> list[str]:
-        arrays = (f"  float {array}[{floats}] __attribute__((aligned(64)));" for array, floats in self._arrays.items())
-        return [f"{attribute} void {name}({', '.join(parameters)}) {{", *arrays, *self._lines, "}"]
+    @property
+    def _places(self) -> list[int]:
+        """Where each array starts in a thread's scratch, and then where they end."""
+        return [0, *itertools.accumulate(round_up(length, CACHE_LINE) for length in self._arrays.values())]
 
-    def _size(self, axis: UOp) -> str:
+    @property
+    def _scratch_floats(self) -> int:
+        return self._places[-1]
+
+    def _head(self, name: str) -> str:
+        """The kernel takes its buffers, then its scratch if it has any, and then its variables."""
+        parameters = [*self._buffers, *[SCRATCH] * bool(self._scratch_floats), *self.variables]
+        return f"{self._attribute} void {signature(name, parameters, self._buffers)} {{"
+
+    def _inner_head(self, name: str, parameters: Sequence[Value]) -> str:
+        """The arrays follow, as `restrict` parameters, so that clang knows that none overlap."""
+        parameters = [*parameters, *self._arrays]
+        pointers = [each for each in parameters if isinstance(each, Pointer)]
+        return f"{INLINE} void {signature(name, parameters, pointers)} {{"
+
+    def _functions(self, name: str) -> list[str]:
+        if not self._arrays:
+            return [self._head(name), *self._lines, "}"]
+        own = [*self._buffers, *self.variables]
+        call = VOID.call("loops", *own, *(SCRATCH + start for start in self._places[:-1]))
+        inner = [self._inner_head("loops", own), *self._lines, "}"]
+        return [*inner, self._head(name), f"  {SCRATCH} = {aligned(SCRATCH)};", f"  {call};", "}"]
+
+    def _size(self, axis: UOp) -> Index:
         if axis.src[0].vmin == axis.src[0].vmax:
-            return str(size(axis))
-        name, result = f"{self.name(axis)}_size", expressions.result(dtypes.int32)
-        self.line(f"int {name};")
-        self.call(f"find_{name}", result.store(axis.src[0].cast(result.dtype)), f"&{name}")
-        return name
+            return size(axis)
+        length = self.variable(INT, f"{self.name(axis)}_size")
+        self.evaluate(f"find_{length}", axis.src[0], length)
+        return length
