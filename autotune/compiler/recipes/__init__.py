@@ -6,6 +6,7 @@ A kind is a module with a `KIND`, and a line in KINDS.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tinygrad.codegen.opt.postrange import apply_opts
@@ -79,19 +80,27 @@ def kind_of(recipe: Recipe) -> Kind:
 
 def seeds(kernel: UOp, renderer: Renderer, bindings: Bindings, is_part: bool = False) -> tuple[Seed, ...]:
     """Where a search of this kernel's recipes starts, the likeliest first. Parts start with tinygrad's own opts."""
-    found = []
+    return tuple(each_seed(kernel, renderer, bindings, is_part))
+
+
+def each_seed(kernel: UOp, renderer: Renderer, bindings: Bindings, is_part: bool = False) -> Iterator[Seed]:
+    """The same, one at a time. A rewrite takes long to make and to read, so that waits until it is asked for."""
+    tries = []
     for name, kind in KINDS.items():
-        if not kind.suits(renderer) or (is_part and kind.makes == "parts"):
-            continue
+        if kind.suits(renderer) and not (is_part and kind.makes == "parts"):
+            with contextlib.suppress(Unfit):
+                for numbers, chance in kind.first_tries(loops_of(with_opts(kernel, None), renderer)):
+                    tries.append((Recipe(name).with_numbers(**numbers), chance))
+    for recipe, chance in sorted(tries, key=lambda each: -each[1]):
         with contextlib.suppress(Unfit):
-            for numbers, chance in kind.first_tries(loops_of(with_opts(kernel, None), renderer)):
-                recipe = Recipe(name).with_numbers(**numbers)
-                asts = parts_of(kernel, recipe, renderer)
-                recipe = replace(recipe, parts=tuple(Candidate(_default_opts(ast, renderer)) for ast in asts))
-                starts = ((inspection.read(a, renderer, bindings), seeds(a, renderer, bindings, True)) for a in asts)
-                packs = kind.makes == "source"
-                found.append(Seed(recipe, chance, tuple(kind.numbers.items()), tuple(starts), packs, kind.is_a_guess))
-    return tuple(sorted(found, key=lambda seed: -seed.chance))
+            yield _seed(kernel, recipe, chance, renderer, bindings)
+
+
+def _seed(kernel: UOp, recipe: Recipe, chance: float, renderer: Renderer, bindings: Bindings) -> Seed:
+    kind, asts = kind_of(recipe), parts_of(kernel, recipe, renderer)
+    recipe = replace(recipe, parts=tuple(Candidate(_default_opts(ast, renderer)) for ast in asts))
+    starts = tuple((inspection.read(ast, renderer, bindings), seeds(ast, renderer, bindings, True)) for ast in asts)
+    return Seed(recipe, chance, tuple(kind.numbers.items()), starts, kind.makes == "source", kind.is_a_guess)
 
 
 def _build_part(ast: UOp, part: Candidate, renderer: Renderer, keeps_nans: bool) -> UOp:

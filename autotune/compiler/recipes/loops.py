@@ -34,6 +34,7 @@ class KernelLoops:
 
     def __init__(self, ast: UOp, renderer: Renderer, scheduled: UOp | None = None) -> None:
         self.ast, self.renderer, self._scheduled = ast, renderer, scheduled
+        self._strides: dict[tuple[UOp, UOp], int] = {}
         nodes = self.ast.toposort()
         stores, axes = ([node for node in nodes if node.op is op] for op in (Ops.STORE, Ops.RANGE))
         if len(stores) != 1 or any(node.op is Ops.AFTER for node in nodes):
@@ -106,9 +107,11 @@ class KernelLoops:
         """In elements. It is 0 only if the address does not depend on the axis."""
         if len(access.src) < 2 or axis not in (offset := access.src[1].get_idx()).ranges:
             return 0
-        middle = {each: (size(each) - 1) // 2 for each in self.axes}
-        here, there = (inspection.evaluate(offset, middle | {axis: middle[axis] + by}, {}) for by in (0, 1))
-        return max(1, abs(there - here))
+        if (key := (offset, axis)) not in self._strides:
+            middle = {each: (size(each) - 1) // 2 for each in self.axes}
+            here, there = (inspection.evaluate(offset, middle | {axis: middle[axis] + by}, {}) for by in (0, 1))
+            self._strides[key] = max(1, abs(there - here))
+        return self._strides[key]
 
     def operations(self) -> int:
         """The arithmetic of one run, at its largest size."""
