@@ -123,8 +123,8 @@ class RecipeFuzzer(opts.Fuzzer):
         return Candidate(space.opts(self._random_variant(space, rng)))
 
 
-class CardFuzzer(RecipeFuzzer):
-    """Only layers of stored weights, with the kinds that are for cards. The reference runs on the CPU."""
+class GpuFuzzer(RecipeFuzzer):
+    """Only layers of stored weights, with the kinds that are for GPUs. The reference runs on the CPU."""
 
     def open(self, name: str, tensor_cores: bool) -> None:
         super().open(name, tensor_cores)
@@ -175,14 +175,14 @@ def run_with_bounds_checked(program: UOp, values: list[dict[str, int]]) -> None:
 
 @click.command(help=__doc__)
 @click.option("--device", "devices", multiple=True, help="Default: CPU and CL; with --cards, CL and the emulators.")
-@click.option("--cards", is_flag=True, help="Only layers of stored weights, with the kinds that are for cards.")
+@click.option("--cards", is_flag=True, help="Only layers of stored weights, with the kinds that are for GPUs.")
 @click.option("--pairs", default=1200, show_default=True, help="In all, shared equally among the devices.")
 @click.option("--seed", default=0, show_default=True)
 @click.option("--processes", default=usable_cores())
 @click.option("--verbose", is_flag=True, help="Print every pair, and not only those that need a look.")
 def main(devices: tuple[str, ...], cards: bool, pairs: int, seed: int, processes: int, verbose: bool) -> None:
     devices = devices or (opts.DEVICES[1:] if cards else ("CPU", "CL"))
-    opts.report(devices, pairs, seed, cards, processes, verbose, CardFuzzer if cards else RecipeFuzzer)
+    opts.report(devices, pairs, seed, cards, processes, verbose, GpuFuzzer if cards else RecipeFuzzer)
 
 
 if __name__ == "__main__":

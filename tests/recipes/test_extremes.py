@@ -15,7 +15,7 @@ from autotune.tune.measure.cases import Case, Fill
 from autotune.tune.measure.contents import Contents
 from autotune.tune.measure.loaded import LoadedKernel
 from tests.packed_kernels import FORMATS, layer
-from tests.recipes.test_cards import OPENCL, SMALL, program_of
+from tests.recipes.test_gpu import OPENCL, SMALL, program_of
 from tests.recipes.test_windows import CONVOLUTIONS, OTHERS, gradient
 from tests.support import instance_of
 

@@ -29,7 +29,7 @@ from tests.fuzz.recipes import RecipeFuzzer
 from tests.support import ROOT, instance_of, matmul
 
 TILES = Recipe.of("tiles", side=0, lanes=8, vectors=2, rows=6, width=32, height=64, depth=64, pack=0)
-EXAMPLES = {  # a kernel for each kind of recipe, and numbers. Those for cards are in test_cards.py
+EXAMPLES = {  # a kernel for each kind of recipe, and numbers. Those for GPUs are in test_gpu.py
     "tiles": ("convolution", dict(side=1, lanes=8, vectors=2, rows=5, width=32, height=64, depth=64, pack=1)),
     "rows": ("softmax sum", dict(lanes=8, rows=4)),
     "columns": ("column sum", dict(axis=0, lanes=8, vectors=2, block=256, depth=8)),

@@ -16,7 +16,7 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler.codegen import halves, miscompiles, nans, parts
 from autotune.compiler.kernel import inspection
 from autotune.compiler.opts import from_native, with_opts
-from autotune.compiler.recipes.cards import workgroups
+from autotune.compiler.recipes.gpu import workgroups
 from autotune.compiler.recipes.kind import Kind
 from autotune.compiler.recipes.loops import Unfit, loops_of
 from autotune.compiler.recipes.rewrites import hoist, split, transpose, unpack, windows
@@ -56,7 +56,7 @@ def build(kernel: UOp, recipe: Recipe, renderer: Renderer, keeps_nans: bool = Fa
 
 
 def written(kernel: UOp, recipe: Recipe, renderer: Renderer, keeps_nans: bool = False) -> VectorSource | UOp:
-    """What the generator gives: a vector kernel's source, a card's kernel, or parts with no opts yet."""
+    """What the generator gives: a vector kernel's source, a GPU's kernel, or parts with no opts yet."""
     if not (kind := kind_of(recipe)).suits(renderer):
         raise Unfit(f"{recipe.kind} is not for this device or renderer")
     numbers = kind.nearest_numbers(dict(recipe.numbers))

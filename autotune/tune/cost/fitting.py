@@ -45,7 +45,7 @@ def regret(predictions: np.ndarray, table: Table) -> float:
 
 
 def blend_of_shipped(tables: Sequence[Table]) -> Ranker:
-    """The mix of the CPU's ranker and the card's that orders these trials best."""
+    """The mix of the CPU's ranker and the GPU's that orders these trials best."""
     blends = [
         rankers.rules_alone(share)
         .with_trees_of(rankers.shipped(False), share)

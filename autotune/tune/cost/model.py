@@ -16,7 +16,7 @@ from autotune.tune.space.moves import Variant
 _MACHINE, _KERNEL, _SHARED, _LOCAL, _OWN, _NOISE = 2.0, 0.15, 0.17, 0.10, 0.07, 0.03
 _USUAL_TRIALS = 20
 # Devices with workgroups differ more from each other than CPUs do, so the prior is further off there.
-_CARD_SLACK, _CARD_KERNEL = 1.6, 1.0
+_GPU_SLACK, _GPU_KERNEL = 1.6, 1.0
 _MOST_OWN_TRIALS, _MOST_RELATIVE_TRIALS = 300, 40
 
 
@@ -32,7 +32,7 @@ class CostModel:
         """`pending` variants are about to be measured: they teach nothing yet, but leave less to learn near them."""
         self._scored = own.scored
         has_local = own.scored.space.structure.has_local
-        self._slack, self._kernel = (_CARD_SLACK, _CARD_KERNEL) if has_local else (1.0, _KERNEL)
+        self._slack, self._kernel = (_GPU_SLACK, _GPU_KERNEL) if has_local else (1.0, _KERNEL)
         points, guesses, times, owners, taught = [], [], [], [], []
         for owner, history in enumerate((own, *(each for each in relatives if each.same_target))):
             timed = history.timed[: _MOST_RELATIVE_TRIALS if owner else _MOST_OWN_TRIALS]

@@ -26,7 +26,7 @@ _ARRAYS = {"roots": np.int32, "feature": np.int16, "threshold": np.float64, "chi
 class Ranker:
     """A blend of the two sets of rules below, plus boosted trees as flat arrays, which need only numpy to run."""
 
-    cpu_share: float  # the weight of the CPU's rules; the card's get the rest
+    cpu_share: float  # the weight of the CPU's rules; the GPU's get the rest
     roots: np.ndarray
     feature: np.ndarray
     threshold: np.ndarray
@@ -41,7 +41,7 @@ class Ranker:
         for _ in range(self.depth):
             nodes = self.children[2 * nodes + (flat[starts + self.feature[nodes]] > self.threshold[nodes])]
         guess = self.value[nodes].sum(axis=1)
-        for share, rules in ((self.cpu_share, cpu_rules), (1 - self.cpu_share, card_rules)):
+        for share, rules in ((self.cpu_share, cpu_rules), (1 - self.cpu_share, gpu_rules)):
             guess = guess + (share * rules(rows) if share else 0)
         return guess
 
@@ -130,8 +130,8 @@ def cpu_rules(rows: np.ndarray) -> np.ndarray:
     return np.log(cycles * padding / 3e9)
 
 
-def card_rules(rows: np.ndarray) -> np.ndarray:
-    """A card's parts work at the same time, so the slowest counts the most. Registers past the limit spill."""
+def gpu_rules(rows: np.ndarray) -> np.ndarray:
+    """A GPU's parts work at the same time, so the slowest counts the most. Registers past the limit spill."""
     cycles = np.sqrt(sum(4 ** _column(rows, name) for name in workgroups.CYCLES))
     spilling = 1 + np.maximum(0, 2 ** _column(rows, "registers") - 200) / 50
     return np.log(cycles * spilling / 1.7e9 / 2 ** _column(rows, "k_work"))

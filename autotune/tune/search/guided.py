@@ -16,7 +16,7 @@ from autotune.tune.cost.model import CostModel, chance_of_running, expected_savi
 from autotune.tune.search import probes, rl
 from autotune.tune.search.problem import Problem, Proposal
 from autotune.tune.search.trials import leader
-from autotune.tune.space import card_seeds, transfer, variants
+from autotune.tune.space import gpu_seeds, transfer, variants
 from autotune.tune.space.moves import Variant
 
 _BEST_TRIALS = 3  # of this kernel and of each relative, as starting points
@@ -53,8 +53,8 @@ class Ranking:
             for relative in self.problem.relatives
             for _, variant in relative.timed[: _BEST_TRIALS if relative.same_target else 1]
         ]
-        for_cards = card_seeds.seeds(self.space) if self.space.structure.has_local else []
-        self.score([*variants.seeds(self.space), *for_cards, *(variant for _, variant in carried)])
+        for_gpus = gpu_seeds.seeds(self.space) if self.space.structure.has_local else []
+        self.score([*variants.seeds(self.space), *for_gpus, *(variant for _, variant in carried)])
         self.descend()
         self.ask_the_policy()
         ranked = sorted(filter(self.problem.is_new, self.gains), key=self.gains.__getitem__, reverse=True)

@@ -27,7 +27,7 @@ class JointSearch:
             least_rate,
             ask_early,
         )
-        # On a card nothing pauses the pool, so more candidates wait, to cover for a worker that is busy elsewhere.
+        # On a GPU nothing pauses the pool, so more candidates wait, to cover for a worker that is busy elsewhere.
         self._depth = measurer.pool.size if measurer.device.on_host_cores else measurer.pool.size * 3 // 2
         self._owed = None if any(each.compiling for each in searches) else next(iter(searches), None)
 

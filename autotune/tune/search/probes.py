@@ -45,7 +45,7 @@ def choose(problem: Problem, ranked: Sequence[Variant]) -> Variant | None:
 
 def _from_an_untried_family(problem: Problem, ranked: Sequence[Variant], tried: set[str]) -> Variant | None:
     if "plain" not in tried and (plain := list(_of_family(ranked, "plain"))):
-        # The card's prior cannot tell these apart, since they all idle a card. So the second opinion chooses.
+        # The GPU's prior cannot tell these apart, since they all idle a GPU. So the second opinion chooses.
         return plain[problem.history.scored.describe(plain)[0][:, FOR_CPUS].argmin()]
     return next((variant for variant in ranked if family(variant) not in (*tried, "tensor cores")), None)
 

@@ -1,4 +1,4 @@
-"""Where a strategy runs: in this thread, or beside a card in other processes, so that it never holds up measuring."""
+"""Where a strategy runs: in this thread, or beside a GPU in other processes, so that it never holds up measuring."""
 
 from __future__ import annotations
 

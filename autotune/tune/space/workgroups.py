@@ -1,4 +1,4 @@
-"""More features for devices with workgroups: rough counts of the cycles that each part of a large card would take.
+"""More features for devices with workgroups: rough counts of the cycles that each part of a large GPU would take.
 
 The constants need only be right in proportion. A ranker and the Gaussian process correct them for the real device.
 """
@@ -19,7 +19,7 @@ NAMES = (*CYCLES, "blocks", "warps", "resident", "registers", "load_steps", "a_l
 
 _UNITS, _WARP, _WARPS_AT_ONCE = 128, 32, 4  # a unit runs whole workgroups, a few warps in each cycle
 _UNIT_THREADS, _UNIT_REGISTERS, _UNIT_WORKGROUPS = 2048, 65536, 32
-_LINE_BYTES, _SECTOR_BYTES = 128, 32  # a unit reads one line of its own cache in a cycle, or one sector of the card's
+_LINE_BYTES, _SECTOR_BYTES = 128, 32  # a unit reads one line of its own cache in a cycle, or one sector of the GPU's
 _MEMORY_BYTES_A_CYCLE, _MEMORY_WAIT_CYCLES = 1500, 800
 _CORE_PRODUCTS_A_CYCLE = 1024
 

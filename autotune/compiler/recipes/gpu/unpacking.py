@@ -8,8 +8,8 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.recipes.cards.shares import Place, Terms
-from autotune.compiler.recipes.cards.words import WORD, Words, shifted_right, ungated_row
+from autotune.compiler.recipes.gpu.shares import Place, Terms
+from autotune.compiler.recipes.gpu.words import WORD, Words, shifted_right, ungated_row
 from autotune.compiler.recipes.weights import Load, Weights, bounds
 
 _BYTES, _EACH_BYTE = (dtypes.uint8, dtypes.int8), 0x01010101

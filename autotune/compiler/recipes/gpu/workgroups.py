@@ -1,8 +1,8 @@
-"""A matrix of stored weights times a vector, on a card: quantised, float16 or plain.
+"""A matrix of stored weights times a vector, on a GPU: quantised, float16 or plain.
 
 A team of threads goes along a few rows together, each thread with its own share of every step. A thread loads its
 activations once for all of those rows, and applies a scale once to all of its terms that have it. The team's partial
-sums then meet in local memory. Nothing depends on how many threads the card runs in lockstep.
+sums then meet in local memory. Nothing depends on how many threads the GPU runs in lockstep.
 A row whose sum comes out infinite or NaN is summed again in the plain way, by one thread.
 """
 
@@ -21,9 +21,9 @@ from tinygrad.uop import Ops
 from tinygrad.uop.ops import AxisType, KernelInfo, UOp
 
 from autotune.compiler.recipes import gpu_repair
-from autotune.compiler.recipes.cards import words
-from autotune.compiler.recipes.cards.shares import Place, Shares, shares_of
-from autotune.compiler.recipes.cards.unpacking import Unpacker
+from autotune.compiler.recipes.gpu import words
+from autotune.compiler.recipes.gpu.shares import Place, Shares, shares_of
+from autotune.compiler.recipes.gpu.unpacking import Unpacker
 from autotune.compiler.recipes.kind import FirstTries, Kind, has_workgroups
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, unravelled, volume
 from autotune.compiler.recipes.weights import LARGEST_SAFE_SCALE, MatrixTimesVector, matrices_times_vectors
@@ -35,7 +35,7 @@ NUMBERS = {
     "threads": Size((2, 4, 8, 16, 32, 64, 128, 256), default=2),  # in a team, and so for each row
     "width": Size((1, 2, 4, 8, 16, 32), default=1),  # the bytes of codes in a thread's share
     "unroll": Size((1, 2, 4, 8), default=1),  # the shares that a thread takes in one turn of its loop
-    "bits": switch(),  # whether codes become floats by bit operations, in place of the card's conversion
+    "bits": switch(),  # whether codes become floats by bit operations, in place of the GPU's conversion
 }
 _MOST_THREADS = 256  # in a workgroup. Not every driver grants more, and its renderer does not say
 _MOST_WEIGHTS = 512  # in one turn of a loop, for each of which there is code
@@ -77,7 +77,7 @@ def _likely_widths(products: Sequence[MatrixTimesVector]) -> list[int]:
 
 
 def _likely_numbers(loops: KernelLoops, product: MatrixTimesVector, width: int, rows: int) -> dict[str, int]:
-    """A team grows until the card has enough threads, unless many of them would have nothing to do."""
+    """A team grows until the GPU has enough threads, unless many of them would have nothing to do."""
     shares, in_all = shares_of(product.weights, width), volume((*product.rows, *product.batch)) / rows
     usable = [
         each

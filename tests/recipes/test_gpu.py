@@ -1,4 +1,4 @@
-"""The kinds for devices with workgroups. They run on pocl and on emulators, and are compiled for real cards."""
+"""The kinds for devices with workgroups. They run on pocl and on emulators, and are compiled for real GPUs."""
 
 import importlib
 import pickle
@@ -115,7 +115,7 @@ def test_the_check_catches_a_missing_barrier_and_other_faults_of_a_workgroup(mea
 
 @pytest.mark.parametrize("rows", [1, 2])
 def test_a_barrier_stands_between_each_store_to_local_memory_and_its_loads(rows):
-    """A card's threads often run in lockstep, as the emulator's do. The output check might then not miss a barrier."""
+    """A GPU's threads often run in lockstep, as the emulator's do. The output check might then not miss a barrier."""
     program = build.build_and_compile(
         ast_of(layer("F16")), Candidate.of(SMALL.with_numbers(rows=rows, width=2)), emulator("")
     )
@@ -158,7 +158,7 @@ def test_tinygrad_renders_it_for_metal():
 
 
 @pytest.mark.parametrize(("use", "kind"), [("decoding", "workgroups"), ("normed", "workgroups"), ("prompt", "unpack")])
-def test_a_card_s_search_tries_the_new_kinds_before_any_opts(use, kind):
+def test_a_gpu_s_search_tries_the_new_kinds_before_any_opts(use, kind):
     instance, renderer = instance_of(layer("Q8_0", use, rows=1024, blocks=32, tokens=32)), emulator("sm_80")
     kernel = codec.decode(instance.kernel, "CPU")
     scored = ScoredSpace(inspection.read(kernel, renderer, instance.bindings))
@@ -226,8 +226,8 @@ def test_a_layer_is_unpacked_only_within_the_limit_of_scratch():
 
 
 @pytest.mark.slow
-def test_stored_recipes_for_cards_still_build():
-    """One was tuned on pocl, and the other on the simulated card."""
+def test_stored_recipes_for_gpus_still_build():
+    """One was tuned on pocl, and the other on the simulated GPU."""
     export = exports.read(SAMPLES / "recipes" / "cards-1")
     kernels = {kernel.key: codec.decode(kernel, "CL") for kernel in export.kernels}
     assert {item.record.best.kind for item in export.items} == {"workgroups", "unpack"}

@@ -17,7 +17,7 @@ from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.kernel import packed_bytes
-from autotune.compiler.recipes.cards.shares import Shares
+from autotune.compiler.recipes.gpu.shares import Shares
 from autotune.compiler.recipes.loops import KernelLoops
 from autotune.compiler.recipes.weights import Load, Weights
 

@@ -1,4 +1,4 @@
-"""Where the guided search starts on a device with workgroups: a fixed sample of the shapes that win on cards.
+"""Where the guided search starts on a device with workgroups: a fixed sample of the shapes that win on GPUs.
 
 Each is a register tile or a tensor core, perhaps after a SWAP. Its sums are unrolled and perhaps shared among a group
 of threads, and locals fill the rest of the workgroup. There are too many to list, so they are drawn at random.
