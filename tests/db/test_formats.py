@@ -11,6 +11,7 @@ import pytest
 from tinygrad import Tensor
 
 from autotune.compiler.kernel import codec
+from autotune.compiler.recipes import KINDS
 from autotune.db import exports, wire
 from autotune.fleet.jobs import Msgpack
 from autotune.fleet.schedule import Member, Slice
@@ -120,6 +121,14 @@ def test_every_stored_recipe_still_gives_right_code(measurer_of, sample):
     for record in (item.record for item in export.items):
         instance = KernelInstance.of(kernels[record.kernel], record.entry)
         assert measurer_of(record.target.device).verify(instance, record.best, record.default_s) is None, record.best
+
+
+@pytest.mark.parametrize("sample", ["recipes/with-tasks", "recipes-1/export", "tasks-1/export", "every-kind-1/export"])
+def test_a_stored_recipe_keeps_only_numbers_that_its_kind_still_has(sample):
+    for item in exports.read(SAMPLES / sample).items:
+        whole = item.record.best
+        for recipe in filter(None, (each.recipe for each in (whole, *(whole.recipe.parts if whole.recipe else ())))):
+            assert dict(recipe.numbers).items() <= KINDS[recipe.kind].nearest_numbers(dict(recipe.numbers)).items()
 
 
 def test_the_first_recipes_get_names_for_their_numbers():

@@ -190,7 +190,7 @@ class TaskWriter(Writer):
         for at, phase in enumerate(self._phases):
             tasks = text_of(phase.strips * INT.named("job.pieces"))
             text += [f"  job.pieces = {text_of(phase.pieces)};"]
-            text += [f"  run(pool, phase{at}, &job, {tasks}, {scratch + self._shared_floats});"]
+            text += [f"  run(pool, phase{at}, &job, {tasks}, {text_of(scratch + self._shared_floats)});"]
         text += ["}"]
         arguments = [*(each.type.named(f"job->{each}") for each in fields), _FIRST, _END]
         arguments += [own + start for start in self._places[:-1]]
