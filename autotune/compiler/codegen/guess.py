@@ -1,26 +1,91 @@
-"""Choose a CPU kernel's recipe by rule, with no search and no timing."""
+"""Choose a CPU kernel's recipe by rule, with no search and no timing.
+
+This file decides whether a kernel is worth a recipe, and whether to cut it into parts. vector_rule.py chooses for each
+piece. `python -m tests.fuzz.guesses` times the choices beside tinygrad's default.
+"""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 
+from tinygrad.codegen.opt.postrange import apply_opts
 from tinygrad.renderer import Renderer
+from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler import recipes
-from autotune.compiler.codegen import alignment
+from autotune.compiler.codegen import alignment, vector_rule
 from autotune.compiler.kernel import inspection
-from autotune.model.candidate import Candidate
+from autotune.compiler.opts import from_native, with_opts
+from autotune.compiler.recipes.loops import KernelLoops, Unfit, loops_of, volume
+from autotune.model.candidate import Candidate, Recipe
 
-_LEAST_FLOPS = 200_000
+# Roughly what the default takes for an operation, where a plain one takes 1. A term of a reduction waits for the last.
+_COSTS = {Ops.STORE: 4, Ops.REDUCE: 12, Ops.EXP2: 60, Ops.LOG2: 60, Ops.SIN: 100, Ops.POW: 120, Ops.THREEFRY: 60}
+_LEAST_WORK = 500_000  # about 20 microseconds. Less does not repay a check at the first start
+_LEAST_SHARE = 1 / 50  # of a kernel's terms, for a reduction to have a say. The wrong kind can be 50 times slower
 
 
 def guess(kernel: UOp, renderer: Renderer) -> Candidate | None:
     """A recipe that is faster than the default. None where the kernel is too small to gain, or the rule is unsure."""
-    if not alignment.is_no_concern(renderer) or inspection.read(kernel, renderer, ()).flops < _LEAST_FLOPS:
+    with contextlib.suppress(Exception):  # the default is always there
+        return by_rule(kernel, renderer)
+    return None
+
+
+def by_rule(kernel: UOp, renderer: Renderer) -> Candidate | None:
+    """The same, but a fault in the rule raises."""
+    if not alignment.is_no_concern(renderer) or not (loops := _loops_worth_a_recipe(kernel, renderer)):
         return None
-    if not (seeds := recipes.seeds(kernel, renderer, ())):
-        return None
-    starts = zip(seeds[0].recipe.parts, seeds[0].parts)
-    parts = (Candidate.of(its[0].recipe) if its else part for part, (_, its) in starts)
-    return Candidate.of(replace(seeds[0].recipe, parts=tuple(parts)))
+    for rewrite in _rewrites(loops):
+        with contextlib.suppress(Unfit):
+            if recipe := _with_parts(kernel, rewrite, renderer):
+                return Candidate.of(recipe)
+    recipe = vector_rule.choose(loops)
+    return Candidate.of(recipe) if recipe else None
+
+
+def _loops_worth_a_recipe(kernel: UOp, renderer: Renderer) -> KernelLoops | None:
+    """Most kernels are small, and are turned away before the work of simplifying them."""
+    if _work(kernel) >= _LEAST_WORK:
+        with contextlib.suppress(Unfit):
+            loops = loops_of(with_opts(kernel, None), renderer)
+            return loops if _work(loops.ast) >= _LEAST_WORK else None
+    return None
+
+
+def _work(ast: UOp) -> int:
+    nodes = ast.toposort(lambda node: node.op not in (Ops.INDEX, Ops.RANGE))
+    return sum(
+        _COSTS.get(node.op, 1) * volume((node.src[0] if node.op is Ops.REDUCE else node).ranges)
+        for node in nodes
+        if node.op in GroupOp.ALU or node.op in _COSTS
+    )
+
+
+def _rewrites(loops: KernelLoops) -> Iterator[Recipe]:
+    """Those that should pay, the best first. `transpose` never does here, since `tiles` packs its operands."""
+    yield from vector_rule.first_tries("windows", loops)
+    terms = {total: volume(total.src[0].ranges) for total in loops.reductions}
+    heavy = [total for total, count in terms.items() if count >= _LEAST_SHARE * max(terms.values())]
+    ways = {vector_rule.way_of(loops, total) for total in heavy}
+    if len(ways) > 1 or (len(terms) > 1 and not set(heavy) <= set(loops.sums)):
+        yield Recipe("split")
+    if not any(way and way.packs for way in ways):
+        yield from vector_rule.first_tries("hoist", loops)
+
+
+def _with_parts(kernel: UOp, rewrite: Recipe, renderer: Renderer) -> Recipe | None:
+    """`windows` saves work by itself. Any other rewrite pays only through faster code for its heaviest part."""
+    asts = recipes.parts_of(kernel, rewrite, renderer)
+    parts = [_for_a_part(ast, renderer) for ast in asts]
+    _, heaviest = max(zip(asts, parts), key=lambda pair: _work(pair[0]))
+    return replace(rewrite, parts=tuple(parts)) if rewrite.kind == "windows" or heaviest.recipe else None
+
+
+def _for_a_part(ast: UOp, renderer: Renderer) -> Candidate:
+    if (loops := _loops_worth_a_recipe(ast, renderer)) and (recipe := vector_rule.choose(loops)):
+        return Candidate.of(recipe)
+    return Candidate(from_native(apply_opts(inspection.simplified(ast), renderer).arg.applied_opts))

@@ -1,0 +1,196 @@
+"""Which kind of vector kernel beats tinygrad's default on one thread, and with which numbers.
+
+The default writes a reduction of up to 32 terms out in full, and clang then makes good vector code of it, where its
+loads are contiguous. A longer one stays a loop of at most four lanes. An exponential mostly stays scalar.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from tinygrad.dtype import dtypes
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import UOp
+
+from autotune.compiler import recipes
+from autotune.compiler.recipes.loops import KernelLoops, size, volume
+from autotune.compiler.recipes.products import Operand, operands
+from autotune.compiler.recipes.vector.writer import LANES, vector_unit
+from autotune.compiler.recipes.weights import Weights, matrix_times_vector
+from autotune.model.candidate import Recipe
+
+_UNROLLED = 32  # the most terms that the default writes out
+_TRANSCENDENTAL = Ops.EXP2, Ops.LOG2, Ops.THREEFRY  # those that clang makes vector code of, when it is asked to
+_LEAST_SIDE = 8  # of a product, for packing the other side to pay whatever its layout
+# How many vectors may stream the same weights, one after another: from the second-level cache, and from further away.
+_MOST_PASSES_IN_CACHE, _MOST_PASSES = 6, 3
+_CACHED_WEIGHTS = 128 << 10
+_MASKED_VECTOR = 12  # what AVX2's masked store takes on AMD's cores, where a plain one takes 1
+
+
+class Way(NamedTuple):
+    """How a reduction wants to be computed. Those of one kernel can share its loops only if they agree."""
+
+    kind: Literal["packed", "tiles", "rows", "columns"]
+    axes: tuple[tuple[UOp, ...], ...] = ()  # the output axes of the vectors, and for `tiles` those of the rows
+
+    @property
+    def packs(self) -> bool:
+        """Whether it works an operand out once, for many outputs."""
+        return self.kind in ("packed", "tiles")
+
+
+def choose(loops: KernelLoops) -> Recipe | None:
+    total = max(loops.reductions, key=lambda each: volume(each.src[0].ranges), default=None)
+    way = (total is not None and way_of(loops, total)) or _for_transcendentals(loops)
+    if not way:
+        return None
+    tries = first_tries(way.kind, loops)
+    if way.kind == "columns":
+        return _columns(loops, way.axes[0][0], tries)
+    if way.kind == "rows" and tries and total is not None:
+        return tries[0].with_numbers(lanes=_lanes_along_terms(loops, total))
+    return next(iter(tries), None)
+
+
+def first_tries(kind: str, loops: KernelLoops) -> list[Recipe]:
+    """The likeliest first."""
+    tries = sorted(recipes.KINDS[kind].first_tries(loops), key=lambda each: -each[1])
+    return [Recipe(kind).with_numbers(**numbers) for numbers, _ in tries]
+
+
+def way_of(loops: KernelLoops, total: UOp) -> Way | None:
+    """None where the default's code for it is as good as any."""
+    if total not in loops.sums or any(each not in loops.sums for each in _nodes(total.src[0], Ops.REDUCE)):
+        return None
+    sides = operands(loops, total)
+    shorter = min((volume(side.axes) for side in sides or ()), default=1)
+    if shorter <= _MOST_PASSES_IN_CACHE and _streams_weights(loops, total):
+        return Way("packed")
+    if sides and shorter >= _LEAST_SIDE:
+        return _tiles(loops, total, sides)
+    if not dtypes.is_float(total.dtype):  # clang is free to reorder a sum of integers, and so vectorises it
+        return None
+    plain = _along_terms(loops, total) or _along_outputs(loops, total)
+    if sides and shorter > 2 and not (plain and shorter <= 4) and _is_quick_to_pack(loops, total, sides):
+        return _tiles(loops, total, sides) or plain
+    return plain
+
+
+def _streams_weights(loops: KernelLoops, total: UOp) -> bool:
+    """Whether it is a matrix times a few vectors, and each row of the matrix is one run of memory."""
+    if volume(total.src[1:]) < _UNROLLED or not (product := matrix_times_vector(loops, total)):
+        return False
+    weights, rows = product.weights, volume(product.rows)
+    passes = volume(axis for axis in product.batch if axis not in weights.main.row.ranges)
+    is_cheap_to_repeat = not weights.is_packed and rows * weights.terms <= _CACHED_WEIGHTS
+    most_passes = _MOST_PASSES_IN_CACHE if is_cheap_to_repeat else _MOST_PASSES
+    return passes <= most_passes and _is_dense(weights) and bool(first_tries("packed", loops))
+
+
+def _is_dense(weights: Weights) -> bool:
+    steps = (abs(after - before) for before, after in itertools.pairwise(weights.main.offsets))
+    return sum(step * weights.main.buffer.dtype.itemsize > 4 for step in steps) <= weights.terms // 16
+
+
+def _tiles(loops: KernelLoops, total: UOp, sides: tuple[Operand, Operand]) -> Way | None:
+    """A tile's sums pass through scratch, which only enough terms repay."""
+    if _has_transcendentals(loops.store):
+        least = 4
+    elif dtypes.is_int(total.dtype):
+        least = _UNROLLED
+    else:
+        least = 24 if _is_contiguous(loops, total.src[0], loops.outputs_of(total)[-1]) else 8
+    return Way("tiles", tuple(side.axes for side in sides)) if volume(total.src[1:]) >= least else None
+
+
+def _is_quick_to_pack(loops: KernelLoops, total: UOp, sides: tuple[Operand, Operand]) -> bool:
+    """Whether the larger operand can be read in vectors, along its outputs or its terms."""
+    larger = max(sides, key=lambda side: volume(side.axes))
+    axes = (axis for axis in (larger.axes[-1], *total.src[1:]) if size(axis) >= 2 * LANES[1])
+    is_quantised = any(dtypes.is_int(load.dtype) for load in loops.loads(larger.value))
+    return is_quantised or any(_is_contiguous(loops, larger.value, axis) for axis in axes)
+
+
+def _along_terms(loops: KernelLoops, total: UOp) -> Way | None:
+    """Joining the lanes of each output takes as long as several vectors of terms."""
+    axis, terms = loops.reduced_axes(total)[-1], volume(total.src[1:])
+    is_long = _has_transcendentals(total) or (terms > _UNROLLED and size(axis) >= 16)
+    return Way("rows") if is_long and size(axis) >= LANES[1] and _is_contiguous(loops, total.src[0], axis) else None
+
+
+def _lanes_along_terms(loops: KernelLoops, total: UOp) -> int:
+    """AVX2 has no masked load of 16-bit numbers, and clang's way round that is slow."""
+    (lanes, _), axis = vector_unit(loops.renderer), loops.reduced_axes(total)[-1]
+    is_narrow = any(load.dtype.itemsize < 4 for load in loops.loads(total.src[0]))
+    if lanes == LANES[1] and is_narrow and size(axis) % lanes and size(axis) < 16 * lanes:
+        return LANES[0]
+    return lanes
+
+
+def _along_outputs(loops: KernelLoops, total: UOp) -> Way | None:
+    if volume(total.src[1:]) <= _UNROLLED and not _has_transcendentals(total):
+        return None
+    is_padded = any(load.src[1].op is Ops.WHERE for load in loops.loads(total.src[0]))
+    shortest = LANES[1] + 1 if is_padded else LANES[0]  # the default writes a tiny image out, and drops its padding
+    axes = (axis for axis in loops.outputs_of(total) if size(axis) >= shortest)
+    return _columns_along(axis for axis in axes if _is_contiguous(loops, total.src[0], axis))
+
+
+def _for_transcendentals(loops: KernelLoops) -> Way | None:
+    if loops.reductions or not _has_transcendentals(loops.store) or _nodes(loops.store, Ops.SIN, Ops.POW):
+        return None
+    lanes, _ = vector_unit(loops.renderer)
+    axes = (axis for axis in loops.outputs[-1:] if axis.src[0].op is Ops.CONST and size(axis) % lanes == 0)
+    return _columns_along(axis for axis in axes if _is_contiguous(loops, loops.store, axis))
+
+
+def _columns_along(axes: Iterable[UOp]) -> Way | None:
+    return next((Way("columns", ((axis,),)) for axis in reversed(list(axes))), None)
+
+
+def _columns(loops: KernelLoops, axis: UOp, tries: list[Recipe]) -> Recipe | None:
+    """The first try, if its vectors lie along this axis, with steps that fit the axis."""
+    inside = loops.outputs[loops.outputs.index(axis) :]
+    if not tries or dict(tries[0].numbers)["axis"] != sum(each not in loops.outer_halves for each in inside) - 1:
+        return None
+    if not loops.sums:
+        return tries[0]
+    widest, _ = vector_unit(loops.renderer)
+    steps = [(lanes, vectors) for lanes in LANES[::-1] if lanes <= widest for vectors in (4, 2, 1)]
+    lanes, vectors = min(steps, key=lambda step: _time_for_a_term(size(axis), widest, *step))
+    return tries[0].with_numbers(lanes=lanes, vectors=vectors)
+
+
+def _time_for_a_term(length: int, widest: int, lanes: int, vectors: int) -> int:
+    """Along one run of outputs, in additions. One vector alone waits for its last addition."""
+    steps, rest = divmod(length, lanes * vectors)
+    needed = -(-rest // lanes)
+    if not rest:
+        last = 0
+    elif rest.bit_count() == 1 and rest >= LANES[0]:
+        last = max(2, needed)
+    elif rest % lanes and lanes > LANES[0] and rest > 2:
+        last = needed * (2 if widest == LANES[-1] else _MASKED_VECTOR)
+    else:
+        last = 2 * rest  # one at a time
+    return steps * max(2, vectors) + last
+
+
+def _is_contiguous(loops: KernelLoops, node: UOp, axis: UOp) -> bool:
+    """Whether each of its loads stays in place along the axis, or moves on by one element."""
+    addresses = [load.src[1].get_idx() for load in loops.loads(node) if len(load.src) > 1]
+    uneven = _nodes(UOp.sink(*addresses), Ops.FLOORDIV, Ops.FLOORMOD, Ops.INDEX)
+    return not any(axis in each.ranges for each in uneven) and not loops.step(node, axis)
+
+
+def _has_transcendentals(node: UOp) -> bool:
+    """Of a reduction, only in its terms. One that is worked out once for many positions does not count."""
+    body = node.src[0] if node.op is Ops.REDUCE else node
+    return any(volume(each.ranges) * 8 >= volume(body.ranges) for each in _nodes(body, *_TRANSCENDENTAL))
+
+
+def _nodes(root: UOp, *ops: Ops) -> list[UOp]:
+    return [node for node in root.toposort() if node.op in ops]
