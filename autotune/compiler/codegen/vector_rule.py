@@ -17,7 +17,8 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler import recipes
 from autotune.compiler.recipes.loops import KernelLoops, size, volume
 from autotune.compiler.recipes.products import Operand, operands
-from autotune.compiler.recipes.vector.writer import LANES, vector_unit
+from autotune.compiler.recipes.vector.code import LANES
+from autotune.compiler.recipes.vector.writer import vector_unit
 from autotune.compiler.recipes.weights import Weights, matrix_times_vector
 from autotune.model.candidate import Recipe
 
