@@ -39,11 +39,12 @@ for _name, _pattern in (
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
-from tinygrad import Context  # noqa: E402 - tinygrad reads the settings above at import
+from tinygrad import Context, helpers  # noqa: E402 - tinygrad reads the settings above at import
 
 from tests.in_process import CommandsInProcess  # noqa: E402
 from tests.support import Commands, RedisServer, importing_from  # noqa: E402
 
+helpers.db_connection()  # only the thread that opens it may use it, and some tests run a worker in another
 _SLOW_FIXTURES = {"cli", "measurer_of", "fuzz"}  # they start processes that load tinygrad, or that tune
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import onnx
 import pytest
 from click.testing import CliRunner
 
@@ -64,6 +65,13 @@ def test_a_card_that_does_not_open_is_named(tmp_path):
     assert done.exit_code == 1 and "NOSUCH does not open" in done.output
 
 
+def test_starts_are_timed_with_empty_and_warm_caches(tmp_path, monkeypatch):
+    model = '<ir_version: 8, opset_import: ["": 17]> g (float[1,3,4,4] pixel_values) => (float[1,3,4,4] y) {'
+    onnx.save(onnx.parser.parse_model(model + "y = Relu(pixel_values) }"), tmp_path / "resnet50.onnx")
+    monkeypatch.setenv("BENCH_MODELS", str(tmp_path))
+    assert re.search(r"mean, empty caches: \d.*\n.*warm caches: \d", bench("startup", "resnet50,side=4", "--rounds", 1))
+
+
 def test_a_ranker_is_rebuilt(tmp_path):
     data = "--data", tmp_path / "trials"
     for seed in (0, 1):
@@ -75,7 +83,6 @@ def test_a_ranker_is_rebuilt(tmp_path):
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
-        ("startup --workload tiny --rounds 1 --budget 0.1 --out {out}", r"run adds .* and the lookup"),
         ("scale --workers 2 --kernels 4 --seconds 1.2 --records 4000", r"linear throughput(?s:.*)a record takes"),
         ("nearby dummy 8 16 --budget 0.1", r"of the gain is kept; \d+ of \d+ refitted"),
         ("travel clang clang --seconds 0 --kernels 1", r"of \d+ lose\nthe first check takes \d"),

@@ -45,7 +45,7 @@ NEEDED = {
     "tensor": "Tensor._apply_uop all_tensors run_linear transform_to_call",
     "uop": "GroupOp Ops.BINARY Ops.CALL Ops.FLOORDIV Ops.LINEAR Ops.PARAM Ops.PROGRAM Ops.SOURCE Ops.STACK",
     "uop.ops": "AxisType KernelInfo.opts_to_apply ParamArg PatternMatcher ProgramInfo UOp UPat buffers exec_alu "
-    "graph_rewrite sym_infer RewriteContext.unified_rewrite RewriteContext.walk_rewrite UOpMetaClass",
+    "graph_rewrite remove_all_tags sym_infer RewriteContext.unified_rewrite RewriteContext.walk_rewrite UOpMetaClass",
 }
 
 

@@ -25,6 +25,7 @@ from autotune.system.child import Child, ChildError, Raised
 from autotune.workloads.tally import Tally
 
 HOW_TO_RECORD = "run the program that saves it under `autotune run --`, with this AUTOTUNE_HOME, and replay that file"
+_FIXED_PARTS = ". Some rewrites cannot be moved: to leave them out, add --exact and use a store with no records of it"
 _LIMIT_S = 3600.0
 
 
@@ -122,7 +123,8 @@ def _wanted(request: Request, listed: list[Listed], moved: bool) -> list[int]:
     wanted = list(range(len(listed))) if request.kernel is None else [request.kernel]
     unknown = sum(each.origin is None for each in listed)
     if (moved and unknown) or not any(listed[index].origin for index in wanted):
-        raise AutotuneError(f"{unknown} of {len(listed)} programs in {request.path} are unknown here; {HOW_TO_RECORD}")
+        advice = HOW_TO_RECORD + _FIXED_PARTS * moved
+        raise AutotuneError(f"{unknown} of {len(listed)} programs in {request.path} are unknown here; {advice}")
     return wanted
 
 

@@ -151,9 +151,10 @@ class Compiler:
         """The pickled choice, and whether this process has had to check a kernel."""
         with flags.applied(target.flags):
             builder = Builder.of(kernel, target, place, renderer)
-            if (choice := choose(builder, answer, self._checker)).offer is None:
-                if choice.rejections:
-                    raise AutotuneError(str(choice.rejections[-1]))
+            choice = choose(builder, answer, self._checker)
+            if choice.rejections and (choice.offer is None or choice.offer.is_guess):
+                raise AutotuneError(str(choice.rejections[-1]))
+            if choice.offer is None:
                 choice.code = build_and_compile(builder.ast, DEFAULT, builder.renderer)
         choice.code = start_up.compact(choice.code, builder.renderer)
         return pickle.dumps(choice), bool(self._said)

@@ -6,6 +6,7 @@ import pytest
 
 from autotune.compiler import version
 from autotune.db import keys
+from autotune.fleet.slices import recheck
 from autotune.model.candidate import Opt, Recipe
 from autotune.model.record import CHECK_VERSION, Verdict
 from autotune.model.trial import Outcome, Trial
@@ -114,6 +115,7 @@ def test_the_log_compares_a_new_record_with_the_one_that_it_replaces(
     kernel.searched({RIGHT: 0.4})
     kernel.hold(ALSO_RIGHT, check=CHECK_VERSION, recipe=recipe, generators=version.generators())
     fix_races(monkeypatch, measurer, {RIGHT: 0.4, ALSO_RIGHT: 0.5})
+    monkeypatch.setattr(recheck, "_raced_again", lambda _, holder, __: holder)  # its made-up hashes match no code
     monkeypatch.setattr(measurer, "rematch", lambda *_: RaceResult(True, (0.1,), (1.0,), 0.0))
     with caplog.at_level(logging.INFO, "autotune"):
         kernel.tune()

@@ -97,7 +97,7 @@ def test_a_damaged_or_newer_file_is_refused_whole(warm_cli, three, store, tmp_pa
     for content, cause in [
         (packed[:-20], "damaged"),
         (packed.replace(b"bb", b"bc"), "damaged"),
-        (msgpack.packb([2, zlib.crc32(body), body]), "format 2"),
+        (msgpack.packb([99, zlib.crc32(body), body]), "format 99"),
     ]:
         (tmp_path / "bad").write_bytes(magic + b"\n" + content)
         assert cause in warm_cli("store", "import", "bad", code=1).stderr

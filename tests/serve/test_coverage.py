@@ -24,7 +24,7 @@ def test_kernels_weigh_by_time_and_calls_and_unsearched_ones_hit_without_coverin
     stats = usage.stats(errors=0)
     assert (stats["hits"], stats["tuned"], stats["unsearched"], stats["misses"]) == (2, 1, 1, 1)
     assert stats["covered"] == pytest.approx(3 / 9, abs=1e-4)
-    assert "heaviest: conv 9 (44%, never submitted), copy 8 (22%, unsearched)" in summary(stats, 0, [])
+    assert "heaviest: conv 9 (44%, never submitted), copy 8 (22%, unsearched)" in summary(stats, [])
 
 
 def test_require_exits_3_below_the_share_and_keeps_a_failed_command_s_code(put, cli):

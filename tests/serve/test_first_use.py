@@ -3,7 +3,9 @@
 Each kernel has its own number of rows, so that tinygrad's caches hand no other test what a faulty compiler made.
 """
 
+import contextlib
 import importlib.util
+import pickle
 import re
 from dataclasses import replace
 
@@ -16,11 +18,11 @@ from tinygrad.runtime.support.compiler_cpu import ClangCompiler
 from tinygrad.runtime.support.elf import elf_loader
 
 import autotune
-from autotune.compiler.codegen.build import build_and_compile
+from autotune.compiler.codegen import guess
 from autotune.compiler.codegen.code_hashes import binary_hash
-from autotune.compiler.kernel import codec
 from autotune.model.record import CHECK_VERSION
 from autotune.system import child
+from autotune.tune.measure.pool import Pool, Task
 from tests.support import instance_of, matmul
 from tests.travelling import PLAIN, WITH_TASKS, export, tuned
 
@@ -36,7 +38,8 @@ FAULTS = {  # what the compiler does to a source
 
 
 @pytest.fixture(autouse=True)
-def disabled():
+def disabled(monkeypatch):
+    monkeypatch.setattr(guess, "guess", lambda *_: None)  # so that what follows a refused record is the default
     yield
     autotune.disable()
 
@@ -138,8 +141,10 @@ def test_a_record_of_an_earlier_check_and_generator_is_checked_and_then_served(m
     assert run(98, "wrong") == ("missed", "with an unusable record")
 
 
-def test_an_amd_binary_is_known_by_its_machine_code_and_not_by_its_symbols():
-    program = build_and_compile(codec.decode(instance_of(product(8)).kernel, "AMD"), PLAIN, AMDLLVMRenderer(GFX1100))
+def test_an_amd_binary_is_known_by_its_machine_code_and_not_by_its_symbols(measurer):
+    with contextlib.closing(Pool(1)) as pool:  # in this process, pocl's own LLVM may be loaded
+        pool.use(replace(measurer.device, name="AMD", renderer=pickle.dumps(AMDLLVMRenderer(GFX1100))))
+        program = pickle.loads(pool.result(Task("lower_as_served", instance_of(product(8)), PLAIN)).payload)
     binary = program.src[3].arg
     sections = {each.name: each.header for each in elf_loader(binary)[1]}
 

@@ -48,7 +48,7 @@ def test_hits_compile_with_the_stored_opts(put, cli, mode, env):
     assert "BEAM_SEARCH" not in result.stdout
     assert LISTED in compiled(result)
     counts = {"hits": 2, "misses": 0, "errors": 0, "causes": {}, "tuned": 1, "unsearched": 0, "nearby": 0, "covered": 1}
-    counts["similar"] = 0
+    counts |= {"similar": 0, "instant": 0}
     assert [(each["state"], each["calls"]) for each in result.stats.pop("kernels")] == [("tuned", 5), ("default", 5)]
     assert result.stats == counts
     assert result.stderr == "autotune: 2 of 2 kernels hit, 100% of the time covered\n"

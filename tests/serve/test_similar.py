@@ -103,7 +103,7 @@ def test_a_worker_tries_a_similar_target_s_winner_first_and_stores_the_binary_th
     submission = enqueue(store, workload_of(layer), None, Terms(Search(), 0.001))
     Worker(store, measurer).serve(burst=True, only=submission)
     pair = replace(theirs, target=measurer.device.target).pair
-    assert [trial.candidate for trial in store.trials(pair)[1:3]] == [PLAIN, tiles]
+    assert [trial.candidate for trial in store.trials(pair)[2:4]] == [PLAIN, tiles]  # after the guess
     [(ours, _)] = store.records([pair])
     assert ours.target.instructions == measurer.device.target.instructions != ""
     assert ours.candidates[0].binary == measurer.served(instance_of(layer), ours.best).binary

@@ -13,7 +13,7 @@ from typing import Any
 
 from tinygrad.engine import jit, realize
 from tinygrad.uop import Ops
-from tinygrad.uop.ops import UOp
+from tinygrad.uop.ops import UOp, graph_rewrite, remove_all_tags
 
 from autotune import settings
 from autotune.compiler.codegen import parts
@@ -59,10 +59,15 @@ def note_parts(builder: Builder, recipe: Recipe | None, compiled: UOp) -> None:
 
 
 def _part(builder: Builder, recipe: Recipe, at: int) -> UOp:
-    """It takes as long as building the recipe, so it waits until a JIT has a program that is new to this machine."""
-    from autotune.compiler import recipes
+    """It takes as long as building the recipe, so it waits until a JIT has a program that is new to this machine.
 
-    return recipes.parts_of(builder.ast, recipe, builder.renderer)[at]
+    Where a program may compare the kernel's floats, its parts keep their tags, so that no replay builds them anew.
+    """
+    from autotune.compiler import recipes
+    from autotune.compiler.kernel.compared import Compared
+
+    part = recipes.parts_of(builder.ast, recipe, builder.renderer)[at]
+    return graph_rewrite(part, remove_all_tags) if Compared(builder.ast).roundings() < 2 else part
 
 
 def _compile_and_record(linear: UOp, *args: Any, **kwargs: Any) -> UOp:
