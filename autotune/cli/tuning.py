@@ -172,11 +172,12 @@ def retune(
 
 @contextlib.contextmanager
 def _on_stored_records(source: WorkloadSource, url: str | None) -> Iterator[WorkloadSource]:
-    """A program is captured while it runs on what has been tuned so far."""
+    """A program is captured while it runs on what has been tuned so far, and on instant kernels."""
     from autotune.serve.run import serving
     from autotune.workloads.capture import Command
+    from autotune.workloads.onnx import OnnxFile
 
-    if not isinstance(source, Command):
+    if not isinstance(source, Command | OnnxFile):
         yield source
         return
     with serving(settings.redis_url(url)) as environment:

@@ -35,6 +35,10 @@ class KernelState:
         return bool(self.lease)
 
     @property
+    def awaits_its_guess(self) -> bool:
+        return bool(self.progress and self.progress.guess_is_due)
+
+    @property
     def timing(self) -> Record | None:
         """The record whose times a report shows: the stored one, or until there is one, the default's."""
         return self.record or (self.progress.default if self.progress else None)

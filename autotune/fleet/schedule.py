@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -67,16 +68,17 @@ def next_slices(
     """
     if spent_s >= budget.cut_off_s(submission):
         return []
-    is_alone = workers == 1
-    return (
-        _baselines(submission, spent_s, budget.for_defaults_s(submission), states, is_alone)
-        or _searches_or_promotions(submission, spent_s, trials, states, workers)
-        or _baselines(submission, spent_s, submission.budget_s, states, is_alone)
-    )
+    baselines = functools.partial(_baselines, submission, spent_s, states, is_alone=workers == 1)
+    searches = functools.partial(_searches_or_promotions, submission, spent_s, trials, states, workers)
+    # While there is time for both, guesses go first: the next defaults then compile while those are checked.
+    for_defaults_s = budget.for_defaults_s(submission)
+    has_guesses = any(each.awaits_its_guess for each in _awaiting_a_first_recipe(submission, states))
+    early = searches() if has_guesses and spent_s < for_defaults_s / 2 else []
+    return early or baselines(for_defaults_s) or searches() or baselines(submission.budget_s)
 
 
 def _baselines(
-    submission: Submission, spent_s: float, until_s: float, states: Sequence[KernelState], is_alone: bool
+    submission: Submission, spent_s: float, states: Sequence[KernelState], until_s: float, is_alone: bool
 ) -> list[Slice]:
     """One for each kernel that is untimed, or whose record is to be checked. Those that look heaviest go first."""
     due = [

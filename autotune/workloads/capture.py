@@ -74,7 +74,8 @@ async def capture(
             tally, _our_program("builtin" if isinstance(source, ModelSpec) else "gguf", source), str(source), named
         )
     elif isinstance(source, OnnxFile):
-        await watch(tally, _our_program("onnx", source), source.path.partition("?")[0], on_device)
+        words = _our_program("onnx", dataclasses.replace(source, environment={}))
+        await watch(tally, words, source.path.partition("?")[0], {**source.environment, **on_device})
     elif isinstance(source, Command):
         await watch(tally, source.words, f"`{source}`", {**source.environment, **on_device}, source.limit_s)
     else:

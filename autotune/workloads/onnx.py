@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, product
 from typing import Any
 
@@ -25,6 +25,7 @@ class OnnxFile:
     path: str
     # By the name of an input, or of a dynamic dimension: each `--shape` that names it, split at its commas.
     shapes: dict[str, list[list[Shape]]]
+    environment: Mapping[str, str] = field(default_factory=dict, compare=False)  # of the process that runs it
 
     @classmethod
     def parse(cls, path: str, shapes: Iterable[str]) -> OnnxFile:

@@ -49,6 +49,11 @@ def test_timing_defaults_leaves_half_of_a_chosen_budget_to_the_search():
     assert (plan(*nothing_to_try, spent_s=31), plan(*nothing_to_try, spent_s=61)) == ([(0, Phase.BASELINE)], [])
 
 
+def test_a_guess_is_raced_before_more_defaults_are_timed_while_there_is_time_for_both():
+    states = kernel(0, None), kernel(1, 1.0, guess_is_due=True)
+    assert [plan(*states, spent_s=spent_s) for spent_s in (10, 20)] == [[(1, Phase.SEARCH)], [(0, Phase.BASELINE)]]
+
+
 def test_the_least_budget_times_only_the_heaviest_defaults():
     states = [kernel(index, None, shape=str(1 + index)) for index in range(LEAST_TIMED + 5)]
     timed = plan(*states, spent_s=1, submission=replace(SUBMISSION, budget_s=0.01))

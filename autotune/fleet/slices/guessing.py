@@ -33,7 +33,7 @@ def race_in_turn(
     """Until the slice's time is up. The next kernels' guesses compile while one is checked."""
     end, measurer = time.monotonic() + slice_.seconds, context.measurer
     for at, kernel in enumerate(kernels):
-        for coming in kernels[at : at + 1 + measurer.pool.size]:
+        for coming in reversed(kernels[at : at + 1 + measurer.pool.size]):
             coming.guarded(functools.partial(_compile, coming))
         if not kernel.failed_now:
             kernel.guarded(functools.partial(race, context, kernel, submission))
@@ -57,7 +57,7 @@ def race(context: WorkerContext, kernel: LeasedKernel, submission: Submission) -
 
 def _compile(kernel: LeasedKernel) -> None:
     if guess := kernel.measurer.guess(kernel.instance):
-        kernel.measurer.pool.request(Task("lower", kernel.instance, guess))
+        kernel.measurer.pool.request(Task("lower", kernel.instance, guess), urgent=True)
 
 
 def _try(
