@@ -16,6 +16,7 @@ from autotune.model.submission import Submission
 
 MINOR_SHARE = 0.01  # the smallest kernels that add up to this much of the model's time are not searched
 LEAST_GAIN = 0.006  # without a chosen budget, stop when searching as long again is expected to gain less than this
+_MOST_LEAST_GAIN = 0.03  # what that rises to, in a long search on a CPU
 SLICE_S, _LEAST_SLICE_S = 5.0, 1.0
 MOST_MEMBERS = 16  # the kernels of one search slice
 _LEAST_SPENT_S, _MOST_SPENT_S = 5.0, 20.0  # the limits of "as long again"
@@ -159,6 +160,17 @@ def _owed_a_real_search(submission: Submission, states: Sequence[KernelState]) -
     ]
 
 
+def _least_rate(spent_s: float, states: Sequence[KernelState]) -> float:
+    """What a second of search must be expected to save, when the user has chosen no budget.
+
+    A CPU's first tries are close to its best. So the longer its search has taken, the more it must promise.
+    """
+    gain, as_long_again_s = LEAST_GAIN, min(max(spent_s, _LEAST_SPENT_S), _MOST_SPENT_S)
+    if any(each.record and each.record.best.recipe and each.record.target.device == "CPU" for each in states):
+        gain = min(_MOST_LEAST_GAIN, gain * max(1.0, spent_s / _MOST_SPENT_S) ** 2)
+    return gain * sum(each.model_seconds for each in states) / as_long_again_s
+
+
 def _searches(
     submission: Submission,
     spent_s: float,
@@ -168,8 +180,7 @@ def _searches(
     workers: int,
 ) -> list[Slice]:
     """The most promising kernels, dealt out so that each worker has a share of them."""
-    total_s = sum(each.model_seconds for each in states)
-    least_rate = 0.0 if submission.patient else LEAST_GAIN * total_s / min(max(spent_s, _LEAST_SPENT_S), _MOST_SPENT_S)
+    least_rate = 0.0 if submission.patient else _least_rate(spent_s, states)
     rated = [
         (each.savable_seconds * each.progress.promise.get(submission.search.key, FIRST_PROMISE), each)
         for each in awaiting or major(states)

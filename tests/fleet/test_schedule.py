@@ -3,10 +3,11 @@ from dataclasses import replace
 from autotune.fleet.budget import LEAST_TIMED
 from autotune.fleet.kernel_states import REAL_SEARCH_TRIALS, KernelState
 from autotune.fleet.schedule import Phase, major, next_slices
+from autotune.model.candidate import Recipe
 from autotune.model.record import Pair, Verdict
 from autotune.model.submission import Search, Submission
 from autotune.model.workload import Entry
-from tests.support import HARDWARE, progress_of, record_of
+from tests.support import HARDWARE, changed, progress_of, record_of
 
 SUBMISSION = Submission("s", "test", (), None, Search(), 60.0, patient=True, force=False, created=0.0)
 
@@ -119,6 +120,15 @@ def test_only_a_chosen_budget_is_spent_after_the_gains_have_dried_up():
     dry = kernel(0, 1.0, promise={Search().key: 1e-5}, searched_s={Search().key: 1.0}, trials=REAL_SEARCH_TRIALS)
     assert plan(dry, spent_s=20) == [(0, Phase.SEARCH)]
     assert plan(dry, spent_s=20, submission=replace(SUBMISSION, patient=False)) == []
+
+
+def test_a_long_search_of_recipes_on_a_cpu_goes_on_only_for_larger_gains():
+    key, default_budget = Search().key, replace(SUBMISSION, patient=False)
+    plain = kernel(0, 1.0, promise={key: 1e-3}, searched_s={key: 1.0}, trials=REAL_SEARCH_TRIALS)
+    tiled = replace(plain, record=changed(plain.timing, verdict=Verdict.TUNED, recipe=Recipe.of("tiles")))
+    tiled = replace(tiled, progress=replace(tiled.progress, holder_checked=1.0))
+    cases = (plain, 50), (tiled, 20), (tiled, 50)
+    assert [bool(plan(each, spent_s=s, submission=default_budget)) for each, s in cases] == [True, True, False]
 
 
 def test_every_heavy_kernel_gets_a_first_recipe_before_any_gets_a_second():
