@@ -110,6 +110,8 @@ def notes(target: TargetReport) -> list[str]:
         found.append(f"It refused {count} more, of lighter kernels; --json has the reasons")
     if once := sum(kernel.startup for kernel in target.kernels):
         found.append(f"{_kernels(once)} ran only at start-up: not searched, and not in the total")
+    if sum(kernel.share for kernel in target.kernels if kernel.instant) > _WORTH_A_HINT:
+        found.append("Unsearched kernels show their defaults' times; `autotune run` gives them instant recipes")
     if untimed := sum(k.state == "unsearched" and k.default_s is None and not k.startup for k in target.kernels):
         found.append(f"The budget ended with {_kernels(untimed)} not timed; the same command goes on from there")
     if any(kernel.estimated for kernel in target.kernels):

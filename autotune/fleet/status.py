@@ -45,6 +45,7 @@ class KernelReport:
     refused_why: str = ""  # the commonest reason
     estimated: bool = False  # whether `default_s` comes from a part of the default's work
     startup: bool = False  # it runs only before the program's loop, so it is not searched and is in no total
+    instant: bool = False  # it is unsearched and has an instant recipe, which `tuned_s` does not count
 
     @property
     def counted_calls(self) -> int:
@@ -208,6 +209,7 @@ def _kernel(each: KernelState, submission: Submission, is_finished: bool) -> Ker
         refused_why=progress.refused_why if progress else "",
         estimated=bool(timing and timing.estimated),
         startup=each.entry.startup,
+        instant=state == Verdict.UNSEARCHED and each.awaits_its_guess and submission.search.tries_recipes,
     )
 
 

@@ -74,7 +74,9 @@ def test_a_race_that_is_cut_short_leaves_no_verdict_and_no_blame_and_is_run_next
     with monkeypatch.context() as late:
         late.setattr(measurer, "judge", out_of_time)
         for _ in range(3):  # a run that is begun twice and never ends would be taken to kill workers
-            assert (product.tune().state, product.record.verdict) == ("done", Verdict.UNSEARCHED)
+            report = product.tune()
+            assert (report.state, product.record.verdict) == ("done", Verdict.UNSEARCHED)
+            assert report.targets[0].kernels[0].instant
     product.tune()
     assert product.record.best == product.guess
 
