@@ -6,7 +6,6 @@ A kind is a module with a `KIND`, and a line in KINDS.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import replace
 
 from tinygrad.codegen.opt.postrange import apply_opts
@@ -80,20 +79,13 @@ def kind_of(recipe: Recipe) -> Kind:
 
 def seeds(kernel: UOp, renderer: Renderer, bindings: Bindings, is_part: bool = False) -> tuple[Seed, ...]:
     """Where a search of this kernel's recipes starts, the likeliest first. Parts start with tinygrad's own opts."""
-    return tuple(each_seed(kernel, renderer, bindings, is_part))
-
-
-def each_seed(kernel: UOp, renderer: Renderer, bindings: Bindings, is_part: bool = False) -> Iterator[Seed]:
-    """The same, one at a time. A rewrite takes long to make and to read, so that waits until it is asked for."""
-    tries = []
+    found = []
     for name, kind in KINDS.items():
         if kind.suits(renderer) and not (is_part and kind.makes == "parts"):
             with contextlib.suppress(Unfit):
                 for numbers, chance in kind.first_tries(loops_of(with_opts(kernel, None), renderer)):
-                    tries.append((Recipe(name).with_numbers(**numbers), chance))
-    for recipe, chance in sorted(tries, key=lambda each: -each[1]):
-        with contextlib.suppress(Unfit):
-            yield _seed(kernel, recipe, chance, renderer, bindings)
+                    found.append(_seed(kernel, Recipe(name).with_numbers(**numbers), chance, renderer, bindings))
+    return tuple(sorted(found, key=lambda seed: -seed.chance))
 
 
 def _seed(kernel: UOp, recipe: Recipe, chance: float, renderer: Renderer, bindings: Bindings) -> Seed:
