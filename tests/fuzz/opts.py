@@ -6,6 +6,7 @@ catches them by itself. It fails if a wrong pair is not on the list, or if the c
 
 from __future__ import annotations
 
+import functools
 import itertools
 import random
 from collections import Counter
@@ -23,13 +24,14 @@ from autotune.compiler.codegen.lowering import Lowerer
 from autotune.compiler.device import launch
 from autotune.compiler.device.devices import DeviceName
 from autotune.compiler.kernel import capture
-from autotune.model.candidate import Candidate, show_opts
+from autotune.model.candidate import DEFAULT, Candidate, show_opts
 from autotune.model.kernel import Kernel
 from autotune.model.program import KernelInstance, Program
 from autotune.system.child import Child, ChildError
 from autotune.system.cores import usable_cores
 from autotune.tune.measure import choose_cases
-from autotune.tune.measure.cases import Case, Fill
+from autotune.tune.measure.cases import UNCHECKABLE, Case, Fill
+from autotune.tune.measure.examination import Examination
 from autotune.tune.measure.loaded import LoadedKernel, Outputs
 from autotune.tune.space.moves import LoopNest, Move, Space, Variant
 from tests import exact, odd_kernels
@@ -51,6 +53,7 @@ class Pair:
     wrong: bool = False
     listed: bool = False  # as a known miscompile
     check_refuses: bool = False
+    reason: str = ""  # that the check gave
     failure: str = ""  # why it did not compile or run
     must_run: bool = False  # tinygrad may refuse opts, but a recipe that was built has no excuse
 
@@ -88,7 +91,8 @@ class Fuzzer:
         own = random.Random(seed).sample(cases, min(len(cases), _MOST_CASES[self._device.name == "PYTHON"]))
         # The check never sees the last case, so it can show what the check misses.
         unseen = Case(Fill.SIGNED if self._kernel.buffers.operands.has_product else Fill.WIDE, seed=1000 + seed)
-        self._cases, self._expected = cases, {case: self._exact(case) for case in (*own, unseen)}
+        self._default = functools.cache(lambda: self._lowerer.lower(instance, DEFAULT))
+        self._expected = {case: self._exact(case) for case in (*own, unseen)}
 
     def try_one(self, seed: int) -> Pair:
         opts = self._space.opts(self._random_variant(self._space, random.Random(seed)))
@@ -105,13 +109,21 @@ class Fuzzer:
         return odd_kernels.random_kernel(rng, self._tensor_cores)
 
     def _judged(self, pair: Pair, program: Program) -> Pair:
-        wrong_on = [case for case, expected in self._expected.items() if self._differs(program, case, expected)]
-        others = (case for case in self._cases if case not in self._expected)
-        refuses = bool(wrong_on) and (
-            any(case in self._cases for case in wrong_on)
-            or any(self._differs(program, case, self._exact(case)) for case in others)
-        )
-        return replace(pair, wrong=bool(wrong_on), listed=bool(program.miscompile), check_refuses=refuses)
+        """An emulator is too slow to check a program that is right."""
+        wrong = any(self._is_wrong(program, case, expected) for case, expected in self._expected.items())
+        reason = ""
+        if wrong or self._device.name != "PYTHON":
+            reason = Examination(self._kernel, program, self._default, 2).why_wrong("brief")
+        # Nothing here knows the default's bits or NaNs. And a listed miscompile may show only on a case left out here.
+        is_unknown = not wrong and (reason == UNCHECKABLE or "the default" in reason or bool(program.miscompile))
+        refuses = bool(reason) and not is_unknown
+        return replace(pair, wrong=wrong, listed=bool(program.miscompile), check_refuses=refuses, reason=reason)
+
+    def _is_wrong(self, program: Program, case: Case, expected: Outputs) -> bool:
+        """On extreme inputs it may follow tinygrad's default, which leaves out an infinite weight times a padding."""
+        if not self._differs(program, case, expected):
+            return False
+        return case.fill <= Fill.WIDE or self._differs(program, case, self._kernel.run(self._default(), case)[0])
 
     def _differs(self, program: Program, case: Case, expected: Outputs) -> bool:
         found = self._kernel.run(program, case)[0]
@@ -193,7 +205,7 @@ def report(
         for pair in fuzz(device, seeds, tensor_cores or device.startswith("PYTHON"), fuzzer):
             verdicts.append(pair.verdict)
             if verbose or pair.verdict[0].isupper():
-                click.echo(f"{pair.verdict}: {pair.device}, {pair.kernel}, {pair.opts} {pair.failure}")
+                click.echo(f"{pair.verdict}: {pair.device}, {pair.kernel}, {pair.opts} {pair.failure or pair.reason}")
         return verdicts
 
     total: Counter[str] = Counter()

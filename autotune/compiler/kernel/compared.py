@@ -10,8 +10,6 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import UOp
 
-_MERGES_WITH = {Ops.ADD: (Ops.ADD, Ops.MUL), Ops.MUL: (Ops.MUL,), Ops.SQRT: ()}  # under it, in a compiler's hands
-
 
 class Compared:
     def __init__(self, ast: UOp) -> None:
@@ -44,12 +42,16 @@ class Compared:
             return False
         if len(rounding) == 1 and rounding[0] in self.stored.src:
             return rounding[0].op in (Ops.ADD, Ops.MUL, Ops.SQRT, Ops.CAST)
-        return all(
-            node.dtype == dtypes.float32
-            and node.op in _MERGES_WITH
-            and not any(each in rounding and each.op in _MERGES_WITH[node.op] for each in _values(node)[:-1])
-            for node in rounding
-        )
+
+        def has(op: Ops, value: UOp) -> bool:
+            return any(node.op is op and node in rounding for node in _values(value))
+
+        def is_plain(node: UOp) -> bool:
+            """tinygrad prints `a + (b + c)` without its parentheses, and a compiler fuses a product with a sum."""
+            is_in_order = node.op is Ops.SQRT or (node.op in (Ops.ADD, Ops.MUL) and not has(node.op, node.src[1]))
+            return node.dtype == dtypes.float32 and is_in_order and not (node.op is Ops.ADD and has(Ops.MUL, node))
+
+        return all(map(is_plain, rounding))
 
     def compared_slots(self) -> set[int]:
         """The buffers that compared floats are made from."""

@@ -15,9 +15,20 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.kernel import index_arrays, value_arrays
 from autotune.compiler.kernel.error_bounds import Bounded, ErrorBounds
-from autotune.compiler.kernel.value_arrays import Evaluator, Float64Evaluator, Position, Read
+from autotune.compiler.kernel.value_arrays import Evaluator, Float64Evaluator, Position, Read, identity
 
 _AFFINE = Ops.ADD, Ops.MUL, Ops.CONST, Ops.RANGE, Ops.PARAM, Ops.CAST
+
+
+def with_plain_terms(ast: UOp) -> UOp:
+    """A simplified kernel, in which a term that is marked as invalid is one that leaves its reduction as it is."""
+    terms = {node: node.src[0] for node in ast.toposort() if node.op is Ops.REDUCE}
+    plain = {
+        node: node.replace(src=(term.replace(src=(*term.src[:2], term.const_like(identity(node)))), *node.src[1:]))
+        for node, term in terms.items()
+        if term.op is Ops.WHERE and term.src[2].is_invalid
+    }
+    return ast.substitute(plain) if plain else ast
 
 
 def only_store(ast: UOp) -> UOp | None:
@@ -93,5 +104,5 @@ class _Forgetful(Float64Evaluator):
     def reduced(self, reduction: UOp, terms: np.ndarray) -> np.ndarray:
         if reduction is self._reduction and len(terms):
             dropped = np.random.default_rng(0).integers(0, len(terms), (1, *terms.shape[1:]))
-            np.put_along_axis(terms, dropped, value_arrays.identity(reduction), axis=0)
+            np.put_along_axis(terms, dropped, identity(reduction), axis=0)
         return super().reduced(reduction, terms)

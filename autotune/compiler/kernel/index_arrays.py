@@ -19,13 +19,13 @@ _LEAVES = Ops.CONST, Ops.RANGE, Ops.PARAM
 
 
 def can_evaluate(index: UOp) -> bool:
-    return all(node.op in ARITHMETIC or node.op in _LEAVES for node in index.toposort())
+    return all(node.op in ARITHMETIC or node.op in _LEAVES for node in _in_order(index))
 
 
 def evaluate(index: UOp, position: Mapping[UOp, np.ndarray], values: Mapping[str, int]) -> np.ndarray:
     """Where a mask leaves a load out, its index is -1. An axis or a variable that is not given is 0."""
     known: dict[UOp, Any] = {}
-    for node in index.toposort():
+    for node in _in_order(index):
         if node.op is Ops.CONST:
             known[node] = -1 if node.arg is Invalid else node.arg
         elif node.op is Ops.RANGE:
@@ -35,3 +35,9 @@ def evaluate(index: UOp, position: Mapping[UOp, np.ndarray], values: Mapping[str
         else:
             known[node] = ARITHMETIC[node.op](*(known[source] for source in node.src))
     return np.asarray(known[index], np.int64)
+
+
+def _in_order(index: UOp) -> list[UOp]:
+    """Its nodes, sources first, without those that give an axis its length."""
+    inner = index.toposort(lambda node: node.op not in _LEAVES)
+    return [*{source: None for node in inner for source in node.src if source.op in _LEAVES}, *inner] or [index]

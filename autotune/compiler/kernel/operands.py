@@ -57,7 +57,7 @@ class ReducedLoad:
 
 class Operands:
     def __init__(self, ast: UOp, renderer: Renderer) -> None:
-        nodes = (ast := inspection.scheduler(ast, renderer).ast).toposort()
+        nodes = (ast := formula.with_plain_terms(inspection.scheduler(ast, renderer).ast)).toposort()
         reductions = [node for node in nodes if node.op is Ops.REDUCE]
         self.store = formula.only_store(ast)
         self.read = {slot for node in nodes if node.op is Ops.STORE for slot in _slots(node.src[1])}

@@ -63,7 +63,7 @@ def _briefly(kernel: LoadedKernel, reference: Reference) -> list[Case]:
     case_s = _CASE_S + _BYTE_S * kernel.buffers.bytes
     case_s += formula.operations * (_KERNEL_OPERATION_S * formula.count + _NUMPY_OPERATION_S * sampled)
     affordable = int(_SPARE_S / case_s)
-    for at, load in enumerate(operands.reduced_loads):
+    for at, load in enumerate(() if reference.is_slow else operands.reduced_loads):
         is_hidden = not any(reference.shows_a_dropped_term(load, case) for case in (SIGNED, USUAL))
         for kind in _best_kinds(kernel, at, reference.probe) if is_hidden else ():
             cases += _rounds(kernel, kind, "usual", min(affordable, _MOST_ROUNDS))

@@ -17,7 +17,8 @@ from autotune.tune.measure.cases import Case, Fill, Size
 from autotune.tune.measure.contents import bits
 from autotune.tune.measure.loaded import LoadedKernel
 
-_LEAST_SAMPLES, _MOST_SAMPLES = 12, 8192
+_FEWEST_SAMPLES, _FEW_SAMPLES, _MOST_SAMPLES = 2, 12, 8192
+_OVERRUN = 4  # times its operations, that a case may take to get those few
 _PERIODIC_FACTOR, _PROBE_SHARE = 3, 4  # more samples on repeating inputs, and fewer for choosing cases
 _TOLERANCE, _TF32_TOLERANCE = 1e-5, 1e-2  # beyond the bound on an output's error
 _HUGE = 1e30  # as a mask is
@@ -48,7 +49,14 @@ class Reference:
         return self._formulas[size]
 
     def sample_count(self, size: Size = "usual") -> int:
-        return min(max(self._operations // self.formula(size).operations, _LEAST_SAMPLES), _MOST_SAMPLES)
+        operations = self.formula(size).operations
+        least = min(max(_OVERRUN * self._operations // operations, _FEWEST_SAMPLES), _FEW_SAMPLES)
+        return min(max(self._operations // operations, least), _MOST_SAMPLES)
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether even the fewest samples take more operations than a case should."""
+        return min(self.formula().count, _FEWEST_SAMPLES) * self.formula().operations > _OVERRUN * self._operations
 
     @property
     def has_varied(self) -> bool:
@@ -74,7 +82,7 @@ class Reference:
 
     @functools.cached_property
     def _probes(self) -> np.ndarray:
-        count = max(_LEAST_SAMPLES, self.sample_count() // _PROBE_SHARE)
+        count = max(min(_FEW_SAMPLES, self.sample_count()), self.sample_count() // _PROBE_SHARE)
         return samples.by_place(self.formula().shape, count, np.random.default_rng(0))
 
     def _in_values(self, case: Case, found: np.ndarray) -> Difference | None:
@@ -94,7 +102,7 @@ class Reference:
         shape, count = self.formula(case.size).shape, self.sample_count(case.size)
         if len(found) <= count:
             return np.arange(len(found))
-        rng, few = np.random.default_rng(zlib.crc32(repr(case).encode())), count // 4
+        rng, few = np.random.default_rng(zlib.crc32(repr(case).encode())), -(-count // 4)
         chosen = [samples.unwritten(found, few, rng)]
         if case.period:
             chosen.append(samples.unrepeated(found, shape, case.period, _PERIODIC_FACTOR * count))
