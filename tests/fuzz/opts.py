@@ -110,7 +110,7 @@ class Fuzzer:
 
     def _judged(self, pair: Pair, program: Program) -> Pair:
         """An emulator is too slow to check a program that is right."""
-        wrong = any(self._is_wrong(program, case, expected) for case, expected in self._expected.items())
+        wrong = any(self._differs(program, case, expected) for case, expected in self._expected.items())
         reason = ""
         if wrong or self._device.name != "PYTHON":
             reason = Examination(self._kernel, program, self._default, 2).why_wrong("brief")
@@ -119,14 +119,10 @@ class Fuzzer:
         refuses = bool(reason) and not is_unknown
         return replace(pair, wrong=wrong, listed=bool(program.miscompile), check_refuses=refuses, reason=reason)
 
-    def _is_wrong(self, program: Program, case: Case, expected: Outputs) -> bool:
-        """On extreme inputs it may follow tinygrad's default, which leaves out an infinite weight times a padding."""
-        if not self._differs(program, case, expected):
-            return False
-        return case.fill <= Fill.WIDE or self._differs(program, case, self._kernel.run(self._default(), case)[0])
-
     def _differs(self, program: Program, case: Case, expected: Outputs) -> bool:
         found = self._kernel.run(program, case)[0]
+        if case.fill is Fill.INFINITE:  # an infinite weight times a padding is NaN in a loop, and nothing if unrolled
+            found = [np.where(np.isnan(b), b, a) if a.dtype.kind == "f" else a for a, b in zip(found, expected)]
         if "float16" in self._kernel.buffers.float_types:  # a device may flush its subnormal numbers to zero
             with np.errstate(invalid="ignore"):
                 found = [
