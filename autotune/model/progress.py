@@ -76,7 +76,7 @@ class Progress:
         return replace(self, standings=tuple(changed))
 
     def with_refusals(self, trials: Sequence[Trial]) -> Progress:
-        """Reasons that differ only in their numbers count as one."""
+        """Reasons that differ only in their numbers, or after a colon, count as one."""
         latest = {trial.candidate: trial for trial in trials}
         reasons = [trial.detail for trial in latest.values() if trial.is_refused]
         alike = Counter(map(_without_numbers, reasons))
@@ -85,4 +85,4 @@ class Progress:
 
 
 def _without_numbers(reason: str) -> str:
-    return re.sub(r"\d[\d.e+-]*", "", reason)
+    return re.sub(r"\d[\d.e+-]*", "", reason.partition(":")[0])
