@@ -110,8 +110,11 @@ def notes(target: TargetReport) -> list[str]:
         found.append(f"It refused {count} more, of lighter kernels; --json has the reasons")
     if once := sum(kernel.startup for kernel in target.kernels):
         found.append(f"{_kernels(once)} ran only at start-up: not searched, and not in the total")
-    if sum(kernel.share for kernel in target.kernels if kernel.instant) > _WORTH_A_HINT:
+    untried = [kernel for kernel in target.kernels if kernel.guess_untried and target.finished]
+    if sum(kernel.share for kernel in untried if kernel.state == "unsearched") > _WORTH_A_HINT:
         found.append("Unsearched kernels show their defaults' times; `autotune run` gives them instant recipes")
+    if sum(kernel.share for kernel in untried if kernel.state in ("tuned", "default")) > _WORTH_A_HINT:
+        found.append("These records replace instant recipes that they have not raced; the default search races those")
     if untimed := sum(k.state == "unsearched" and k.default_s is None and not k.startup for k in target.kernels):
         found.append(f"The budget ended with {_kernels(untimed)} not timed; the same command goes on from there")
     if any(kernel.estimated for kernel in target.kernels):

@@ -9,7 +9,7 @@ from autotune.fleet import kernel_states, presence
 from autotune.fleet.kernel_states import KernelState
 from autotune.fleet.submissions import Account, Ledger, Submissions
 from autotune.model.plain_words import in_words
-from autotune.model.record import Verdict
+from autotune.model.record import Record, Verdict
 from autotune.model.submission import Submission
 from autotune.model.target import Peaks, Target
 from autotune.store import Store
@@ -45,7 +45,7 @@ class KernelReport:
     refused_why: str = ""  # the commonest reason
     estimated: bool = False  # whether `default_s` comes from a part of the default's work
     startup: bool = False  # it runs only before the program's loop, so it is not searched and is in no total
-    instant: bool = False  # it is unsearched and has an instant recipe, which `tuned_s` does not count
+    guess_untried: bool = False  # it may have an instant recipe that is faster than `tuned_s`
 
     @property
     def counted_calls(self) -> int:
@@ -209,8 +209,12 @@ def _kernel(each: KernelState, submission: Submission, is_finished: bool) -> Ker
         refused_why=progress.refused_why if progress else "",
         estimated=bool(timing and timing.estimated),
         startup=each.entry.startup,
-        instant=state == Verdict.UNSEARCHED and each.awaits_its_guess and submission.search.tries_recipes,
+        guess_untried=each.awaits_its_guess and _is_on_cpu_opts(timing),
     )
+
+
+def _is_on_cpu_opts(record: Record | None) -> bool:
+    return record is not None and record.target.device == "CPU" and not record.best.recipe
 
 
 def _with_rates(kernel: KernelReport, each: KernelState, peaks: Peaks | None) -> KernelReport:

@@ -3,6 +3,7 @@
 import pytest
 from tinygrad import Tensor
 
+from autotune.cli import report_text
 from autotune.db import keys
 from autotune.fleet import budget, status
 from autotune.fleet.submissions import Submissions
@@ -51,11 +52,11 @@ def test_the_least_budget_buys_a_race_of_the_guess(product):
 
 
 def test_opts_that_were_found_without_the_guess_must_race_it_in_the_next_full_search(product, measurer, monkeypatch):
-    product.tune(opts_only=True)
+    assert "have not raced" in report_text.notes(product.tune(opts_only=True).targets[0])[0]
     assert product.guess not in product.tried
     held, races, judge = product.record.best, [], measurer.judge
     monkeypatch.setattr(measurer, "judge", lambda *args: races.append(args[1:3]) or judge(*args))
-    product.tune()
+    assert report_text.notes(product.tune().targets[0]) == []
     assert races[0] == (product.guess, held)
 
 
@@ -76,7 +77,7 @@ def test_a_race_that_is_cut_short_leaves_no_verdict_and_no_blame_and_is_run_next
         for _ in range(3):  # a run that is begun twice and never ends would be taken to kill workers
             report = product.tune()
             assert (report.state, product.record.verdict) == ("done", Verdict.UNSEARCHED)
-            assert report.targets[0].kernels[0].instant
+            assert report.targets[0].kernels[0].guess_untried
     product.tune()
     assert product.record.best == product.guess
 
