@@ -32,6 +32,7 @@ from autotune.tune.measure.device_lock import DeviceLock
 from autotune.tune.measure.measurer import Measurer
 from autotune.tune.measure.pool import Task
 from autotune.tune.measure.sandbox import DeviceSick, Sandbox
+from autotune.tune.measure.slow_runs import SlowRuns
 from tests.support import (
     HARDWARE,
     PROGRAMS,
@@ -139,6 +140,7 @@ def test_on_cuda_trials_get_cubins_and_finalists_get_the_ptx_that_users_run(monk
         monkeypatch.setattr(measurer, "floor_s", lambda: 0.0)
         monkeypatch.setattr(measurer.sandbox, "time", lambda _, compiled, *__: raced.append(compiled) or 1.0)
         monkeypatch.setattr(Check, "why_wrong", lambda _, compiled: raced.append(compiled) or "")
+        monkeypatch.setattr(SlowRuns, "can_cut_short", lambda *_: False)  # as on a GPU
         assert not is_ptx(measurer.program(instance, BARE))
         measurer.judge(instance, BARE, None, 1.0)
         assert is_ptx(measurer.pool.result(Task("known_kernel"))[1])
