@@ -151,11 +151,15 @@ class Code:
         return self.loop(name, length)
 
     def ask_for_vectors(self, length: Index, longest: int, at_once: int = 1) -> None:
-        """For the loop that follows. Its last vector is masked, on units that have masks."""
+        """For the loop that follows. With AVX-512 its last vector is masked.
+
+        clang then masks every vector of the loop. With AVX2 that is slower than a scalar end: its masked store is slow
+        on AMD's cores, and it has none for 16-bit numbers.
+        """
         lanes = min(self.lanes, 1 << (longest - 1).bit_length())
         if lanes >= LANES[0]:
             together = f"interleave_count({min(at_once, 1 << ((longest - 1) // lanes).bit_length())})"
-            masked = " vectorize_predicate(enable)" * (self.lanes > LANES[0] and not is_multiple(length, lanes))
+            masked = " vectorize_predicate(enable)" * (self.lanes == LANES[-1] and not is_multiple(length, lanes))
             self.pragma(f"clang loop vectorize_width({lanes}) {together} unroll(disable){masked}")
 
 
