@@ -23,6 +23,7 @@ _KINDS = {
     "rows": "vectorised reduction",
     "columns": "vectorised outputs",
     "packed": "vectorised dot products",
+    "threaded": "tinygrad's loops in parallel",
     "workgroups": "threads share each row",
     "split": "reductions split apart",
     "hoist": "repeated work done once",

@@ -7,10 +7,9 @@ piece. `python -m tests.fuzz.guesses` times the choices beside tinygrad's defaul
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from tinygrad.codegen.opt.postrange import apply_opts
 from tinygrad.renderer import Renderer
 from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import UOp
@@ -18,13 +17,15 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler import recipes
 from autotune.compiler.codegen import alignment, vector_rule
 from autotune.compiler.kernel import inspection
-from autotune.compiler.opts import from_native, with_opts
+from autotune.compiler.opts import with_opts
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, loops_of, volume
+from autotune.compiler.recipes.vector import threaded
 from autotune.model.candidate import Candidate, Recipe
 
 # Roughly what the default takes for an operation, where a plain one takes 1. A term of a reduction waits for the last.
 _COSTS = {Ops.STORE: 4, Ops.REDUCE: 12, Ops.EXP2: 60, Ops.LOG2: 60, Ops.SIN: 100, Ops.POW: 120, Ops.THREEFRY: 60}
 _LEAST_WORK = 500_000  # about 20 microseconds. Less does not repay a check at the first start
+_LEAST_TO_SHARE_OUT = 2 * _LEAST_WORK  # where only the threads gain, of which one may have to be woken
 _LEAST_SHARE = 1 / 50  # of a kernel's terms, for a reduction to have a say. The wrong kind can be 50 times slower
 
 
@@ -39,11 +40,7 @@ def by_rule(kernel: UOp, renderer: Renderer) -> Candidate | None:
     """The same, but a fault in the rule raises."""
     if not alignment.is_no_concern(renderer) or not (loops := _loops_worth_a_recipe(kernel, renderer)):
         return None
-    for rewrite in _rewrites(loops):
-        with contextlib.suppress(Unfit):
-            if recipe := _with_parts(kernel, rewrite, renderer):
-                return Candidate.of(recipe)
-    recipe = vector_rule.choose(loops)
+    recipe = _over_windows(loops) or _in_parts(loops) or _in_one_piece(loops)
     return Candidate.of(recipe) if recipe else None
 
 
@@ -65,27 +62,48 @@ def _work(ast: UOp) -> int:
     )
 
 
-def _rewrites(loops: KernelLoops) -> Iterator[Recipe]:
-    """Those that should pay, the best first. `transpose` never does here, since `tiles` packs its operands."""
-    yield from vector_rule.first_tries("windows", loops)
+def _in_one_piece(loops: KernelLoops) -> Recipe | None:
+    """What is no faster on one thread still gains from the others."""
+    if recipe := vector_rule.choose(loops):
+        return recipe
+    if _work(loops.ast) < _LEAST_TO_SHARE_OUT or not threaded.can_share_out(loops):
+        return None
+    return Recipe.of("threaded", grain=16)
+
+
+def _over_windows(loops: KernelLoops) -> Recipe | None:
+    """It saves work by itself. Of its forms, one that is a tiled product is by far the best."""
+    first = None
+    for recipe, heaviest in _with_parts(loops, vector_rule.first_tries("windows", loops)):
+        if heaviest.kind == "tiles":
+            return recipe
+        first = first or recipe
+    return first
+
+
+def _in_parts(loops: KernelLoops) -> Recipe | None:
+    """These pay only through vector code for the heaviest part. `transpose` never does, since `tiles` packs."""
     terms = {total: volume(total.src[0].ranges) for total in loops.reductions}
     heavy = [total for total, count in terms.items() if count >= _LEAST_SHARE * max(terms.values())]
-    ways = {vector_rule.way_of(loops, total) for total in heavy}
+    ways, rewrites = {vector_rule.way_of(loops, total) for total in heavy}, []
     if len(ways) > 1 or (len(terms) > 1 and not set(heavy) <= set(loops.sums)):
-        yield Recipe("split")
+        rewrites.append(Recipe("split"))
     if not any(way and way.packs for way in ways):
-        yield from vector_rule.first_tries("hoist", loops)
+        rewrites += vector_rule.first_tries("hoist", loops)
+    paying = (recipe for recipe, heaviest in _with_parts(loops, rewrites) if heaviest.kind not in ("opts", "threaded"))
+    return next(paying, None)
 
 
-def _with_parts(kernel: UOp, rewrite: Recipe, renderer: Renderer) -> Recipe | None:
-    """`windows` saves work by itself. Any other rewrite pays only through faster code for its heaviest part."""
-    asts = recipes.parts_of(kernel, rewrite, renderer)
-    parts = [_for_a_part(ast, renderer) for ast in asts]
-    _, heaviest = max(zip(asts, parts), key=lambda pair: _work(pair[0]))
-    return replace(rewrite, parts=tuple(parts)) if rewrite.kind == "windows" or heaviest.recipe else None
+def _with_parts(loops: KernelLoops, rewrites: Iterable[Recipe]) -> Iterator[tuple[Recipe, Candidate]]:
+    """Each that can be built, with a guess for every part. Also gives the guess for its heaviest part."""
+    for rewrite in rewrites:
+        with contextlib.suppress(Unfit):
+            asts = recipes.parts_of(loops.kernel, rewrite, loops.renderer)
+            parts = {ast: _for_a_part(ast, loops.renderer) for ast in asts}
+            yield replace(rewrite, parts=tuple(parts[ast] for ast in asts)), parts[max(asts, key=_work)]
 
 
 def _for_a_part(ast: UOp, renderer: Renderer) -> Candidate:
-    if (loops := _loops_worth_a_recipe(ast, renderer)) and (recipe := vector_rule.choose(loops)):
+    if (loops := _loops_worth_a_recipe(ast, renderer)) and (recipe := _in_one_piece(loops)):
         return Candidate.of(recipe)
-    return Candidate(from_native(apply_opts(inspection.simplified(ast), renderer).arg.applied_opts))
+    return Candidate(inspection.default_opts(ast, renderer))

@@ -15,6 +15,7 @@ from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler import recipes
+from autotune.compiler.kernel import inspection
 from autotune.compiler.recipes.loops import KernelLoops, size, volume
 from autotune.compiler.recipes.products import Operand, operands
 from autotune.compiler.recipes.vector.code import LANES
@@ -27,8 +28,7 @@ _TRANSCENDENTAL = Ops.EXP2, Ops.LOG2, Ops.THREEFRY  # those that clang makes vec
 _LEAST_SIDE = 8  # of a product, for packing the other side to pay whatever its layout
 # How many vectors may stream the same weights, one after another: from the second-level cache, and from further away.
 _MOST_PASSES_IN_CACHE, _MOST_PASSES = 6, 3
-_CACHED_WEIGHTS = 128 << 10
-_MASKED_VECTOR = 12  # what AVX2's masked store takes on AMD's cores, where a plain one takes 1
+_CACHED_WEIGHTS = 512 << 10
 
 
 class Way(NamedTuple):
@@ -51,8 +51,6 @@ def choose(loops: KernelLoops) -> Recipe | None:
     tries = first_tries(way.kind, loops)
     if way.kind == "columns":
         return _columns(loops, way.axes[0][0], tries)
-    if way.kind == "rows" and tries and total is not None:
-        return tries[0].with_numbers(lanes=_lanes_along_terms(loops, total))
     return next(iter(tries), None)
 
 
@@ -74,8 +72,8 @@ def way_of(loops: KernelLoops, total: UOp) -> Way | None:
         return _tiles(loops, total, sides)
     if not dtypes.is_float(total.dtype):  # clang is free to reorder a sum of integers, and so vectorises it
         return None
-    plain = _along_terms(loops, total) or _along_outputs(loops, total)
-    if sides and shorter > 2 and not (plain and shorter <= 4) and _is_quick_to_pack(loops, total, sides):
+    plain = _along_terms(loops, total) or _along_outputs(loops, total, has_reuse=bool(sides))
+    if sides and shorter > (4 if plain and not _has_transcendentals(total) else 2):
         return _tiles(loops, total, sides) or plain
     return plain
 
@@ -107,14 +105,6 @@ def _tiles(loops: KernelLoops, total: UOp, sides: tuple[Operand, Operand]) -> Wa
     return Way("tiles", tuple(side.axes for side in sides)) if volume(total.src[1:]) >= least else None
 
 
-def _is_quick_to_pack(loops: KernelLoops, total: UOp, sides: tuple[Operand, Operand]) -> bool:
-    """Whether the larger operand can be read in vectors, along its outputs or its terms."""
-    larger = max(sides, key=lambda side: volume(side.axes))
-    axes = (axis for axis in (larger.axes[-1], *total.src[1:]) if size(axis) >= 2 * LANES[1])
-    is_quantised = any(dtypes.is_int(load.dtype) for load in loops.loads(larger.value))
-    return is_quantised or any(_is_contiguous(loops, larger.value, axis) for axis in axes)
-
-
 def _along_terms(loops: KernelLoops, total: UOp) -> Way | None:
     """Joining the lanes of each output takes as long as several vectors of terms."""
     axis, terms = loops.reduced_axes(total)[-1], volume(total.src[1:])
@@ -122,30 +112,29 @@ def _along_terms(loops: KernelLoops, total: UOp) -> Way | None:
     return Way("rows") if is_long and size(axis) >= LANES[1] and _is_contiguous(loops, total.src[0], axis) else None
 
 
-def _lanes_along_terms(loops: KernelLoops, total: UOp) -> int:
-    """AVX2 has no masked load of 16-bit numbers, and clang's way round that is slow."""
-    (lanes, _), axis = vector_unit(loops.renderer), loops.reduced_axes(total)[-1]
-    is_narrow = any(load.dtype.itemsize < 4 for load in loops.loads(total.src[0]))
-    if lanes == LANES[1] and is_narrow and size(axis) % lanes and size(axis) < 16 * lanes:
-        return LANES[0]
-    return lanes
-
-
-def _along_outputs(loops: KernelLoops, total: UOp) -> Way | None:
-    if volume(total.src[1:]) <= _UNROLLED and not _has_transcendentals(total):
-        return None
+def _along_outputs(loops: KernelLoops, total: UOp, has_reuse: bool) -> Way | None:
     is_padded = any(load.src[1].op is Ops.WHERE for load in loops.loads(total.src[0]))
-    shortest = LANES[1] + 1 if is_padded else LANES[0]  # the default writes a tiny image out, and drops its padding
-    axes = (axis for axis in loops.outputs_of(total) if size(axis) >= shortest)
-    return _columns_along(axis for axis in axes if _is_contiguous(loops, total.src[0], axis))
+    axes = [axis for axis in loops.outputs_of(total) if size(axis) > LANES[1]]
+    if not (way := _columns_along(axis for axis in axes if _is_contiguous(loops, total.src[0], axis))):
+        return None
+    if _has_transcendentals(total) or volume(total.src[1:]) > _UNROLLED:
+        return None if is_padded and has_reuse else way
+    if _default_has_own_vectors(loops):
+        return way if _has_transcendentals(loops.store) else None
+    # clang leaves a short row of a padded image scalar.
+    return way if is_padded and not has_reuse and size(way.axes[0][0]) < _UNROLLED else None
 
 
 def _for_transcendentals(loops: KernelLoops) -> Way | None:
     if loops.reductions or not _has_transcendentals(loops.store) or _nodes(loops.store, Ops.SIN, Ops.POW):
         return None
-    lanes, _ = vector_unit(loops.renderer)
-    axes = (axis for axis in loops.outputs[-1:] if axis.src[0].op is Ops.CONST and size(axis) % lanes == 0)
-    return _columns_along(axis for axis in axes if _is_contiguous(loops, loops.store, axis))
+    axes = (axis for axis in loops.outputs[-1:] if size(axis) >= LANES[1] and _is_contiguous(loops, loops.store, axis))
+    return _columns_along(axes) if _default_has_own_vectors(loops) else None
+
+
+def _default_has_own_vectors(loops: KernelLoops) -> bool:
+    """Whether it upcasts its innermost output axis. clang then does not vectorise that loop."""
+    return loops.as_scheduled.outputs[-1].arg[:-1] in inspection.default_upcasts(loops.kernel, loops.renderer)
 
 
 def _columns_along(axes: Iterable[UOp]) -> Way | None:
@@ -161,11 +150,11 @@ def _columns(loops: KernelLoops, axis: UOp, tries: list[Recipe]) -> Recipe | Non
         return tries[0]
     widest, _ = vector_unit(loops.renderer)
     steps = [(lanes, vectors) for lanes in LANES[::-1] if lanes <= widest for vectors in (4, 2, 1)]
-    lanes, vectors = min(steps, key=lambda step: _time_for_a_term(size(axis), widest, *step))
+    lanes, vectors = min(steps, key=lambda step: _time_for_a_term(size(axis), *step))
     return tries[0].with_numbers(lanes=lanes, vectors=vectors)
 
 
-def _time_for_a_term(length: int, widest: int, lanes: int, vectors: int) -> int:
+def _time_for_a_term(length: int, lanes: int, vectors: int) -> int:
     """Along one run of outputs, in additions. One vector alone waits for its last addition."""
     steps, rest = divmod(length, lanes * vectors)
     needed = -(-rest // lanes)
@@ -173,8 +162,8 @@ def _time_for_a_term(length: int, widest: int, lanes: int, vectors: int) -> int:
         last = 0
     elif rest.bit_count() == 1 and rest >= LANES[0]:
         last = max(2, needed)
-    elif rest % lanes and lanes > LANES[0] and rest > 2:
-        last = needed * (2 if widest == LANES[-1] else _MASKED_VECTOR)
+    elif rest % lanes and lanes == LANES[-1]:  # with a mask
+        last = 2 * needed
     else:
         last = 2 * rest  # one at a time
     return steps * max(2, vectors) + last

@@ -19,7 +19,7 @@ from tinygrad.uop.ops import AxisType, UOp, exec_alu, graph_rewrite
 
 from autotune.compiler import opts
 from autotune.compiler.kernel import padding
-from autotune.model.candidate import Opt
+from autotune.model.candidate import Opt, Opts
 from autotune.model.kernel import Bindings
 from autotune.model.structure import Access, Axis, KernelStructure
 
@@ -46,9 +46,13 @@ def scheduler(ast: UOp, renderer: Renderer) -> Scheduler:
     return result
 
 
+def default_opts(ast: UOp, renderer: Renderer) -> Opts:
+    return opts.from_native(apply_opts(simplified(ast), renderer).arg.applied_opts)
+
+
 def default_upcasts(ast: UOp, renderer: Renderer) -> Upcasts:
     state, left = scheduler(ast, renderer), Upcasts()
-    for opt in opts.from_native(apply_opts(simplified(ast), renderer).arg.applied_opts):
+    for opt in default_opts(ast, renderer):
         if opt.op in ("UPCAST", "UNROLL") and isinstance(opt.arg, int):
             length = int((axis := opts.axis_of(state, opt)).vmax) + 1
             left[axis.arg[:-1]] = left.get(axis.arg[:-1], length) // (opt.arg or length)

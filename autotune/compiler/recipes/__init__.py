@@ -8,20 +8,19 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
-from tinygrad.codegen.opt.postrange import apply_opts
 from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.codegen import halves, miscompiles, nans, parts
 from autotune.compiler.kernel import inspection
-from autotune.compiler.opts import from_native, with_opts
+from autotune.compiler.opts import with_opts
 from autotune.compiler.recipes.gpu import workgroups
 from autotune.compiler.recipes.kind import Kind
 from autotune.compiler.recipes.loops import Unfit, loops_of
 from autotune.compiler.recipes.rewrites import hoist, split, transpose, unpack, windows
-from autotune.compiler.recipes.vector import columns, packed, rows, tiles
+from autotune.compiler.recipes.vector import columns, packed, rows, threaded, tiles
 from autotune.compiler.recipes.vector.source import VectorSource
-from autotune.model.candidate import Candidate, Opts, Recipe
+from autotune.model.candidate import Candidate, Recipe
 from autotune.model.kernel import Bindings
 from autotune.model.program import Seed
 
@@ -31,6 +30,7 @@ KINDS: dict[str, Kind] = {
     "rows": rows.KIND,
     "columns": columns.KIND,
     "packed": packed.KIND,
+    "threaded": threaded.KIND,
     "workgroups": workgroups.KIND,
     "split": split.KIND,
     "hoist": hoist.KIND,
@@ -90,7 +90,7 @@ def seeds(kernel: UOp, renderer: Renderer, bindings: Bindings, is_part: bool = F
 
 def _seed(kernel: UOp, recipe: Recipe, chance: float, renderer: Renderer, bindings: Bindings) -> Seed:
     kind, asts = kind_of(recipe), parts_of(kernel, recipe, renderer)
-    recipe = replace(recipe, parts=tuple(Candidate(_default_opts(ast, renderer)) for ast in asts))
+    recipe = replace(recipe, parts=tuple(Candidate(inspection.default_opts(ast, renderer)) for ast in asts))
     starts = tuple((inspection.read(ast, renderer, bindings), seeds(ast, renderer, bindings, True)) for ast in asts)
     return Seed(recipe, chance, tuple(kind.numbers.items()), starts, kind.makes == "source", kind.is_a_guess)
 
@@ -103,7 +103,3 @@ def _build_part(ast: UOp, part: Candidate, renderer: Renderer, keeps_nans: bool)
         raise Unfit(f"a part has {miscompile}")
     ast = halves.like_the_default(ast, opts, renderer)
     return nans.with_opts_keeping_them(ast, opts, renderer) if keeps_nans else with_opts(ast, opts)
-
-
-def _default_opts(ast: UOp, renderer: Renderer) -> Opts:
-    return from_native(apply_opts(inspection.simplified(ast), renderer).arg.applied_opts)

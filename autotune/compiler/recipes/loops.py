@@ -29,11 +29,15 @@ class Unfit(ValueError):
 class KernelLoops:
     """Raises Unfit for a kernel that is not one nest of rectangular loops around one store.
 
-    `scheduled` is the kernel as tinygrad has it, where `ast` has had divisions taken out of its indices.
+    `scheduled` is the kernel as tinygrad has it, where `ast` has had divisions taken out of its indices. `kernel` is
+    what both were made from, and `keeps_nans` says whether its maxima have to keep them.
     """
 
-    def __init__(self, ast: UOp, renderer: Renderer, scheduled: UOp | None = None) -> None:
-        self.ast, self.renderer, self._scheduled = ast, renderer, scheduled
+    def __init__(
+        self, kernel: UOp, ast: UOp, renderer: Renderer, keeps_nans: bool = False, scheduled: UOp | None = None
+    ) -> None:
+        self.kernel, self.ast, self.renderer = kernel, ast, renderer
+        self.keeps_nans, self._scheduled = keeps_nans, scheduled
         self._strides: dict[tuple[UOp, UOp], int] = {}
         nodes = self.ast.toposort()
         stores, axes = ([node for node in nodes if node.op is op] for op in (Ops.STORE, Ops.RANGE))
@@ -60,7 +64,7 @@ class KernelLoops:
     @functools.cached_property
     def as_scheduled(self) -> KernelLoops:
         """With tinygrad's own axes and indices. A rewrite cuts these, since the opts of its parts name their axes."""
-        return KernelLoops(self._scheduled, self.renderer) if self._scheduled is not None else self
+        return KernelLoops(self.kernel, self._scheduled, self.renderer) if self._scheduled is not None else self
 
     @functools.cached_property
     def outer_halves(self) -> set[UOp]:
@@ -137,7 +141,7 @@ def _loops_of(kernel: UOp, renderer: Renderer, keeps_nans: bool, _flags: Flags) 
     scheduled = _without_unused_sums(ast)
     tidied = indices.tidied(scheduled)
     ast = nans.keeping_them(tidied) if keeps_nans else tidied
-    return KernelLoops(ast, renderer, None if tidied is scheduled else scheduled)
+    return KernelLoops(kernel, ast, renderer, keeps_nans, None if tidied is scheduled else scheduled)
 
 
 def working_type(node: UOp) -> DType:

@@ -133,10 +133,19 @@ class Writer(Code):
         self.loops = loops
         self.addresses: dict[UOp, Pointer[Scalar]] = {}  # of each sum's value at the present position
         self._arrays: dict[Pointer[Scalar], int] = {}
+        self._added: list[UOp] = []  # axes that are not the kernel's own
         self._sizes = {axis: self._size(axis) for axis in loops.axes}
 
     def name(self, node: UOp) -> str:
+        if node in self._added:
+            return f"i{len(self.loops.axes) + self._added.index(node)}"
         return expressions.name_of(self.loops, node)
+
+    def add_axis(self, axis: UOp) -> None:
+        """One that tinygrad's opts have made, to loop over like the kernel's own."""
+        if axis not in self._sizes:
+            self._added.append(axis)
+            self._sizes[axis] = self._size(axis)
 
     def index(self, axis: UOp) -> Int:
         """The present position along it."""

@@ -1,0 +1,115 @@
+"""tinygrad's default code for a kernel, with its outer loops dealt out to the threads.
+
+It is for what the other kinds do no better, such as a small window or a plain pass over memory. On one thread it takes
+the default's time.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+from tinygrad.codegen import do_to_program
+from tinygrad.codegen.opt.postrange import Scheduler, apply_opts
+from tinygrad.device import Compiler
+from tinygrad.renderer import Renderer
+from tinygrad.uop import Ops
+from tinygrad.uop.ops import AxisType, KernelInfo, UOp
+
+from autotune.compiler import opts
+from autotune.compiler.codegen import alignment, nans
+from autotune.compiler.kernel import inspection
+from autotune.compiler.recipes.kind import FirstTries, Kind
+from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
+from autotune.compiler.recipes.vector import tasks
+from autotune.compiler.recipes.vector.code import INLINE
+from autotune.compiler.recipes.vector.source import VectorSource
+from autotune.compiler.recipes.vector.units import Units
+from autotune.compiler.recipes.vector.writer import Blocks, Writer, is_clang, round_up, vector_unit
+from autotune.model.numbers import Size
+
+NUMBERS = {"grain": Size((1, 4, 16, 64), default=16, settled=True)}  # as in tasks.py
+_INNER = "inner_loops"
+_FIRST_VARIABLE_SLOT = 3000  # beyond any kernel's own
+_ENOUGH = 256  # units, to keep 64 threads evenly busy
+_FEW = 8  # only with fewer is the innermost loop cut, since clang does best when it knows that loop's length
+_WHOLE_VECTORS = 64  # a multiple of what clang does in one turn of a loop
+_WORTH_THREADS = 200_000  # operations
+_TO_STORE = 2  # an output, in operations
+
+
+def first_tries(loops: KernelLoops) -> FirstTries:
+    """Where a sum is long, the default's code is far behind that of the other kinds."""
+    if _operations(loops) >= _WORTH_THREADS and can_share_out(loops):
+        yield {"grain": 16}, 0.01 if any(volume(total.src[1:]) > 64 for total in loops.reductions) else 0.5
+
+
+def can_share_out(loops: KernelLoops) -> bool:
+    return volume(_loops_around_all(_as_the_default(loops), loops.renderer)) > 1
+
+
+def build(loops: KernelLoops, grain: int) -> VectorSource:
+    code, ast = tasks.TaskWriter(loops, vector_unit(loops.renderer)[0], grain), _as_the_default(loops)
+    *outer, cut = axes = _outer_axes(ast, loops.renderer, _operations(loops) // (1000 * grain))
+    for axis in axes:
+        code.add_axis(axis)
+    in_a_grain = -(-1000 * grain * volume(axes) // _operations(loops))
+    align = _WHOLE_VECTORS if size(cut) >= 4 * _WHOLE_VECTORS and in_a_grain > 8 else 1
+    units = Units(code, Blocks([cut], size(cut), apart=outer), round_up(in_a_grain, align))
+    code.helpers[_INNER], arguments = _inner_loops(code, ast, axes)
+    with code.phase(_operations(loops), units), code.each(units.spans):
+        code.line(f"{_INNER}({', '.join(arguments)});")
+    return code.source("threaded")
+
+
+def _as_the_default(loops: KernelLoops) -> UOp:
+    """The kernel with tinygrad's opts applied, but for the one that only wraps a loop around it."""
+    chosen = inspection.default_opts(loops.kernel, loops.renderer)
+    plain = opts.with_opts(loops.kernel, tuple(opt for opt in chosen if not opts.is_outer_loop(opt)))
+    applied = apply_opts(inspection.simplified(plain), loops.renderer)
+    return nans.keeping_them(applied) if loops.keeps_nans else applied
+
+
+def _inner_loops(code: Writer, ast: UOp, outer: list[UOp]) -> tuple[str, list[str]]:
+    """A function for one position along the outer axes, and its arguments. Its vectors may lie at any address."""
+    loops, store = code.loops, next(node for node in ast.toposort() if node.op is Ops.STORE)
+    names, variables = {each.arg.slot: code.name(each) for each in loops.buffers}, {}
+    for slot, each in enumerate([*loops.variables, *outer], _FIRST_VARIABLE_SLOT):
+        names[slot] = code.name(each)
+        variable = UOp.variable(names[slot], 0, size(each) - 1, param=True) if each in outer else each
+        variables[each] = variable.replace(arg=replace(variable.arg, slot=slot, name=names[slot]))
+    body = store.end(*(axis for axis in store.ranges if axis not in outer)).substitute(variables, walk=True)
+    renderer: Any = copy.copy(loops.renderer)
+    renderer.kernel_typedef, renderer.buffer_suffix, renderer.compiler = f"{INLINE} void", "", Compiler()
+    _, linear, source, *_ = do_to_program(body.sink(arg=KernelInfo(_INNER), tag=1), renderer).src
+    arguments = [names[node.arg.slot] for node in linear.src if node.op is Ops.PARAM]
+    return f"{alignment.ANY_ADDRESS}{source.arg.strip()}\n#undef aligned", arguments
+
+
+def _outer_axes(ast: UOp, renderer: Renderer, most_tasks: int) -> list[UOp]:
+    """As many as give enough units."""
+    if not (axes := _loops_around_all(ast, renderer)):
+        raise Unfit("it has no loop around all of its work")
+    ends = (end for end in range(1, len(axes)) if volume(axes[:end]) >= min(_ENOUGH, most_tasks))
+    is_innermost = len(axes) == len(_output_loops(ast, renderer))
+    return axes[: next(ends, len(axes) - (is_innermost and volume(axes[:-1]) >= _FEW))]
+
+
+def _loops_around_all(ast: UOp, renderer: Renderer) -> list[UOp]:
+    """The outermost first. To cut a loop that a reduction lies outside of would repeat that reduction."""
+    axes, totals = _output_loops(ast, renderer), (node for node in ast.toposort() if node.op is Ops.REDUCE)
+    outermost = (total for total in totals if all(axis.arg[-1] is not AxisType.REDUCE for axis in total.ranges))
+    depths = [max((at + 1 for at, axis in enumerate(axes) if axis in total.ranges), default=0) for total in outermost]
+    return axes[: min(depths, default=len(axes))]
+
+
+def _output_loops(ast: UOp, renderer: Renderer) -> list[UOp]:
+    return Scheduler(ast, renderer).ranges_of(AxisType.WEAK, AxisType.LOOP)
+
+
+def _operations(loops: KernelLoops) -> int:
+    return loops.operations() + _TO_STORE * volume(loops.outputs)
+
+
+KIND = Kind("source", is_clang, NUMBERS, first_tries, build)
