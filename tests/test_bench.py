@@ -72,6 +72,12 @@ def test_starts_are_timed_with_empty_and_warm_caches(tmp_path, monkeypatch):
     assert re.search(r"mean, empty caches: \d.*\n.*warm caches: \d", bench("startup", "resnet50,side=4", "--rounds", 1))
 
 
+def test_instant_kernels_are_timed_beside_stock_and_a_store_that_is_tuned_once(tmp_path):
+    first, second = (bench("instant", "tiny", "--seconds", 0, "--out", tmp_path) for _ in range(2))
+    assert "tuned in" in first and "tuned in" not in second
+    assert re.search(r"outputs off by 0e\+00\n.*geometric mean: \d.*\n.*at worst: \d", second)
+
+
 def test_a_ranker_is_rebuilt(tmp_path):
     data = "--data", tmp_path / "trials"
     for seed in (0, 1):
