@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, refuse_windows
 
 if TYPE_CHECKING:
     from autotune.producer import Producer
@@ -14,6 +14,8 @@ __all__ = ["AutotuneError", "Producer", "disable", "enable", "stats"]
 
 
 def __getattr__(name: str) -> Any:
+    if name in __all__:
+        refuse_windows()
     if name == "Producer":
         from autotune.producer import Producer
 

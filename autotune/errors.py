@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user: one line that says what happened and what to do next."""
 
+import sys
+
 
 class AutotuneError(Exception):
     """Something failed for a reason that the message names."""
@@ -20,3 +22,9 @@ def one_line(error: BaseException) -> str:
     else:
         text = str(error) or type(error).__name__
     return " ".join(text.split())[:400]
+
+
+def refuse_windows() -> None:
+    """Call it before importing anything that needs POSIX."""
+    if sys.platform == "win32":
+        raise AutotuneError("Windows is not supported; install WSL with `wsl --install`, and run autotune inside it")

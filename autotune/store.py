@@ -52,6 +52,13 @@ _DELETE = """
 if redis.call('HDEL', KEYS[1], ARGV[1]) == 1 then redis.call('HINCRBY', KEYS[2], 'records:' .. ARGV[2], -1) end
 return redis.call('EXISTS', KEYS[1])
 """
+# In place of HINCRBYFLOAT, which Redis 8 writes to its log as a command that older servers cannot read back.
+ADD_FLOAT = """
+local function add_float(key, field, amount)
+  redis.call('HSET', key, field, string.format('%.9f', (tonumber(redis.call('HGET', key, field)) or 0) + amount))
+end
+"""
+_ADD_ONE_FLOAT = ADD_FLOAT + "add_float(KEYS[1], ARGV[1], ARGV[2])"
 _WITHDRAW = """
 if redis.call('HGET', KEYS[1], ARGV[1]) ~= ARGV[3] then return 0 end
 redis.call('HSET', KEYS[3], ARGV[4], ARGV[5])
@@ -298,7 +305,7 @@ class Store:
         return [each for data in self.redis.hvals(keys.WITHDRAWN) if (each := readable(Withdrawal, data))]
 
     def count_saved(self, device: str, seconds: float) -> None:
-        self.redis.hincrbyfloat(keys.TOTALS, f"saved:{device}", f"{max(seconds, 0):.9f}")
+        self.redis.eval(_ADD_ONE_FLOAT, 1, keys.TOTALS, f"saved:{device}", f"{max(seconds, 0):.9f}")
 
     def count_lookups(self, counts: Mapping[str, int]) -> None:
         """Each name is `hit:` or `miss:`, and a device kind."""

@@ -8,7 +8,7 @@ from types import ModuleType
 import click
 
 from autotune.cli import terminal
-from autotune.errors import AutotuneError, UsageError, one_line
+from autotune.errors import AutotuneError, UsageError, one_line, refuse_windows
 from autotune.system import tools
 from autotune.system.packages import is_left_out, missing_package
 
@@ -82,6 +82,7 @@ def main() -> None:
     tools.extend_path()
     terminal.escape_all_output()
     try:
+        refuse_windows()
         code = autotune.main(prog_name="autotune", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()

@@ -12,6 +12,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotune.db import log_layout
 from autotune.errors import FormatError
 
 _COMMAND = re.compile(rb"\*([1-9]\d{0,9})\r\n(?=\$\d+\r\n([A-Za-z]+)\r\n)")  # its number of words, and its name
@@ -30,10 +31,10 @@ def cut_damaged_tail(folder: Path) -> Repair | None:
 
     Raises FormatError, and changes nothing, if good commands follow the damage.
     """
-    if (path := _newest_file(folder)) is None:
+    if not (files := log_layout.files(folder)):
         return None
-    data = path.read_bytes()
-    # Redis 6 keeps a snapshot in front of the commands.
+    data = (path := files[-1]).read_bytes()
+    # A log that has not been converted yet has a snapshot in front of the commands.
     start = data.find(_FIRST_COMMAND) if data.startswith(b"REDIS") else 0
     if start < 0:
         return None
@@ -59,14 +60,6 @@ def cut_damaged_tail(folder: Path) -> Repair | None:
 def copies(folder: Path) -> list[Path]:
     """The logs as they were before each repair."""
     return list(folder.glob("damaged-*.aof"))
-
-
-def _newest_file(folder: Path) -> Path | None:
-    """Redis 7 splits the log into files, which a manifest lists oldest first. Only the newest is appended to."""
-    manifest, path = folder / "appendonlydir" / "appendonly.aof.manifest", folder / "appendonly.aof"
-    if manifest.exists() and (names := re.findall(rb"^file ([\w.]+) ", manifest.read_bytes(), re.MULTILINE)):
-        path = manifest.with_name(names[-1].decode())
-    return path if path.exists() else None
 
 
 def _read_until_damage(data: bytes, position: int) -> tuple[int, int]:

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from autotune import settings
-from autotune.db import append_log, keeper
+from autotune.db import append_log, keeper, log_layout
 from autotune.errors import AutotuneError, FormatError
 from autotune.system import tools
 from autotune.system.relay import private_socket_folder
@@ -23,11 +24,13 @@ _START_LIMIT_S, _STOP_LIMIT_S = 60.0, 10.0
 _LONGEST_SOCKET_PATH = 100
 _MOST_REVIVALS, _REVIVALS_WITHIN_S = 3, 60.0
 _DID_NOT_START = "the embedded Redis did not start"
+_PARTS_OPTION, _REWRITE_WANTED = "appenddirname", "rewrite-wanted"
 _SETTINGS = {
     "port": "0",
     "unixsocketperm": "700",
     "appendonly": "yes",
     "aof-load-truncated": "no",  # Redis would take a damaged length for the end, and cut all that follows in silence
+    "aof-use-rdb-preamble": "no",  # see log_layout
     "save": "",
     "auto-aof-rewrite-min-size": "2mb",  # every start replays this log, and a lookup waits for that
     "loglevel": "warning",
@@ -64,6 +67,7 @@ class Embedded:
                 folder().mkdir(0o700, parents=True, exist_ok=True)
                 with keeper.gate(self._folder):
                     self.address = self._choose_address()
+                    self._refuse_another_machines()
                     self._hold = keeper.open_lock(self._folder, "users")
                     fcntl.flock(self._hold, fcntl.LOCK_SH)
             self._ensure_running()
@@ -128,16 +132,50 @@ class Embedded:
                     return False  # a thread that outlived `close`
                 if not keeper.is_held(self._folder, "server"):
                     self._start()
+                    self._make_log_portable()
                     return True
+                self._refuse_another_machines()
             if time.monotonic() > end:
                 raise self._failure()
             time.sleep(0.003)
         return False
 
+    def _refuse_another_machines(self) -> None:
+        """A home on a network file system shares its locks with other machines, but not its socket."""
+        noted = Path(self._folder, "host")
+        if not (keeper.is_held(self._folder, "server") and noted.exists()):
+            return
+        if (host := os.fsdecode(noted.read_bytes())) != socket.gethostname() and not self._answers():
+            message = (
+                f"the store in {self._folder} is in use on the machine {host}, and serves one machine at a time. "
+                "Wait until autotune ends there; or set AUTOTUNE_HOME to a folder of this machine's own; "
+                "or, to share records, run a Redis and set AUTOTUNE_REDIS_URL on both"
+            )
+            raise AutotuneError(_printable(message))
+
     def _start(self) -> None:
+        data = Path(self._folder)
+        (data / "host").write_bytes(os.fsencode(socket.gethostname()))
+        if second := log_layout.prepare(data):
+            log.warning(
+                "autotune: Redis 6 had started a second store beside this one. It was moved; to keep its records, run "
+                "`store export` with AUTOTUNE_HOME=%s, and then `store import` here",
+                _printable(str(second)),
+            )
         if self._launch():
             return
-        if not keeper.is_held(self._folder, "server") and (repair := append_log.cut_damaged_tail(Path(self._folder))):
+        if f"'{_PARTS_OPTION} " in self._output():  # Redis 6, which quotes the option that it does not know
+            if writer := log_layout.snapshot_writer(data):
+                raise self._unreadable(writer)
+            log_layout.join_parts(data)
+            if self._launch():
+                return
+        if "RDB format version" in self._output() and (writer := log_layout.snapshot_writer(data)):
+            raise self._unreadable(writer)
+        if "Unknown command" in self._output():
+            (data / _REWRITE_WANTED).touch()
+            raise self._unreadable("a newer server")
+        if not keeper.is_held(self._folder, "server") and (repair := append_log.cut_damaged_tail(data)):
             log.warning(
                 "autotune: the embedded Redis's log had a damaged end, as after a power cut; "
                 "cut off the last %d bytes, and kept a copy of the whole as %s",
@@ -148,12 +186,35 @@ class Embedded:
                 return
         raise self._failure()
 
+    def _make_log_portable(self) -> None:
+        """Have the server rewrite a log that starts with a snapshot, or has a command that another did not know."""
+        wanted = Path(self._folder, _REWRITE_WANTED)
+        if not (wanted.exists() or log_layout.snapshot_writer(Path(self._folder))):
+            return
+        wanted.unlink(missing_ok=True)
+        end = time.monotonic() + _START_LIMIT_S
+        with contextlib.suppress(OSError):
+            keeper.command(self.address, "BGREWRITEAOF", 5)
+            while b"aof_rewrite_in_progress:1" in keeper.command(self.address, "INFO persistence", 5):
+                if time.monotonic() > end:
+                    break
+                time.sleep(0.01)
+
+    def _unreadable(self, writer: str) -> AutotuneError:
+        message = (
+            f"{_DID_NOT_START}: {writer} wrote the store in {self._folder}, in a form that "
+            f"{tools.require('redis-server')} cannot read. No data is lost. Run `autotune store ls` once with "
+            "that server first on PATH, which converts the store for every server"
+        )
+        return AutotuneError(_printable(message))
+
     def _launch(self) -> bool:
         """Start the server, and return whether it came to answer."""
         server = tools.require("redis-server")
-        options = [
-            part for name, value in {**_SETTINGS, "unixsocket": self.address}.items() for part in (f"--{name}", value)
-        ]
+        chosen = {**_SETTINGS, "unixsocket": self.address}
+        if log_layout.is_in_parts(Path(self._folder)):
+            chosen[_PARTS_OPTION] = log_layout.PARTS_FOLDER  # stops Redis 6, which would otherwise start empty
+        options = [part for name, value in chosen.items() for part in (f"--{name}", value)]
         script = [sys.executable, "-I", "-S", keeper.__file__]
         lock = keeper.open_lock(self._folder, "server")
         try:
@@ -165,6 +226,7 @@ class Embedded:
                     stdout=output,
                     stderr=output,
                     cwd="/",
+                    env=os.environ | {"LC_ALL": "C"},  # Redis exits if LANG names a locale that is not installed
                     pass_fds=[lock],
                     start_new_session=True,
                 )
@@ -186,8 +248,11 @@ class Embedded:
         return AutotuneError(_printable(f"{what}: {self._last_words() or 'no answer'} (see {self._folder}/log)"))
 
     def _last_words(self) -> str:
+        return self._output().strip().rpartition("\n")[2]
+
+    def _output(self) -> str:
         with contextlib.suppress(OSError):
-            return Path(self._folder, "log").read_text(errors="replace").strip().rpartition("\n")[2]
+            return Path(self._folder, "log").read_text(errors="replace")
         return ""
 
     @contextlib.contextmanager

@@ -53,7 +53,7 @@ def command(address: str, text: str, timeout: float) -> bytes:
         connection.settimeout(timeout)
         connection.connect(address)
         connection.sendall(f"{text}\r\n".encode())
-        return connection.recv(256)
+        return connection.recv(4096)
 
 
 def remove_socket(folder: str, address: str) -> None:

@@ -102,6 +102,9 @@ class Consumer(SimpleWorker):
     def check_for_suspension(self, burst: bool) -> None:
         """Ignore `rq suspend`."""
 
+    def increment_total_working_time(self, *_: Any, **__: Any) -> None:
+        """Nothing reads it, and RQ would use HINCRBYFLOAT: see `store.ADD_FLOAT`."""
+
     def heartbeat(self, *args: Any, **options: Any) -> None:
         with self._surviving():
             super().heartbeat(*args, **options)

@@ -17,7 +17,7 @@ from autotune.model.structure import KernelStructure
 from autotune.model.target import Target
 from autotune.model.text import digest
 from autotune.model.trial import Trial
-from autotune.store import Store
+from autotune.store import ADD_FLOAT, Store
 
 LEASE_S = 15.0
 _MOST_SEARCHED = 2000
@@ -43,7 +43,7 @@ return reply
 )
 _START = "local n = redis.call('HINCRBY', KEYS[1], ARGV[1], 1) redis.call('EXPIRE', KEYS[1], ARGV[2]) return n"
 _RETRACT = "if redis.call('HINCRBY', KEYS[1], ARGV[1], -1) < 1 then redis.call('HDEL', KEYS[1], ARGV[1]) end return 0"
-_CHARGE = "for at = 1, #KEYS do redis.call('HINCRBYFLOAT', KEYS[at], ARGV[1] .. ':spent', ARGV[2]) end return 0"
+_CHARGE = "for at = 1, #KEYS do add_float(KEYS[at], ARGV[1] .. ':spent', ARGV[2]) end return 0"
 _SAVE = """
 local progress, trials, structure, starts = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local kept, hardware, seconds, running, new_progress, new_structure, mode = unpack(ARGV, 1, 7)
@@ -61,7 +61,7 @@ redis.call('SET', progress, new_progress, 'EX', kept)
 redis.call('EXPIRE', trials, kept)
 redis.call('EXPIRE', structure, kept)
 for ledger = 5, #KEYS do
-  redis.call('HINCRBYFLOAT', KEYS[ledger], hardware .. ':spent', seconds)
+  add_float(KEYS[ledger], hardware .. ':spent', seconds)
   redis.call('HINCRBY', KEYS[ledger], hardware .. ':trials', counted)
 end
 return KEYS[5] and redis.call('HEXISTS', KEYS[5], 'cancelled') or 0
@@ -152,7 +152,8 @@ class Lease:
     def _run(self, script: str, names: list[str], *args: object) -> int:
         """Run a script once, and only under the lease."""
         names = [keys.lease(self._pair), keys.reply(self._pair), *names]
-        result = self._redis.eval(_ONCE % script, len(names), *names, self.token, secrets.token_hex(8), *args)
+        script = ADD_FLOAT + _ONCE % script
+        result = self._redis.eval(script, len(names), *names, self.token, secrets.token_hex(8), *args)
         if result is None:
             raise LeaseLost(str(self._pair))
         return result

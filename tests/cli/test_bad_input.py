@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -103,3 +104,12 @@ def test_doctor_passes_here_and_names_what_is_broken(cli):
     assert statuses() == dict.fromkeys(("versions", "redis", "compiler", "device"), "ok")
     broken = statuses("--redis", f"redis://127.0.0.1:{free_port()}", env={"CC": "true"}, code=1)
     assert broken == {"versions": "ok", "redis": "failed", "compiler": "failed", "device": "failed"}
+
+
+@pytest.mark.parametrize("use", ["autotune.cli.main()", "autotune.enable()", "autotune.Producer"])
+def test_windows_is_told_to_use_wsl(use):
+    posix_only = "dict.fromkeys(['resource', 'fcntl', 'pwd', 'termios'])"
+    code = f"import sys, click; sys.modules.update({posix_only}); sys.platform = 'win32'; import autotune.cli; {use}"
+    done = subprocess.run([sys.executable, "-c", code, "doctor"], capture_output=True, text=True)
+    assert done.returncode == 1 and "install WSL" in done.stderr.splitlines()[-1]
+    assert "Traceback" not in done.stderr or "main" not in use
