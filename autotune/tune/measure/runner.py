@@ -115,6 +115,8 @@ class Runner:
         return kernel
 
     def _keep_at_most(self, limit: int) -> None:
+        """One that is too large by itself goes first, so that it does not push all the others out."""
+        self._kernels = {instance: each for instance, each in self._kernels.items() if each.buffers.bytes <= limit}
         while len(self._kernels) > _MOST_KERNELS or sum(each.buffers.bytes for each in self._kernels.values()) > limit:
             del self._kernels[next(iter(self._kernels))]
         launch.release_memory(self._device)
