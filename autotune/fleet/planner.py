@@ -97,7 +97,8 @@ class Planner:
                 verdict = Verdict.DEFAULT if each.index in searched else Verdict.UNSEARCHED
                 if each.record is None or (each.record.verdict, verdict) == (Verdict.UNSEARCHED, Verdict.DEFAULT):
                     strategy = submission.search.strategy if each.progress.trials else ""
-                    record = replace(each.progress.default, verdict=verdict, strategy=strategy)
+                    startup = each.entry.startup and verdict is Verdict.UNSEARCHED
+                    record = replace(each.progress.default, verdict=verdict, strategy=strategy, startup=startup)
                     self._store.replace_record(record, each.record_bytes)
         self._settle(submission, states, searched)
         self._submissions.finish(submission.id, self._hardware)

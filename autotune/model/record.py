@@ -76,6 +76,7 @@ class Record:
     shares: tuple[float, ...] = ()  # how its best recipe's time divides among the parts
     generators: str = ""  # those of the last worker that raced it, or found its code to be what was raced
     estimated: bool = False  # whether `default_s` comes from a part of the default's work
+    startup: bool = False  # it is unsearched because its workload ran it only before its loop
 
     def __post_init__(self) -> None:
         if not self.candidates:
@@ -88,7 +89,7 @@ class Record:
     @property
     def entry(self) -> Entry:
         """Its kernel, as the workload that it was tuned for used it."""
-        usage = self.target.flags, self.bindings, self.weights, self.line, self.backward
+        usage = self.target.flags, self.bindings, self.weights, self.line, self.backward, self.startup
         return Entry(self.kernel, self.calls, self.label, self.shape, *usage)
 
     @property

@@ -46,7 +46,7 @@ class KnownKernel:
         times = (offer.default_s, offer.tuned_s) if offer and not offer.other_size else (0.0, 0.0)
         state, cause = offer.state if offer else MISSED, "" if choice.is_hit else choice.cause
         where = self.builder.kernel.key, target.key, target.device
-        return Runs(*where, state, cause, *self._names, calls, *times, *self.work)
+        return Runs(*where, state, cause, *self._names, calls, *times, *self.work, offer.startup_calls if offer else 0)
 
 
 class KnownKernels:

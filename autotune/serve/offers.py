@@ -41,6 +41,7 @@ class Offer:
     is_similar: bool = False  # the record is a similar target's
     binary: str = ""  # the hash of the binary that needs no check here
     is_guess: bool = False  # a rule chooses its candidate
+    startup_calls: int = 0  # how often it runs at start-up, if that is why no search has stood by it
 
     @property
     def is_borrowed(self) -> bool:
@@ -88,6 +89,7 @@ class Runs(NamedTuple):
     tuned_s: float = 0.0
     operations: float = 0.0  # this and `bytes` are tinygrad's estimates for one execution
     bytes: float = 0.0
+    startup_calls: int = 0  # so many of its calls weigh nothing, since `tune` would never cover them
 
 
 class RecordSource(Protocol):

@@ -65,6 +65,7 @@ def offers_of(record: Record, target: Target) -> tuple[Offer, ...]:
             each.seconds,
             "" if _wins_whatever_its_code(each, record, target) else each.code,
             binary=each.binary if trusts_binaries else "",
+            startup_calls=record.calls if record.startup else 0,
         )
         for each in record.candidates
     )

@@ -37,7 +37,7 @@ class Usage:
         seconds, executions, covered_s = dict.fromkeys(latest, 0.0), dict.fromkeys(latest, 0), 0.0
         for runs, count in calls.items():
             if (pair := (runs.kernel, runs.target)) in latest:
-                spent_s = count * (runs.tuned_s or scale * _rough_seconds(runs))
+                spent_s = max(0, count - runs.startup_calls) * (runs.tuned_s or scale * _rough_seconds(runs))
                 seconds[pair] += spent_s
                 executions[pair] += count
                 covered_s += spent_s if runs.state in _COVERED else 0.0

@@ -92,6 +92,11 @@ open("ran", "w").write(str([each.src[0].arg.applied_opts for each in codegen.to_
     assert found["kernel"] == kernel.key and "(Opt(op=OptOps.UPCAST, axis=0, arg=2),)" in (tmp_path / "ran").read_text()
 
 
+def test_a_program_with_no_records_is_captured_on_instant_kernels(server, cli):
+    result = cli("submit", "--json", "--", *program("first_run.py", 131))
+    assert '"tiles"' in result.stderr
+
+
 @pytest.mark.slow
 def test_a_kernel_names_its_line_and_whether_it_is_backward():
     source = (PROGRAMS / "training.py").read_text().splitlines()

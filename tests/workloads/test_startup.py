@@ -30,11 +30,12 @@ def test_it_ran_once_before_the_loop(steps, expected):
 
 
 @pytest.mark.usefixtures("candidates_win")
-def test_a_rotary_table_is_last_in_the_report_and_is_searched_only_by_its_id(warm_cli):
+def test_a_rotary_table_is_last_in_the_report_and_needs_no_coverage_and_is_searched_only_by_its_id(warm_cli):
     report = warm_cli.json("tune", "--budget", "0.01s", "--", *program("rotary.py"))
     [target] = report["targets"]
     step, table = target["kernels"]
     assert (step["startup"], step["share"], target["tuned_s"]) == (False, 1, step["calls"] * step["tuned_s"])
     assert (table["startup"], table["trials"], table["default_s"] > 0) == (True, 0, True)
     assert "1 kernel ran only at start-up" in warm_cli("report", report["id"]).stdout
+    assert warm_cli.run(*program("rotary.py")).stats["covered"] == 1
     assert warm_cli.json("tune", "--kernel", table["kernel"], "--budget", "0.01s")["trials"] > 0
