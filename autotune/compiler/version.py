@@ -35,9 +35,9 @@ NEEDED = {
     "engine.realize": "ExecContext _resolve compile_linear estimate_uop get_call_arg_uops get_graph_runtime "
     "get_runtime lower_and_compile optimize_local_size "
     "pm_beam pm_exec pm_optimize_local_size resolve_params run_linear",
-    "helpers": "CACHEDB CACHELEVEL CCACHE Context ContextVar DEBUG DEV GlobalCounters JIT JIT_BATCH_SIZE NOLOCALS "
-    "NUM_CPU_THREADS PROFILE SCACHE Target USE_TC VERSION VIZ ansistrip db_connection diskcache_get diskcache_put "
-    "getenv mv_address to_tuple",
+    "helpers": "CACHEDB CACHELEVEL CCACHE Context ContextVar DEBUG DEV GlobalCounters IMAGE JIT JIT_BATCH_SIZE "
+    "NOLOCALS NUM_CPU_THREADS PROFILE SCACHE Target USE_TC VERSION VIZ ansistrip db_connection diskcache_get "
+    "diskcache_put getenv mv_address to_tuple",
     "mixin.gradient": "compute_gradient pm_gradient",
     "renderer": "Estimates Renderer",
     "renderer.cstyle": "ClangRenderer.render_dtype",
