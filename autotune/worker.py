@@ -41,6 +41,7 @@ from autotune.tune.search.proposers import Proposers
 
 REDIS_RETRY_S = 30.0
 IDLE_S = 10.0  # a worker that has had no slice for this long lets go of its device
+_PLANNING_S = 0.5  # a shorter pause between two slices went to planning, and is charged to the second
 log = logging.getLogger("autotune")
 
 
@@ -133,6 +134,8 @@ class Worker:
     def _lease(self, submission: Submission, slice_: Slice, stack: contextlib.ExitStack) -> list[LeasedKernel]:
         """Those of the slice's kernels that no other worker holds."""
         kernels, holder, now = [], LeaseHolder(), self._store.now()
+        if holder.charged_until - self._busy_until < _PLANNING_S:
+            holder.charged_until = self._busy_until
         for member in slice_.members:
             entry = submission.entries[member.entry]
             pair = Pair.of(entry, self._hardware)
