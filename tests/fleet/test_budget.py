@@ -1,5 +1,7 @@
 """A real worker in this process: it starts from the guess, and is cut short when its budget has ended."""
 
+from dataclasses import replace
+
 import pytest
 from tinygrad import Tensor
 
@@ -7,15 +9,20 @@ from autotune.cli import report_text
 from autotune.db import keys
 from autotune.fleet import budget, status
 from autotune.fleet.submissions import Submissions
-from autotune.model.candidate import DEFAULT
+from autotune.model.candidate import DEFAULT, Candidate
 from autotune.model.program import KernelInstance
 from autotune.model.record import Pair, Verdict
 from autotune.model.submission import Search, Terms
 from autotune.model.trial import Outcome, Trial
 from autotune.producer import enqueue
+from autotune.tune.cost.history import History
+from autotune.tune.cost.scored_space import ScoredSpace
 from autotune.tune.measure.deadline import OutOfTime
+from autotune.tune.search import guided
+from autotune.tune.search.batches import batch
+from autotune.tune.search.problem import Problem
 from autotune.worker import Worker
-from tests.support import instance_of, matmul, workload_of
+from tests.support import gated, instance_of, matmul, workload_of
 
 
 class Product:
@@ -91,3 +98,14 @@ def test_a_slice_is_cut_short_at_the_end_of_the_budget_and_its_time_is_charged(p
     [kernel] = report.targets[0].kernels
     assert (report.state, kernel.state, kernel.default_s, kernel.reason) == ("done", "unsearched", None, "")
     assert report.targets[0].spent_s >= 1
+
+
+def test_a_rewrite_s_search_goes_on_from_its_guess_and_never_waits_for_its_parts_defaults(measurer):
+    instance = instance_of(gated())
+    structure, default, _ = measurer.baseline(instance)
+    seed = next(each for each in measurer.seeds(instance) if each.recipe.kind == "split")
+    guess = replace(seed.recipe, parts=tuple(Candidate.of(seeds[0].recipe) for _, seeds in seed.parts))
+    trials = [default, Trial.of(Candidate.of(guess), Outcome.TIMED, 0.01, "guess", shares=(0.5, 0.5))]
+    history = History(ScoredSpace(structure), (), 4.0).with_trials(trials)
+    [next_try] = batch(guided.propose, Problem(history, Search(), seeds=[seed]), 1)
+    assert next_try.candidate.kind == "split" and next_try.candidate.recipe not in (guess, seed.recipe)
