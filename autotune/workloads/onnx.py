@@ -33,7 +33,7 @@ class OnnxFile:
         parsed: dict[str, list[list[Shape]]] = {}
         for text in shapes:
             name, _, sizes = (part.strip() for part in text.rpartition("="))
-            if not name or not re.fullmatch(r"[1-9]\d{0,17}( ?[xX,] ?[1-9]\d{0,17})*", sizes):
+            if not name or not re.fullmatch(r"scalar|\d{1,18}( ?[xX,] ?\d{1,18})*", sizes):
                 raise UsageError(f"malformed shape {text!r}; write NAME=SIZES, as in input_ids=1x128 or batch=1,8")
             listed = [[int(size) for size in re.findall(r"\d+", part)] for part in sizes.split(",")]
             parsed.setdefault(name, []).append(listed)
@@ -71,6 +71,21 @@ def _sizes(rank: int, lists: Sequence[list[Shape]]) -> list[Shape]:
     return [shape for its in lists for shape in ([[*chain(*its)]] if sum(map(len, its)) == rank else its)]
 
 
+def shape_for_unknown_rank(name: str, given: Mapping[str, list[list[Shape]]]) -> tuple[None, ...]:
+    """An input that declares no shape at all gets as many open dimensions as its `--shape` has."""
+    advice = f"--shape {name}=1x128, or --shape {name}=scalar"
+    if name not in given:
+        raise UsageError(f"input {name} declares no shape, not even a rank; give one, as in {advice}")
+    if any(len(its) > 1 and all(len(shape) == 1 for shape in its) for its in given[name]):
+        raise UsageError(
+            f"input {name} declares no rank, so the commas in its shape are ambiguous; "
+            f"join dimensions with x, as in --shape {name}=1x128, and repeat --shape for several sizes"
+        )
+    if len(ranks := {len(shape) for shape in chain(*given[name])}) > 1:
+        raise UsageError(f"the sizes of input {name} differ in their number of dimensions; tune each rank by itself")
+    return (None,) * ranks.pop()
+
+
 def name_open_dimensions(name: str, shape: Sequence[int | str | None]) -> tuple[int | str, ...]:
     """Exporters also mark a dynamic dimension with no size, or with -1. Each gets a name of its own, as in `x[0]`."""
     return tuple(
@@ -92,43 +107,43 @@ def concrete_shapes(
         wanted = [
             known.setdefault(size, ours) if isinstance(size, str) else size for size, ours in zip(declared[name], shape)
         ]
-        if len(shape) != len(declared[name]) or any(0 < size != ours for size, ours in zip(wanted, shape)):
+        if len(shape) != len(declared[name]) or any(0 <= size != ours for size, ours in zip(wanted, shape)):
             raise UsageError(
                 f"{name}={_spelled(shape)} does not fit its shape {_spelled(declared[name])} and the others"
             )
     shapes = {}
     for name, sizes in declared.items():
-        shapes[name] = given.get(name) or [known.get(size, 0) if isinstance(size, str) else size for size in sizes]
-        if missing := [str(size) for size, ours in zip(sizes, shapes[name]) if ours <= 0]:
-            example = _spelled([ours if ours > 0 else "N" for ours in shapes[name]])
+        shapes[name] = given.get(name) or [known.get(size, -1) if isinstance(size, str) else size for size in sizes]
+        if missing := [str(size) for size, ours in zip(sizes, shapes[name]) if ours < 0]:
+            example = _spelled([ours if ours >= 0 else "N" for ours in shapes[name]])
             raise UsageError(f"input {name} has no size for {' and '.join(missing)}; add --shape {name}={example}")
     return shapes
 
 
 def _spelled(shape: Sequence[object]) -> str:
-    return "x".join(map(str, shape))
+    return "x".join(map(str, shape)) or "scalar"
 
 
 def main(model: OnnxFile, count_as: Callable[[int], None] = lambda runs: None) -> None:
     """A smaller size counts as several runs, so that the largest does not get the whole budget."""
     from tinygrad import Tensor
 
-    runner = _load(model.path)
+    runner = _load(model)
     sizes = all_shapes({name: spec.shape for name, spec in runner.graph_inputs.items()}, model.shapes)
     elements = [max(1, sum(map(math.prod, shapes.values()))) for shapes in sizes]
     for at, shapes in enumerate(sizes):
-        runner = _load(model.path) if at else runner  # it keeps the shapes that it has worked out for its first inputs
+        runner = _load(model) if at else runner  # it keeps the shapes that it has worked out for its first inputs
         count_as(round(max(elements) / elements[at]))
-        # Ones, since an input may be a length or a divisor. Made on the host, so that making them takes no kernel.
-        inputs = {name: Tensor(_ones(shapes[name]), dtype=spec.dtype) for name, spec in runner.graph_inputs.items()}
+        inputs = {name: _ones(shapes[name], spec.dtype) for name, spec in runner.graph_inputs.items()}
         for output in runner(inputs).values():
             if isinstance(output, Tensor):
                 output.realize()
 
 
-def _load(path: str) -> Any:
+def _load(model: OnnxFile) -> Any:
     from tinygrad.nn.onnx import OnnxRunner
 
+    path = model.path
     try:
         runner = OnnxRunner(path)
     except Exception as error:
@@ -138,13 +153,28 @@ def _load(path: str) -> Any:
     if unsupported := sorted({node.op for node in runner.graph_nodes} - runner.onnx_ops.keys()):
         raise AutotuneError(f"{path} uses ops that tinygrad does not support: {', '.join(unsupported)}")
     # The runner checks its inputs against these too, and knows only sizes and names.
+    unknown = _of_unknown_rank(path) if any(not spec.shape for spec in runner.graph_inputs.values()) else set()
     for name, spec in runner.graph_inputs.items():
-        runner.graph_inputs[name] = replace(spec, shape=name_open_dimensions(name, spec.shape))
+        shape = shape_for_unknown_rank(name, model.shapes) if name in unknown else spec.shape
+        runner.graph_inputs[name] = replace(spec, shape=name_open_dimensions(name, shape))
     return runner
 
 
-def _ones(shape: Sequence[int]) -> Any:
-    return [_ones(shape[1:])] * shape[0] if shape else 1
+def _of_unknown_rank(path: str) -> set[str]:
+    """tinygrad's runner takes these inputs for scalars, so the file is asked."""
+    from tinygrad.nn.onnx import OnnxPBParser
+
+    types = {each["name"]: each.get("type", {}) for each in OnnxPBParser(path).parse()["graph"]["input"]}
+    return {name for name, its in types.items() if "tensor_type" in its and "shape" not in its["tensor_type"]}
+
+
+def _ones(shape: Sequence[int], dtype: Any) -> Any:
+    """Ones, since an input may be a length or a divisor. Made on the host, so that making them takes no kernel."""
+    import numpy as np
+    from tinygrad import Tensor, dtypes
+
+    # numpy lacks bfloat16 and the 8-bit floats, which a user would cast to as well.
+    return Tensor(np.ones(shape, dtype.fmt or dtypes.float32.fmt)).cast(dtype)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import asyncio
 import sys
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -89,7 +90,7 @@ def test_shapes_that_do_not_fit_are_named(given, cause):
         concrete_shapes(DECLARED, given)
 
 
-@pytest.mark.parametrize("text", ["1x128", "x=", "x=0x4", "x=1x", "x=-1"])
+@pytest.mark.parametrize("text", ["1x128", "x=", "x=1xscalar", "x=1x", "x=-1"])
 def test_malformed_shapes(text):
     with pytest.raises(UsageError, match="malformed shape"):
         OnnxFile.parse(__file__, [text])
@@ -135,3 +136,49 @@ def test_several_sizes_make_one_workload_in_which_they_weigh_alike(tmp_path):
     workload = asyncio.run(capture_workload(OnnxFile.parse(str(tmp_path / "model.onnx"), ["rows=2,8"]), None))
     products = [(entry.shape, entry.calls) for entry in workload.entries if entry.label == "matmul"]
     assert (workload.name, products) == ("model.onnx rows=2,8", [("2x4 / 16", 4), ("8x4 / 16", 1)])
+
+
+def kernels_of(folder, nodes, inputs, *flags):
+    """`inputs` gives each one's type and declared shape."""
+    declared = [helper.make_tensor_value_info(name, *its) for name, its in inputs.items()]
+    graph = helper.make_graph(nodes, "test", declared, [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), folder / "model.onnx")
+    with capture.dry_run() as seen:
+        feed(OnnxFile.parse(str(folder / "model.onnx"), flags))
+    return [each.shape for each in seen]
+
+
+SQUARE = [helper.make_node("Mul", ["x", "x"], ["y"])]
+
+
+@pytest.mark.parametrize(("past", "flags"), [("past", ["past=0"]), ("past", ["cache=0x8"]), (0, [])])
+def test_an_empty_cache_is_a_size_like_any_other(tmp_path, past, flags):
+    nodes = [helper.make_node("Concat", ["cache", "new"], ["x"], axis=0), *SQUARE]
+    inputs = {"cache": (TensorProto.FLOAT, [past, 8]), "new": (TensorProto.FLOAT, [3, 8])}
+    without_a_cache = kernels_of(tmp_path, SQUARE, {"x": (TensorProto.FLOAT, [3, 8])})
+    assert kernels_of(tmp_path, nodes, inputs, *flags) == without_a_cache != []
+
+
+@pytest.mark.parametrize("kind", ["FLOAT", "FLOAT16", "BFLOAT16", "INT64", "INT32", "BOOL"])
+def test_an_input_takes_little_more_memory_than_its_elements(tmp_path, kind):
+    tracemalloc.start()
+    try:
+        assert kernels_of(tmp_path, SQUARE, {"x": (getattr(TensorProto, kind), [count := 4 << 20])})
+        assert tracemalloc.get_traced_memory()[1] < 16 * count
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_input_of_unknown_rank_takes_any_shape_and_is_not_a_scalar(tmp_path):
+    unknown, scalar = ({"x": (TensorProto.FLOAT, shape)} for shape in (None, []))
+    declared = kernels_of(tmp_path, SQUARE, {"x": (TensorProto.FLOAT, [4, 8])})
+    assert kernels_of(tmp_path, SQUARE, unknown, "x=4x8") == declared
+    assert kernels_of(tmp_path, SQUARE, unknown, "x=scalar") == kernels_of(tmp_path, SQUARE, scalar)
+    for inputs, flags, cause in (
+        (unknown, [], "input x declares no shape, not even a rank; .* --shape x=1x128"),
+        (unknown, ["x=4,8"], "ambiguous"),
+        (unknown, ["x=4x8", "x=4"], "differ in their number of dimensions"),
+        (scalar, ["x=4x8"], "x=4x8 does not fit its shape scalar"),
+    ):
+        with pytest.raises(UsageError, match=cause):
+            kernels_of(tmp_path, SQUARE, inputs, *flags)
