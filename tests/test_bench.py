@@ -15,6 +15,7 @@ from autotune import settings
 from autotune.db import exports
 from autotune.tune.cost import rankers
 from bench.card import __main__ as card
+from bench.card import steps as card_steps
 from tests.support import DUMMY, ROOT, with_constants
 
 pytestmark = pytest.mark.slow
@@ -102,3 +103,13 @@ def test_a_ranker_is_rebuilt(tmp_path):
 )
 def test_it_prints_its_figures(command, expected, tmp_path):
     assert re.search(expected, bench(*command.format(out=tmp_path).split()))
+
+
+@pytest.mark.parametrize(("is_exclusive", "processes"), [(True, "1"), (False, "8")])
+def test_a_gpu_that_one_process_may_open_is_fuzzed_by_one(tmp_path, monkeypatch, is_exclusive, processes):
+    commands = []
+    monkeypatch.setattr(card_steps, "usable_cores", lambda: 16)
+    monkeypatch.setattr(card.Runs, "start", lambda runs, run, log, command: commands.append(command))
+    monkeypatch.setattr(card.Runs, "printed", lambda *_: "right: AMD, a kernel")
+    list(card_steps.fuzz(card.Runs(card.Card("AMD", "AMD", "", True, is_exclusive), "small", tmp_path, 0.0)))
+    assert {command[command.index("--processes") + 1] for command in commands} == {processes}

@@ -114,7 +114,7 @@ def _replayer(request: Request) -> Iterator[Callable[..., Any]]:
     try:
         yield call
     finally:
-        child.kill()
+        child.finish()
 
 
 def _wanted(request: Request, listed: list[Listed], moved: bool) -> list[int]:

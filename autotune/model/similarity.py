@@ -11,7 +11,7 @@ _MAIN_INSTRUCTIONS = re.compile(
     r"avx2?|fma|f16c|avx512(f|bw|dq|vl)|avx(512)?_(vnni|bf16|fp16)|sse4_2|asimd(hp|dp)?|sve2?|i8mm|bf16"
 )
 _CPU_NUMBERS = re.compile(r" (\d+/\d+|0x\w+/0x\w+)$")  # after its name: the family and model, or on Arm maker and part
-_COMPILER_VERSION = re.compile(r"^Apple | (\d+|unknown)(?= |$)")
+_COMPILER_VERSION = re.compile(r"^Apple | (\d+|\d+\.\d+/\S+|unknown|in \S+)(?= |$)")
 # Elsewhere the driver compiles the binary again, so equal binaries may still run differently.
 _RUN_BINARIES_AS_THEY_ARE = ("CPU", "AMD", "NV")
 

@@ -67,6 +67,12 @@ class _CheckingChild:
         else:
             self.check.result, self.check = answer, None
 
+    def end(self) -> None:
+        if self.place.driver:
+            self.child.finish()
+        else:
+            self.child.kill()
+
 
 class Checker:
     """Runs checks side by side, in as many children as pay."""
@@ -107,8 +113,14 @@ class Checker:
     def close(self) -> None:
         with self._turn():
             while self._children:
-                one = self._children.pop()
-                one.child.finish(5.0 if one.place.driver else 0)  # a GPU's driver may have to shut it down
+                self._children.pop().end()
+
+    def leave_gpus(self) -> None:
+        """Call it before the program goes on. Even an idle child holds GPU memory, which the model may need."""
+        with self._turn():
+            for one in [each for each in self._children if each.place.driver and not each.check]:
+                self._children.remove(one)
+                one.end()
 
     def _advance(self, wait_s: float) -> None:
         self._deal()
@@ -137,7 +149,7 @@ class Checker:
     def _dismiss(self, one: _CheckingChild, error: ChildError) -> None:
         """After a failed launch, a driver's state cannot be trusted."""
         assert one.check is not None
-        one.child.kill()
+        one.end()
         self._children.remove(one)
         if not one.is_opening:
             one.check.result = (isinstance(error, Died) and _fault(str(error))) or error
@@ -165,7 +177,7 @@ class Checker:
                 yield
             except BaseException as error:  # Ctrl-C, perhaps in the middle of a message
                 while self._children:
-                    (one := self._children.pop()).child.kill()
+                    (one := self._children.pop()).end()
                     if one.check:
                         one.check.result = AutotuneError(f"the check was stopped by {type(error).__name__}")
                 raise

@@ -47,6 +47,9 @@ class Hook:
             for known in answers:
                 known.answer = None
             raise
+        finally:
+            if answers:
+                self._checker.leave_gpus()
         for known in answers:
             known.work = schedules.estimated_work(known.builder, known.choice.code)
             origins.note_parts(known.builder, known.choice.candidate.recipe, known.choice.code)

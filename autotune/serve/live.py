@@ -152,6 +152,7 @@ class Compiler:
         with flags.applied(target.flags):
             builder = Builder.of(kernel, target, place, renderer)
             choice = choose(builder, answer, self._checker)
+            self._checker.leave_gpus()
             if choice.rejections and (choice.offer is None or choice.offer.is_guess):
                 raise AutotuneError(str(choice.rejections[-1]))
             if choice.offer is None:

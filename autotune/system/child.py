@@ -21,6 +21,7 @@ from autotune.system.processes import TINYGRAD_VARIABLE, describe_exit, die_with
 _ENVIRONMENT = {"CCACHE": "0", "BEAM": "0", "DEBUG": "0", "VIZ": "0", "PROFILE": "0", "HCQ2": "0", "PARALLEL": "0"}
 # Inside a user's program this module may have a private name, under which `python -m` could not run it.
 _START = f"import sys, {__name__} as child; child._serve(*sys.argv[1:])"
+_EXIT_LIMIT_S = 5.0
 
 
 class ChildError(Exception):
@@ -97,8 +98,8 @@ class Child:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, number)
 
-    def finish(self, timeout: float) -> None:
-        """Let it end by itself, so that its exit handlers run. It is killed if it takes longer."""
+    def finish(self, timeout: float = _EXIT_LIMIT_S) -> None:
+        """Let it end by itself, so that a GPU's driver can shut down. It is killed if it takes longer."""
         self.connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout)

@@ -14,6 +14,10 @@ _PACKAGES = {  # for apt, for Homebrew, for conda-forge
     "redis-server": ("redis-server", "redis", "redis-server"),
     "clang": ("clang-19 && export CC=clang-19", "llvm@19", "clang=19"),
 }
+_FIRMWARE_HINT = (
+    "; tinygrad's own PCI and USB drivers download the GPU's firmware from gitlab.com at first use. Allow that once, "
+    "or copy ~/.cache/tinygrad/downloads/fw from a machine with the same GPU and tinygrad"
+)
 _LENT_VARIABLE = "AUTOTUNE_LENT_PATH"  # the folder that scripts/autotune put first on PATH
 _appended = ""  # what extend_path added
 
@@ -70,4 +74,6 @@ def explain_device_error(device: str | None, cause: str) -> str:
     if device in (None, "CPU"):
         require("clang")
     hint = "; install an OpenCL driver, such as: sudo apt-get install pocl-opencl-icd" if device == "CL" else ""
+    if "urlopen error" in cause or "HTTP Error" in cause:
+        hint = _FIRMWARE_HINT
     return f"{f'device {device}' if device else 'the default device'} does not open: {cause}{hint}"

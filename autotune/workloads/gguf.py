@@ -55,6 +55,9 @@ def main(model: GgufFile) -> None:
 
     try:
         version.require_supported()
+        from autotune.compiler.kernel import capture
+
+        capture.stand_in(os.environ.get("DEV", "CPU"))  # a git checkout's app asks an AMD GPU for its architecture
         recorder.report(address, sightings(model, announce))
     except AutotuneError as refusal:
         recorder.refuse(address, refusal)

@@ -30,8 +30,8 @@ SIMULATED = "NULL:CUDA:sm_90"
 _FORMAT = 1
 _OPENING_S = 120
 _DESCRIBE = (
-    "import json; from autotune.compiler.device import launch; found = launch.open_device(None); "
-    "print(json.dumps([found.name, str(found.target), found.on_host_cores]))"
+    "import json; from autotune.compiler.device import launch, target; found = launch.open_device(None); "
+    "print(json.dumps([found.name, str(found.target), found.on_host_cores, target.is_exclusive(found.name)]))"
 )
 
 
@@ -46,8 +46,8 @@ def find_card(dev: str) -> Card:
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2]
         raise click.ClickException(f"{dev or 'the default device'} does not open: {cause}")
-    name, target, on_host_cores = json.loads(done.stdout.splitlines()[-1])
-    return Card(dev, name, target, not on_host_cores and name != "NULL")
+    name, target, on_host_cores, is_exclusive = json.loads(done.stdout.splitlines()[-1])
+    return Card(dev, name, target, not on_host_cores and name != "NULL", is_exclusive)
 
 
 def run_step(step: Step, runs: Runs, figures: dict[str, Any], save: Callable[[], None]) -> None:

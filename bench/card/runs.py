@@ -37,6 +37,7 @@ class Card(NamedTuple):
     name: str  # of the device that tinygrad then opens
     target: str
     is_real: bool
+    is_exclusive: bool  # its driver lets only one process open it
 
     @property
     def is_simulated(self) -> bool:

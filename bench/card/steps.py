@@ -97,7 +97,7 @@ def bert_half(runs: Runs) -> Figures:
 
 def fuzz(runs: Runs) -> Figures:
     """Each fuzzer runs until its part of the time is up."""
-    processes = min(_MOST_FUZZERS, usable_cores()) if runs.card.is_real else 1
+    processes = min(_MOST_FUZZERS, usable_cores()) if runs.card.is_real and not runs.card.is_exclusive else 1
     options = "--pairs", str(runs.sizes.fuzzed_pairs), "--processes", str(processes), "--verbose"
     missed, faults = 0, []
     for at, (name, (command, stand_in)) in enumerate(_FUZZERS.items()):

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import pytest
 from tinygrad import Device
 from tinygrad.helpers import Context, Target
-from tinygrad.runtime.autogen import cuda
+from tinygrad.runtime.autogen import comgr, cuda, nvrtc
 from tinygrad.runtime.support import hcq
 
 from autotune.compiler.device import launch, target
 from autotune.db.migrations.targets import stands_for
+from autotune.model import similarity
 from autotune.model.program import DeviceInfo
 from autotune.tune.measure.device_lock import DeviceLock
 from tests.support import HARDWARE
@@ -23,8 +24,9 @@ def stand_in(class_name, **attributes):
 
 @pytest.fixture
 def plug_in(monkeypatch):
-    def plug(kind, index=0, arch="", **attributes):
-        renderer = stand_in("Renderer", target=Target(arch=arch), compiler=stand_in("Compiler"), has_local=True)
+    def plug(kind, index=0, arch="", compiler=None, **attributes):
+        compiler = compiler or stand_in("Compiler")
+        renderer = stand_in("Renderer", target=Target(arch=arch), compiler=compiler, has_local=True)
         device = stand_in(f"{kind}Device", device_id=index, arch=arch, renderer=renderer, **attributes)
         monkeypatch.setattr(target, "Device", {kind: device, "CPU": Device["CPU"]})
 
@@ -33,7 +35,7 @@ def plug_in(monkeypatch):
 
 @pytest.fixture
 def amd(plug_in, monkeypatch):
-    def targets(driver, arch="gfx1100", device_id=0x744C, units=96, dies=1):
+    def targets(driver, arch="gfx1100", device_id=0x744C, units=96, dies=1, compiler=None):
         iface = SimpleNamespace(props={"device_id": device_id} if driver == "KFD" else {}, is_local=lambda: True)
         if driver == "PCI":
             iface.pci_dev = SimpleNamespace(pcibus="0000:03:00.0")
@@ -42,7 +44,7 @@ def amd(plug_in, monkeypatch):
         elif driver == "USB":
             iface.pci_dev = SimpleNamespace(read_config=lambda offset, size: {(2, 2): device_id}[offset, size])
         drivers = {"is_am": lambda _: driver != "KFD", "is_usb": lambda _: driver == "USB"}
-        plug_in("AMD", arch=arch, iface=iface, cu_cnt=units, xccs=dies, **drivers)
+        plug_in("AMD", arch=arch, iface=iface, cu_cnt=units, xccs=dies, compiler=compiler, **drivers)
         return target.of_device("AMD")
 
     return targets
@@ -134,3 +136,58 @@ def test_the_lock_goes_by_the_card_and_not_by_the_device_s_name():
     with DeviceLock(DeviceInfo("AMD", HARDWARE, "", False, b"", card="AMD:2")).held():
         assert is_free("AMD", "AMD:3") and is_free("CUDA", "CUDA:MIG-GPU-0a/1/0") and not is_free("AMD:2", "AMD:2")
     assert launch.open_device("CPU:1").card == "CPU:1"
+
+
+def test_each_rocm_is_a_target_of_its_own_and_records_for_comgr_2_still_serve(amd, monkeypatch):
+    def with_comgr(major, minor, banner):
+        def get_version(*pointers):
+            pointers[0]._obj.value, pointers[1]._obj.value = major, minor
+
+        monkeypatch.setattr(comgr, "amd_comgr_get_version", get_version)
+        return amd("KFD", compiler=stand_in("HIPCompiler", compile=lambda *_: b"\x7fELF\xff\0%s\0" % banner))
+
+    rocms = [
+        with_comgr(2, 6, b"clang version 17.0.6 (https://github.com/conda-forge/clangdev-feedstock 2d80)"),
+        with_comgr(2, 8, b"clang version 19.1.7 (https://github.com/conda-forge/clangdev-feedstock 87e0)"),
+        with_comgr(2, 8, b"AMD clang version 18.0.0git (https://github.com/ROCm/llvm-project roc-6.2.4 24392 1e2c)"),
+        with_comgr(2, 8, b"AMD clang version 18.0.0git (https://github.com/ROCm/llvm-project roc-6.3.3 25012 e5bf)"),
+        with_comgr(3, 0, b"AMD clang version 22.0.0git (https://github.com/ROCm/llvm-project roc-7.2.0 26014 7b80)"),
+    ]
+    assert len(set(rocms)) == len(rocms) and rocms[3].compiler == "comgr 2.8/rocm-6.3"
+    assert [stands_for(replace(each, compiler="comgr 2"), each) for each in rocms] == [True] * 4 + [False]
+    assert not stands_for(rocms[0], rocms[1]) and similarity.is_similar(rocms[0], rocms[4])
+
+
+@pytest.fixture
+def nvidia(plug_in):
+    def targets(answer, is_userspace=True, compiler=None):
+        def rm_control(subdevice, command, request):
+            if isinstance(answer, Exception):
+                raise answer
+            request.gpuNameString.ascii[: len(answer)] = answer
+            return request
+
+        iface = SimpleNamespace(rm_control=rm_control, is_local=lambda: False)
+        if is_userspace:
+            iface.pci_dev = SimpleNamespace(read_config=lambda offset, size: {(2, 2): 0x2684}[offset, size])
+        plug_in("NV", arch="sm_89", iface=iface, subdevice=1, is_nvd=lambda _: is_userspace, compiler=compiler)
+        return target.of_device("NV")
+
+    return targets
+
+
+def test_an_nvidia_gpu_whose_firmware_gives_no_name_goes_by_its_id(nvidia):
+    assert nvidia(b"NVIDIA GeForce RTX 4090").model == "NVIDIA GeForce RTX 4090"
+    assert nvidia(RuntimeError("RPC call failed")).model == nvidia(b"").model == "sm_89, device 0x2684"
+
+
+@pytest.mark.parametrize("is_userspace", [False, True])
+def test_only_one_process_may_open_a_gpu_under_tinygrad_s_own_driver(nvidia, is_userspace):
+    nvidia(b"A GPU", is_userspace)
+    assert target.is_exclusive("NV") == is_userspace and not target.is_exclusive("CPU")
+
+
+def test_on_macos_nvrtc_is_named_by_its_docker_image_and_is_not_loaded(nvidia, monkeypatch):
+    monkeypatch.delattr(nvrtc, "nvrtcVersion")
+    found = nvidia(b"A GPU", compiler=stand_in("NVRTCCompiler", compiler_process=object()))
+    assert found.compiler.startswith("NVRTC in cuda-arm64:")

@@ -1,5 +1,6 @@
 """`--gguf`: the kernels of tinygrad's language-model app, from a file's header."""
 
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -10,6 +11,7 @@ from tinygrad import Context
 from autotune.compiler import llm_app
 from autotune.compiler.kernel import capture, llm_steps
 from autotune.errors import AutotuneError
+from autotune.workloads import recorder
 from bench.llm import gguf_files
 from tests.support import ROOT
 
@@ -99,3 +101,26 @@ def test_the_command_says_so_in_one_line(warm_cli, tmp_path):
     assert warm_cli("tune", "--gguf", "page.gguf", code=1).messages == ["autotune: page.gguf is not a GGUF file"]
     assert "there is no file" in warm_cli("tune", "--gguf", "none.gguf", code=2).stderr
     assert "goes with --gguf" in warm_cli("tune", "--model", "dummy", "--max-context", 8, code=2).stderr
+
+
+def test_it_needs_no_gpu_though_a_git_checkout_s_app_asks_the_gpu_what_it_is(model):
+    code = """
+import sys
+from tinygrad import Context, Device
+from autotune.compiler import llm_app
+from autotune.workloads import gguf, recorder
+
+def is_supported(device):
+    with Context(ALLOW_DEVICE_USAGE=1):
+        return getattr(Device[device], "target", (0,))[0] == 11
+
+llm_app.make_importable()
+import tinygrad.llm.kernels.amd
+tinygrad.llm.kernels.amd.amd_custom_kernels_supported = is_supported
+recorder.report = lambda address, seen: print(len(seen), flush=True)
+recorder.refuse = lambda address, refusal: sys.exit(str(refusal))
+gguf.main(gguf.GgufFile(sys.argv[1], 64))
+"""
+    env = os.environ | {"DEV": "AMD", recorder.RELAY_VARIABLE: ""}
+    done = subprocess.run([sys.executable, "-c", code, model], env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and int(done.stdout.split()[-1]) > 0, done.stderr

@@ -113,7 +113,9 @@ class KernelBuffers:
         except OSError as error:
             raise MemoryError(f"its buffers take {needed / 1e9:.1f} GB: {error}") from None
         cold_slots = instance.weights.slots if cold.is_due(self._device, instance.weights.step_bytes) else ()
-        self._cold = [buffer for slot, buffer in self._buffers.items() if slot in cold_slots]
+        weights = [buffer for slot, buffer in self._buffers.items() if slot in cold_slots]
+        on_a_gpu = is_timed and instance.weights.slots and cold.gpu_evictor(self._device, instance.weights.step_bytes)
+        self._evict = on_a_gpu or functools.partial(cold.evict, self._device, weights)
         self._loaded: dict[tuple[str, bool], tuple[list[_Launch], list[Buffer]]] = {}  # each with its scratch
 
     @functools.cached_property
@@ -168,7 +170,7 @@ class KernelBuffers:
     def launcher(self, program: Program, values: dict[str, int]) -> Callable[[], float]:
         """Make everything ready for one run, and return the function that starts it and gives its time."""
         launches = [launch(values) for launch in self.load(program)]
-        cold.evict(self._device, self._cold)
+        self._evict()
         return lambda: sum(max(self._clock(launch), 1e-9) for launch in launches)
 
     def launch(self, program: Program, values: dict[str, int]) -> float:
@@ -178,7 +180,7 @@ class KernelBuffers:
     def launch_parts(self, program: Program, values: dict[str, int]) -> list[float]:
         with _noticing_refusals():
             launches = self.load(program)
-            cold.evict(self._device, self._cold)
+            self._evict()
             if program.has_tasks:
                 POOL.rouse()
             return [max(self._clock(launch(values)), 1e-9) for launch in launches]

@@ -21,6 +21,7 @@ from autotune.model.text import digest
 
 _PCI_DEVICE_ID_OFFSET = 2  # in a GPU's configuration space
 _MOST_CARDS = 1024
+_EMPTY_HIP_KERNEL = 'extern "C" __attribute__((global)) void empty() {}'
 # The extensions that a compiler may use in a kernel, as /proc/cpuinfo names them on x86 and on Arm.
 _INSTRUCTIONS = re.compile(r"avx.*|sse4.*|ssse3|fma4?|f16c|xop|gfni|bmi\d|abm|movbe|apx|asimd.*|sve.*|fphp|i8mm|bf16")
 
@@ -61,6 +62,11 @@ def driver(name: str) -> str:
         return f"CUDA driver {number // 1000}.{number % 1000 // 10}{release}"
     interface = type(device.iface).__name__ if hasattr(device, "iface") else platform.system()
     return getattr(device, "driver_version", None) or f"{interface} {platform.release()}"
+
+
+def is_exclusive(name: str) -> bool:
+    """Whether only one process may have it open, as under tinygrad's own PCI and USB drivers."""
+    return hasattr(getattr(Device[name], "iface", None), "pci_dev")
 
 
 def runs_on_host_cores(name: str) -> bool:
@@ -124,11 +130,7 @@ def _model(device: Any) -> str:
             cuda.cuDeviceGetName(name := ctypes.create_string_buffer(256), len(name), device.cu_device)
             return name.value.decode()
         case "NV":
-            from tinygrad.runtime.ops_nv import nv_gpu
-
-            request = nv_gpu.NV2080_CTRL_GPU_GET_NAME_STRING_PARAMS()
-            reply = device.iface.rm_control(device.subdevice, nv_gpu.NV2080_CTRL_CMD_GPU_GET_NAME_STRING, request)
-            return bytes(reply.gpuNameString.ascii).partition(b"\0")[0].decode() or device.arch
+            return _nv_model(device)
         case "METAL":
             from tinygrad.runtime.ops_metal import from_ns_str
 
@@ -146,12 +148,29 @@ def _amd_model(device: Any) -> str:
 
 
 def _amd_device_id(device: Any) -> int:
+    return _pci_device_id(device) if device.is_am() else device.iface.props.get("device_id", 0)
+
+
+def _nv_model(device: Any) -> str:
+    """Under tinygrad's own driver the GPU's firmware is asked for the name, and may refuse. Then its id names it."""
+    from tinygrad.runtime.ops_nv import nv_gpu
+
+    request, name = nv_gpu.NV2080_CTRL_GPU_GET_NAME_STRING_PARAMS(), ""
+    try:
+        reply = device.iface.rm_control(device.subdevice, nv_gpu.NV2080_CTRL_CMD_GPU_GET_NAME_STRING, request)
+        name = bytes(reply.gpuNameString.ascii).partition(b"\0")[0].decode()
+    except (RuntimeError, ValueError):  # an error, no answer, or one that is cut short
+        if not device.is_nvd():
+            raise
+    return name or (f"{device.arch}, device {_pci_device_id(device):#x}" if device.is_nvd() else device.arch)
+
+
+def _pci_device_id(device: Any) -> int:
+    """Of a GPU under tinygrad's own driver."""
     from tinygrad.runtime.support.hcq import FileIOInterface
 
-    if not device.is_am():  # the kernel's driver, not tinygrad's own
-        return device.iface.props.get("device_id", 0)
     bus = device.iface.pci_dev
-    if device.is_usb() or not device.iface.is_local():
+    if (_kind(device) == "AMD" and device.is_usb()) or not device.iface.is_local():
         return bus.read_config(_PCI_DEVICE_ID_OFFSET, 2)
     return int(FileIOInterface(f"/sys/bus/pci/devices/{bus.pcibus}/device").read(), 16)
 
@@ -186,19 +205,36 @@ def _compiler(device: Any, compiler: Any) -> str:
         from tinygrad.runtime.autogen import llvm
 
         return f"LLVM {_ask_version(llvm.LLVMGetVersion, ctypes.c_uint, 3)}"
+    if name == "NVRTC" and hasattr(compiler, "compiler_process"):  # macOS, where it runs in a Docker image
+        from tinygrad.runtime.support import compiler_cuda
+
+        return f"NVRTC in {compiler_cuda.osx_docker_cmd.rpartition('/')[2]}"
     if name == "NVRTC":
         from tinygrad.runtime.autogen import nvrtc
 
         return f"NVRTC {_ask_version(nvrtc.nvrtcVersion, ctypes.c_int, 2)}"
     if name == "HIP":
-        from tinygrad.runtime.autogen import comgr
-
-        return f"comgr {_ask_version(comgr.amd_comgr_get_version, ctypes.c_uint64, 2)}"
+        return _comgr(compiler)
     if name == "NVCC":
         return f"nvcc {_major(_output('nvcc', '--version').partition('release')[2])}"
     if name == "Metal":
         return f"Metal on macOS {_major(platform.mac_ver()[0])}"
     return name or "built-in"
+
+
+def _comgr(compiler: Any) -> str:
+    """As in `comgr 3.0/rocm-7.2` or `comgr 2.8/clang-19`.
+
+    Several releases of ROCm share a version of comgr, and only a binary says which compiler is behind it.
+    """
+    from tinygrad.runtime.autogen import comgr
+
+    major, minor = ctypes.c_uint64(), ctypes.c_uint64()
+    comgr.amd_comgr_get_version(ctypes.byref(major), ctypes.byref(minor))
+    binary = compiler.compile(_EMPTY_HIP_KERNEL)
+    banners = " ".join(re.findall(r"clang version ([ -~]*)", binary.decode("latin-1")))
+    release = re.search(r"\broc-(\d+\.\d+)", banners)  # in AMD's own builds
+    return f"comgr {major.value}.{minor.value}/{f'rocm-{release[1]}' if release else f'clang-{_major(banners)}'}"
 
 
 def _clang() -> str:

@@ -16,9 +16,14 @@ def stands_for(stored: Target, ours: Target) -> bool:
     """Whether a record's target is this one, by today's name or by that release's."""
     return (
         replace(stored, model=ours.model, compiler=ours.compiler) == ours
-        and set(stored.compiler.split()) - _AT_THEIR_DEFAULTS == set(ours.compiler.split())
+        and set(stored.compiler.split()) - _AT_THEIR_DEFAULTS in (set(each.split()) for each in _names(ours.compiler))
         and (stored.model == ours.model or _is_the_same_amd_gpu(stored.model, ours.model))
     )
+
+
+def _names(compiler: str) -> tuple[str, str]:
+    """comgr went by its major version alone."""
+    return compiler, re.sub(r"^(comgr \d+)\S+", r"\1", compiler)
 
 
 def _is_the_same_amd_gpu(stored: str, ours: str) -> bool:
