@@ -7,9 +7,10 @@ the figures little, and what the other threads would add is left out.
 from __future__ import annotations
 
 import statistics
+import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import click
 from tinygrad import Device
@@ -19,6 +20,8 @@ from autotune.compiler.codegen.lowering import Lowerer
 from autotune.compiler.device import launch
 from autotune.compiler.device.thread_pool import POOL
 from autotune.compiler.kernel import capture, codec
+from autotune.compiler.recipes.loops import Unfit
+from autotune.errors import one_line
 from autotune.model.candidate import DEFAULT, Candidate
 from autotune.model.kernel import Kernel
 from autotune.model.program import KernelInstance, Program
@@ -40,18 +43,19 @@ class Result:
     error: float = 0.0  # in tolerances
     default_s: float = 0.0
     guess_s: float = 0.0
+    failure: str = ""  # why the guess did not build
 
     @property
     def is_wrong(self) -> bool:
         """The default's long sums drift too."""
-        return not self.error <= MOST_ALLOWANCE
+        return bool(self.failure) or not self.error <= MOST_ALLOWANCE
 
     @property
     def speedup(self) -> float:
         return self.default_s / self.guess_s
 
     def __str__(self) -> str:
-        figures = f"{self.speedup:6.2f}x of {self.default_s * 1e6:6.0f} us" if self.guess_s else " " * 20
+        figures = f"{self.speedup:6.2f}x of {self.default_s * 1e6:6.0f} us" if self.guess_s else self.failure
         return f"{figures} {'WRONG ' * self.is_wrong}{self.title}: {self.shape}: {self.candidate or 'left alone'}"
 
 
@@ -69,16 +73,19 @@ class GuessFuzzer:
             ast, start = codec.decode(instance.kernel, "CPU"), time.thread_time()
             candidate = guess.by_rule(ast, Device["CPU"].renderer)
             rule_s = time.thread_time() - start
-            figures = self._compare(instance, candidate) if candidate else ()
-            yield Result(f"{title} (seed {seed})", each.shape, candidate, rule_s, *figures)
+            result = Result(f"{title} (seed {seed})", each.shape, candidate, rule_s)
+            try:
+                yield self._compared(result, instance, candidate) if candidate else result
+            except (Unfit, subprocess.CalledProcessError) as error:
+                yield replace(result, failure=one_line(error))
 
-    def _compare(self, instance: KernelInstance, candidate: Candidate) -> tuple[float, ...]:
+    def _compared(self, result: Result, instance: KernelInstance, candidate: Candidate) -> Result:
         default, ours = (self._lowerer.lower_as_served(instance, each) for each in (DEFAULT, candidate))
         kernel = LoadedKernel(launch.KernelBuffers("CPU", instance))
         error = max(kernel.error(kernel.run(ours, case)[0], kernel.run(default, case)[0], case) for case in _CASES)
-        seconds = _least_seconds(kernel, [default, ours]) if self._is_timed else []
+        default_s, guess_s = _least_seconds(kernel, [default, ours]) if self._is_timed else (0.0, 0.0)
         launch.release_memory("CPU")
-        return error, *seconds
+        return replace(result, error=error, default_s=default_s, guess_s=guess_s)
 
 
 def _least_seconds(kernel: LoadedKernel, programs: Sequence[Program]) -> list[float]:
@@ -96,7 +103,7 @@ def _least_seconds(kernel: LoadedKernel, programs: Sequence[Program]) -> list[fl
 
 
 def _summarise(results: Sequence[Result]) -> None:
-    guessed = sorted((each for each in results if each.candidate), key=lambda each: each.speedup)
+    guessed = sorted((each for each in results if each.guess_s), key=lambda each: each.speedup)
     alone = [each for each in results if not each.candidate]
     click.echo("\nThe worst:\n" + "\n".join(map(str, guessed[:10])))
     for what, some in (("left alone", alone), ("guessed", guessed)):
@@ -106,7 +113,7 @@ def _summarise(results: Sequence[Result]) -> None:
         click.echo(
             f"{statistics.geometric_mean(each.speedup for each in guessed):.2f}x the default's speed (geometric mean); "
             f"{sum(each.speedup < _SLOWER for each in guessed)} below {_SLOWER}x; "
-            f"{sum(each.is_wrong for each in guessed)} wrong"
+            f"{sum(each.is_wrong for each in results)} wrong"
         )
 
 
