@@ -34,7 +34,7 @@ EXAMPLES = {  # a kernel for each kind of recipe, and numbers. Those for GPUs ar
     "rows": ("softmax sum", dict(lanes=8, rows=4)),
     "columns": ("column sum", dict(axis=0, lanes=8, vectors=2, block=256, depth=8)),
     "packed": ("matrix times vector", dict(lanes=8, rows=2, ahead=512)),
-    "threaded": ("batched matmul", dict(grain=1)),
+    "threaded": ("matmul", dict(grain=16)),
     "split": ("gated", {}),
     "hoist": ("attention", {}),
     "transpose": ("matmul", {"side": 0}),

@@ -45,7 +45,7 @@ class Way(NamedTuple):
 
 def choose(loops: KernelLoops) -> Recipe | None:
     total = max(loops.reductions, key=lambda each: volume(each.src[0].ranges), default=None)
-    way = (total is not None and way_of(loops, total)) or _for_transcendentals(loops)
+    way = (total is not None and way_of(loops, total)) or _elementwise(loops)
     if not way:
         return None
     tries = first_tries(way.kind, loops)
@@ -68,12 +68,13 @@ def way_of(loops: KernelLoops, total: UOp) -> Way | None:
     shorter = min((volume(side.axes) for side in sides or ()), default=1)
     if shorter <= _MOST_PASSES_IN_CACHE and _streams_weights(loops, total):
         return Way("packed")
-    if sides and shorter >= _LEAST_SIDE:
+    if sides and shorter >= _LEAST_SIDE * (1 if dtypes.is_float(total.dtype) else 2):
         return _tiles(loops, total, sides)
     if not dtypes.is_float(total.dtype):  # clang is free to reorder a sum of integers, and so vectorises it
         return None
     plain = _along_terms(loops, total) or _along_outputs(loops, total, has_reuse=bool(sides))
-    if sides and shorter > (4 if plain and not _has_transcendentals(total) else 2):
+    is_gathered = sides and _uneven_steps(loops, max(sides, key=lambda side: volume(side.axes)).value)
+    if sides and shorter > (4 if is_gathered or (plain and not _has_transcendentals(total)) else 2):
         return _tiles(loops, total, sides) or plain
     return plain
 
@@ -91,12 +92,14 @@ def _streams_weights(loops: KernelLoops, total: UOp) -> bool:
 
 def _is_dense(weights: Weights) -> bool:
     steps = (abs(after - before) for before, after in itertools.pairwise(weights.main.offsets))
-    return sum(step * weights.main.buffer.dtype.itemsize > 4 for step in steps) <= weights.terms // 16
+    if not weights.is_packed:
+        return all(step == 1 for step in steps)
+    return sum(step * weights.main.buffer.dtype.itemsize > 4 for step in steps) <= weights.terms // 16  # for scales
 
 
 def _tiles(loops: KernelLoops, total: UOp, sides: tuple[Operand, Operand]) -> Way | None:
     """A tile's sums pass through scratch, which only enough terms repay."""
-    if _has_transcendentals(loops.store):
+    if _is_costly(loops):
         least = 4
     elif dtypes.is_int(total.dtype):
         least = _UNROLLED
@@ -108,7 +111,11 @@ def _tiles(loops: KernelLoops, total: UOp, sides: tuple[Operand, Operand]) -> Wa
 def _along_terms(loops: KernelLoops, total: UOp) -> Way | None:
     """Joining the lanes of each output takes as long as several vectors of terms."""
     axis, terms = loops.reduced_axes(total)[-1], volume(total.src[1:])
-    is_long = _has_transcendentals(total) or (terms > _UNROLLED and size(axis) >= 16)
+    if _has_transcendentals(total):
+        is_long = _default_is_scalar(loops, total)
+    else:
+        is_padded = any(axis in load.src[1].get_valid().ranges for load in loops.loads(total.src[0]))
+        is_long = terms > _UNROLLED and size(axis) >= 16 and not is_padded
     return Way("rows") if is_long and size(axis) >= LANES[1] and _is_contiguous(loops, total.src[0], axis) else None
 
 
@@ -117,24 +124,36 @@ def _along_outputs(loops: KernelLoops, total: UOp, has_reuse: bool) -> Way | Non
     axes = [axis for axis in loops.outputs_of(total) if size(axis) > LANES[1]]
     if not (way := _columns_along(axis for axis in axes if _is_contiguous(loops, total.src[0], axis))):
         return None
-    if _has_transcendentals(total) or volume(total.src[1:]) > _UNROLLED:
+    if volume(total.src[1:]) > _UNROLLED or (_has_transcendentals(total) and _default_is_scalar(loops, total)):
         return None if is_padded and has_reuse else way
     if _default_has_own_vectors(loops):
-        return way if _has_transcendentals(loops.store) else None
+        return way if _is_costly(loops) else None
     # clang leaves a short row of a padded image scalar.
     return way if is_padded and not has_reuse and size(way.axes[0][0]) < _UNROLLED else None
 
 
-def _for_transcendentals(loops: KernelLoops) -> Way | None:
-    if loops.reductions or not _has_transcendentals(loops.store) or _nodes(loops.store, Ops.SIN, Ops.POW):
+def _elementwise(loops: KernelLoops) -> Way | None:
+    if loops.reductions or not _is_costly(loops) or _nodes(loops.store, Ops.SIN, Ops.POW):
         return None
     axes = (axis for axis in loops.outputs[-1:] if size(axis) >= LANES[1] and _is_contiguous(loops, loops.store, axis))
     return _columns_along(axes) if _default_has_own_vectors(loops) else None
 
 
+def _is_costly(loops: KernelLoops) -> bool:
+    """Whether an output takes much arithmetic besides its terms. Rounding to bfloat16 is done with integers."""
+    return loops.store.src[0].dtype == dtypes.bfloat16 or _has_transcendentals(loops.store)
+
+
+def _default_is_scalar(loops: KernelLoops, total: UOp) -> bool:
+    """Whether it works out the transcendentals of this reduction's terms one by one."""
+    is_a_loop = volume(total.src[1:]) > _UNROLLED or any(axis.src[0].op is not Ops.CONST for axis in total.src[1:])
+    return is_a_loop or _default_has_own_vectors(loops)
+
+
 def _default_has_own_vectors(loops: KernelLoops) -> bool:
     """Whether it upcasts its innermost output axis. clang then does not vectorise that loop."""
-    return loops.as_scheduled.outputs[-1].arg[:-1] in inspection.default_upcasts(loops.kernel, loops.renderer)
+    upcasts = inspection.default_upcasts(loops.kernel, loops.renderer)
+    return any(axis.arg[:-1] in upcasts for axis in loops.as_scheduled.outputs[-1:])
 
 
 def _columns_along(axes: Iterable[UOp]) -> Way | None:
@@ -171,9 +190,13 @@ def _time_for_a_term(length: int, lanes: int, vectors: int) -> int:
 
 def _is_contiguous(loops: KernelLoops, node: UOp, axis: UOp) -> bool:
     """Whether each of its loads stays in place along the axis, or moves on by one element."""
+    return not any(axis in each.ranges for each in _uneven_steps(loops, node)) and not loops.step(node, axis)
+
+
+def _uneven_steps(loops: KernelLoops, node: UOp) -> list[UOp]:
+    """The divisions and lookups in the addresses of its loads."""
     addresses = [load.src[1].get_idx() for load in loops.loads(node) if len(load.src) > 1]
-    uneven = _nodes(UOp.sink(*addresses), Ops.FLOORDIV, Ops.FLOORMOD, Ops.INDEX)
-    return not any(axis in each.ranges for each in uneven) and not loops.step(node, axis)
+    return _nodes(UOp.sink(*addresses), Ops.FLOORDIV, Ops.FLOORMOD, Ops.INDEX)
 
 
 def _has_transcendentals(node: UOp) -> bool:

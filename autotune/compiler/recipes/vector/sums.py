@@ -33,7 +33,10 @@ def along_terms(code: Writer, total: UOp, block: Sequence[Span], rows: int) -> N
             for term, length in code.pieces("term", terms, lanes):
                 with code.vector_loop("lane", length, lanes) as lane:
                     for number, shift in enumerate(shifts):
-                        _add_term(code, total, partial + number * lanes + lane, shift | {terms.axis: term + lane})
+                        with code.scope():  # the address of an earlier sum names the row's own index
+                            for axis, position in shift.items():
+                                code.define(code.index(axis), position)
+                            _add_term(code, total, partial + number * lanes + lane, {terms.axis: term + lane})
         with code.loop("at", least(rows, end - row)) as at:
             joined = _joined(code, total, partial + at * lanes)
             if last:

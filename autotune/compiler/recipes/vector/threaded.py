@@ -7,6 +7,7 @@ the default's time.
 from __future__ import annotations
 
 import copy
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -23,17 +24,17 @@ from autotune.compiler.kernel import inspection
 from autotune.compiler.recipes.kind import FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 from autotune.compiler.recipes.vector import tasks
-from autotune.compiler.recipes.vector.code import INLINE
 from autotune.compiler.recipes.vector.source import VectorSource
-from autotune.compiler.recipes.vector.units import Units
-from autotune.compiler.recipes.vector.writer import Blocks, Writer, is_clang, round_up, vector_unit
+from autotune.compiler.recipes.vector.units import Numbered
+from autotune.compiler.recipes.vector.values import divided_up, is_multiple, least
+from autotune.compiler.recipes.vector.writer import Writer, count, is_clang, round_up, vector_unit
 from autotune.model.numbers import Size
 
 NUMBERS = {"grain": Size((1, 4, 16, 64), default=16, settled=True)}  # as in tasks.py
-_INNER = "inner_loops"
+_INNER, _COUNT = "inner_loops", "last_count"
 _FIRST_VARIABLE_SLOT = 3000  # beyond any kernel's own
-_ENOUGH = 256  # units, to keep 64 threads evenly busy
-_FEW = 8  # only with fewer is the innermost loop cut, since clang does best when it knows that loop's length
+_ENOUGH, _MOST_UNITS = 64, 256  # units. The most keep 64 threads evenly busy
+_FEW = 8  # only with fewer is the innermost loop cut, whose length matters most to clang
 _WHOLE_VECTORS = 64  # a multiple of what clang does in one turn of a loop
 _WORTH_THREADS = 200_000  # operations
 _TO_STORE = 2  # an output, in operations
@@ -54,13 +55,26 @@ def build(loops: KernelLoops, grain: int) -> VectorSource:
     *outer, cut = axes = _outer_axes(ast, loops.renderer, _operations(loops) // (1000 * grain))
     for axis in axes:
         code.add_axis(axis)
-    in_a_grain = -(-1000 * grain * volume(axes) // _operations(loops))
-    align = _WHOLE_VECTORS if size(cut) >= 4 * _WHOLE_VECTORS and in_a_grain > 8 else 1
-    units = Units(code, Blocks([cut], size(cut), apart=outer), round_up(in_a_grain, align))
-    code.helpers[_INNER], arguments = _inner_loops(code, ast, axes)
-    with code.phase(_operations(loops), units), code.each(units.spans):
+    step = _step(size(cut), -(-volume(axes) // min(_MOST_UNITS, 1 + _operations(loops) // (1000 * grain))))
+    wholes, length = [code.whole(axis) for axis in outer], code.whole(cut).count
+    pieces = divided_up(length, step)
+    units = Numbered(code, count(wholes) * pieces, volume(outer) * -(-size(cut) // step), step)
+    code.helpers[_INNER], arguments = _inner_loops(code, ast, axes, step)
+    with code.phase(_operations(loops), units), code.at(wholes, units.number // pieces):
+        piece = code.let(units.number % pieces, code.name(cut))
+        if not is_multiple(length, step):
+            code.let(least(step, length - piece * step), _COUNT)
         code.line(f"{_INNER}({', '.join(arguments)});")
     return code.source("threaded")
+
+
+def _step(length: int, wanted: int) -> int:
+    """How much of an axis a unit takes. A divisor leaves the loop a length that clang knows, as the default's has."""
+    if wanted >= length:
+        return length
+    divisors = (each for each in range(wanted, min(length // 2, 4 * wanted) + 1) if length % each == 0)
+    even = round_up(wanted, _WHOLE_VECTORS) if wanted > _WHOLE_VECTORS else wanted
+    return max(divisors, key=lambda each: math.gcd(each, _WHOLE_VECTORS) if wanted > 8 else -each, default=even)
 
 
 def _as_the_default(loops: KernelLoops) -> UOp:
@@ -71,18 +85,30 @@ def _as_the_default(loops: KernelLoops) -> UOp:
     return nans.keeping_them(applied) if loops.keeps_nans else applied
 
 
-def _inner_loops(code: Writer, ast: UOp, outer: list[UOp]) -> tuple[str, list[str]]:
-    """A function for one position along the outer axes, and its arguments. Its vectors may lie at any address."""
-    loops, store = code.loops, next(node for node in ast.toposort() if node.op is Ops.STORE)
-    names, variables = {each.arg.slot: code.name(each) for each in loops.buffers}, {}
-    for slot, each in enumerate([*loops.variables, *outer], _FIRST_VARIABLE_SLOT):
-        names[slot] = code.name(each)
-        variable = UOp.variable(names[slot], 0, size(each) - 1, param=True) if each in outer else each
-        variables[each] = variable.replace(arg=replace(variable.arg, slot=slot, name=names[slot]))
-    body = store.end(*(axis for axis in store.ranges if axis not in outer)).substitute(variables, walk=True)
+def _inner_loops(code: Writer, ast: UOp, axes: list[UOp], step: int) -> tuple[str, list[str]]:
+    """A function for one unit, and its arguments: a position along each outer axis, and a piece of the last.
+
+    It is compiled by itself, so that clang treats it as it does the default. Its vectors may lie at any address.
+    """
+    (*outer, cut), loops = axes, code.loops
+    names = {each.arg.slot: code.name(each) for each in loops.buffers}
+
+    def argument(name: str, like: UOp) -> UOp:
+        """tinygrad tells arguments apart by their slots."""
+        names[slot := _FIRST_VARIABLE_SLOT + len(names)] = name
+        return like.replace(arg=replace(like.arg, slot=slot, name=name))
+
+    def number(name: str, low: int, high: int) -> UOp:
+        return argument(name, UOp.variable(name, low, high, param=True))
+
+    instead = {each: argument(code.name(each), each) for each in loops.variables}
+    instead |= {axis: number(code.name(axis), 0, size(axis) - 1) for axis in outer}
+    length = UOp.const(step) if is_multiple(code.whole(cut).count, step) else number(_COUNT, 1, step)
+    instead[cut] = number(code.name(cut), 0, (size(cut) - 1) // step) * step + cut.replace(src=(length,))
+    store = next(node for node in ast.toposort() if node.op is Ops.STORE).substitute(instead, walk=True)
     renderer: Any = copy.copy(loops.renderer)
-    renderer.kernel_typedef, renderer.buffer_suffix, renderer.compiler = f"{INLINE} void", "", Compiler()
-    _, linear, source, *_ = do_to_program(body.sink(arg=KernelInfo(_INNER), tag=1), renderer).src
+    renderer.kernel_typedef, renderer.compiler = "__attribute__((noinline)) static void", Compiler()
+    _, linear, source, *_ = do_to_program(store.end(*store.ranges).sink(arg=KernelInfo(_INNER), tag=1), renderer).src
     arguments = [names[node.arg.slot] for node in linear.src if node.op is Ops.PARAM]
     return f"{alignment.ANY_ADDRESS}{source.arg.strip()}\n#undef aligned", arguments
 
