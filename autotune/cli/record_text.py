@@ -40,6 +40,9 @@ def print_in_full(shown: Shown) -> None:
     check = f", passed check version {record.check}" if record.verdict is Verdict.TUNED else ""
     advice = "; `autotune store verify` checks it again" if record.is_outdated else ""
     opts = f"\nbest opts: {record.plain.candidate}, {show_seconds(record.plain.seconds)}" if record.best.recipe else ""
+    if record.is_untimed:
+        click.echo(f"{record.kernel}\n{record.label} {record.shape} on {record.target}\nunsearched, and not timed")
+        return
     line = f"{record.line} {'backward' * record.backward}".strip()
     threads = f" on {record.threads} thread{'s' * (record.threads > 1)}" if record.target.device == "CPU" else ""
     click.echo(

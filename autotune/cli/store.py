@@ -312,5 +312,5 @@ def _print_records(records: list[Record], as_json: bool) -> None:
 
 
 def _as_row(record: Record) -> tuple[str, ...]:
-    times = map(show_seconds, (record.default_s, record.tuned_s))
+    times = map(show_seconds, (record.default_s or None, record.tuned_s or None))
     return record.kernel[:12], record.label, record.shape, *times, record.verdict.value, str(record.best)

@@ -112,6 +112,7 @@ def read(store: Store, submission: Submission, hardware: Target) -> list[KernelS
     rows = zip(submission.entries, pairs, store.progress(pairs), store.records(pairs), marks, leases)
     states = []
     for index, (entry, pair, progress, (record, record_bytes), mark, lease) in enumerate(rows):
+        record = None if record and record.is_untimed else record
         own_s, shared_s = (float(seconds or 0) if record and not submission.force else 0.0 for seconds in mark)
         if record and record.verdict is Verdict.UNSEARCHED:
             own_s = 0.0  # whatever its mark says, it has had too little for a verdict

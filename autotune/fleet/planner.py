@@ -15,7 +15,7 @@ from autotune.fleet.schedule import Member, Phase, Slice
 from autotune.fleet.submissions import Account, Submissions
 from autotune.model.kernel import Flags
 from autotune.model.progress import Progress
-from autotune.model.record import Pair, Verdict
+from autotune.model.record import Pair, Record, Verdict
 from autotune.model.submission import Submission
 from autotune.model.target import Target
 from autotune.store import Store
@@ -90,10 +90,12 @@ class Planner:
         return sorted(ours, key=lambda pair: (served.get(pair[0].id, level), -pair[0].priority, pair[1].spent_s))
 
     def _finish(self, submission: Submission, states: Sequence[KernelState]) -> None:
-        """Give every timed kernel a record, and close the submission for this target."""
+        """Give every kernel that has not failed a record, and close the submission for this target."""
         searched = _searched(submission, states)
         for each in states:
-            if each.progress and each.progress.default and not each.progress.failure:
+            if each.progress is None and not each.record_bytes:
+                self._store.replace_record(Record.untimed(each.entry, self._hardware, self._store.now()), b"")
+            elif each.progress and each.progress.default and not each.progress.failure:
                 verdict = Verdict.DEFAULT if each.index in searched else Verdict.UNSEARCHED
                 if each.record is None or (each.record.verdict, verdict) == (Verdict.UNSEARCHED, Verdict.DEFAULT):
                     strategy = submission.search.strategy if each.progress.trials else ""

@@ -111,7 +111,8 @@ def fill_tinygrad_cache(
         raise AutotuneError(tools.explain_device_error(str(device) if device else None, one_line(error))) from None
     kernels, held = {kernel.key: kernel for kernel in export.kernels}, defaultdict[str, dict[str, bytes]](dict)
     for record in (item.record for item in export.items if item.record.kernel in kernels):
-        held[record.kernel][record.target.key] = wire.pack(replace(record, candidates=(record.plain,)))
+        if not record.is_untimed:
+            held[record.kernel][record.target.key] = wire.pack(replace(record, candidates=(record.plain,)))
     unsafe = Counter[str]()
     # Nor does it know flags, so where two records differ only in those, the plainer one is written last.
     uses = sorted(

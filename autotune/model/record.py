@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import ClassVar, NamedTuple
 
-from autotune.model.candidate import Candidate, Opts
+from autotune.model.candidate import BARE, Candidate, Opts
 from autotune.model.kernel import NO_WEIGHTS, Bindings, Kernel, WeightBuffers, Work
 from autotune.model.target import Target
 from autotune.model.workload import Entry
@@ -81,6 +81,18 @@ class Record:
     def __post_init__(self) -> None:
         if not self.candidates:
             raise ValueError("a record has no candidate")
+
+    @classmethod
+    def untimed(cls, entry: Entry, hardware: Target, created: float) -> Record:
+        """For a kernel that the budget did not reach. Nothing is known of its default, not even its opts."""
+        target, unknown = hardware.with_flags(entry.flags), (Verified(BARE, 0.0),)
+        named = cls(entry.kernel, target, Verdict.UNSEARCHED, unknown, 0.0, label=entry.label, shape=entry.shape)
+        used = replace(named, calls=entry.calls, bindings=entry.bindings, weights=entry.weights, startup=entry.startup)
+        return replace(used, line=entry.line, backward=entry.backward, created=created)
+
+    @property
+    def is_untimed(self) -> bool:
+        return self.verdict is Verdict.UNSEARCHED and not self.default_s
 
     @property
     def pair(self) -> Pair:

@@ -22,6 +22,7 @@ from autotune.tune.search import guided
 from autotune.tune.search.batches import batch
 from autotune.tune.search.problem import Problem
 from autotune.worker import Worker
+from tests.records import in_process
 from tests.support import gated, instance_of, matmul, workload_of
 
 
@@ -109,3 +110,14 @@ def test_a_rewrite_s_search_goes_on_from_its_guess_and_never_waits_for_its_parts
     history = History(ScoredSpace(structure), (), 4.0).with_trials(trials)
     [next_try] = batch(guided.propose, Problem(history, Search(), seeds=[seed]), 1)
     assert next_try.candidate.kind == "split" and next_try.candidate.recipe not in (guess, seed.recipe)
+
+
+def test_a_kernel_that_the_budget_does_not_reach_is_unsearched_until_a_later_one_does(store, measurer, monkeypatch):
+    monkeypatch.setattr(budget, "LEAST_TIMED", 1)
+    workload = workload_of(matmul(), Tensor.empty(8, 9).sum(1))
+    for untimed in (1, 0):
+        submission = enqueue(store, workload, None, Terms(Search(), 0.001))
+        Worker(store, measurer).serve(burst=True, only=submission)
+        assert sorted(record.is_untimed for record in store.all_records()) == [0, untimed]
+        assert in_process("show").stdout.count("not timed") == untimed
+        assert in_process("ls").stdout.count("unsearched") >= untimed

@@ -67,7 +67,7 @@ def test_the_app_says_the_same_words_on_tuned_kernels(warm_cli, tmp_path, monkey
     tuned = warm_cli.run(sys.executable, "-m", "tinygrad.llm", *arguments)
     stock = subprocess.check_output([sys.executable, ROOT / "examples" / "llm.py", *arguments], text=True)
     assert tuned.stdout.split(" --  ")[-1] == stock.split(" --  ")[-1] != ""
-    assert tuned.stats["tuned"] > 0 and tuned.stats["errors"] == 0 and tuned.stats["covered"] > 0
+    assert tuned.stats["hits"] > 20 and tuned.stats["errors"] == 0 and tuned.stats["covered"] > 0
 
 
 def replacing(old, new):
