@@ -14,6 +14,7 @@ from click.testing import CliRunner
 from autotune import settings
 from autotune.db import exports
 from autotune.tune.cost import rankers
+from bench import amd_emulator
 from bench.card import __main__ as card
 from bench.card import steps as card_steps
 from tests.support import DUMMY, ROOT, with_constants
@@ -113,3 +114,11 @@ def test_a_gpu_that_one_process_may_open_is_fuzzed_by_one(tmp_path, monkeypatch,
     monkeypatch.setattr(card.Runs, "printed", lambda *_: "right: AMD, a kernel")
     list(card_steps.fuzz(card.Runs(card.Card("AMD", "AMD", "", True, is_exclusive), "small", tmp_path, 0.0)))
     assert {command[command.index("--processes") + 1] for command in commands} == {processes}
+
+
+def test_the_amd_emulator_must_come_from_a_checkout_that_it_knows(tmp_path):
+    assert "name a git checkout of tinygrad" in CliRunner().invoke(amd_emulator.main, [str(tmp_path)]).output
+    for name in ("test/mockgpu/amd", "test/amd", "extra/hip_gpu_driver"):
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "test/mockgpu/amd/emu.py").touch()
+    assert "has changed; check out" in CliRunner().invoke(amd_emulator.main, [str(tmp_path)]).output

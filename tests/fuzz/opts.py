@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -151,7 +152,8 @@ def fuzz(device: str, seeds: Iterable[int], tensor_cores: bool, fuzzer: type[Fuz
     try:
         for seed, turn in ((seed, turn) for seed in seeds for turn in range(PAIRS_PER_KERNEL)):
             if fresh := child is None:
-                environment = {"DEV": DeviceName.parse(device).dev, "PYTHONPATH": str(ROOT), "NUM_CPU_THREADS": "8"}
+                path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+                environment = {"DEV": DeviceName.parse(device).dev, "PYTHONPATH": path, "NUM_CPU_THREADS": "8"}
                 child = Child(fuzzer, environment | {"OPENBLAS_NUM_THREADS": "1", "SPEC": "0"})
                 child.call("open", device, tensor_cores, timeout=_LIMIT_S)
             assert child is not None
@@ -167,11 +169,11 @@ def fuzz(device: str, seeds: Iterable[int], tensor_cores: bool, fuzzer: type[Fuz
                     failure=f"while running: {error}",
                     must_run=fuzzer != Fuzzer,
                 )
-                child.kill()
+                child.finish()
                 child = None
     finally:
         if child is not None:
-            child.kill()
+            child.finish()
 
 
 @click.command(help=__doc__)
