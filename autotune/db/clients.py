@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import queue
 import re
+import threading
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
 import redis
 from redis.connection import parse_url
+from redis.sentinel import MasterNotFoundError
 
 from autotune import settings
 
@@ -83,6 +86,31 @@ class _RevivingConnection(redis.UnixDomainSocketConnection):
             return super()._connect()
 
 
+class _Sentinels(redis.Sentinel):
+    """Asks them all at once. redis-py asks in turn, so one whose host is down uses up the time that a lookup has."""
+
+    def __init__(self, hosts: list[tuple[str, int]], sentinel_kwargs: dict[str, Any]) -> None:
+        super().__init__(hosts, sentinel_kwargs=sentinel_kwargs)
+        self._singles = [redis.Sentinel([host], sentinel_kwargs=sentinel_kwargs) for host in hosts]
+
+    def discover_master(self, service_name: str) -> Any:
+        answers, failures = queue.SimpleQueue[Any](), []
+
+        def ask(single: redis.Sentinel) -> None:
+            try:
+                answers.put(single.discover_master(service_name))
+            except Exception as error:
+                answers.put(error)
+
+        for single in self._singles:
+            threading.Thread(target=ask, args=[single], daemon=True).start()
+        for _ in self._singles:
+            if not isinstance(answer := answers.get(), Exception):
+                return answer
+            failures.append(str(answer))
+        raise MasterNotFoundError("; ".join(dict.fromkeys(failures)))
+
+
 def _sentinel_client(url: str, library: Any, options: dict[str, Any]) -> Any:
     """redis-py has no URL for Sentinel, so that form is taken apart here."""
     scheme = (parts := urlsplit(url)).scheme.partition("+")[0]
@@ -94,5 +122,6 @@ def _sentinel_client(url: str, library: Any, options: dict[str, Any]) -> Any:
         master["ssl"] = True
     shared = {name: value for name, value in master.items() if name.startswith(("socket_", "ssl", "protocol"))}
     own = {name: master.pop(f"sentinel_{name}", None) for name in ("username", "password")}
-    sentinels = library.Sentinel(settings.sentinel_hosts(url), sentinel_kwargs=shared | own)
+    kind = _Sentinels if library is redis else library.Sentinel
+    sentinels = kind(settings.sentinel_hosts(url), sentinel_kwargs=shared | own)
     return sentinels.master_for(unquote(service), **master)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import ipaddress
 import json
 import logging
 import socket
@@ -79,8 +81,32 @@ def serve(connection: Connection, host: str, port: int) -> None:
 
 def _targets(store: Store) -> list[dict[str, Any]]:
     # By address, since a restarted worker is listed beside its old self until that one's heartbeat runs out.
-    workers = {each.metrics: each for each in presence.workers(store) if each.metrics}
+    workers = {each.metrics: each for each in presence.workers(store) if each.metrics and _is_reachable(each)}
     return [
         {"targets": [address], "labels": {"host": each.host, "card": each.device, "kind": each.target.device}}
         for address, each in sorted(workers.items())
     ]
+
+
+def _is_reachable(worker: presence.Presence) -> bool:
+    """Another machine's loopback address would lead Prometheus to whatever listens there on its own."""
+    if worker.host == socket.gethostname() or not _is_loopback(worker.metrics.rpartition(":")[0].strip("[]")):
+        return True
+    _warn_of_loopback(worker.host)
+    return False
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().partition(".")[0] == "localhost"
+
+
+@functools.lru_cache(maxsize=1024)  # so that it is said once
+def _warn_of_loopback(host: str) -> None:
+    log.warning(
+        "/discovery leaves out the workers on %s, which serve their metrics on loopback; "
+        "start them with --metrics-host set to an address that Prometheus can reach",
+        host,
+    )

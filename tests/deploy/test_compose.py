@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import subprocess
+from urllib.parse import urlsplit
 
 import pytest
 import yaml
@@ -27,16 +28,20 @@ def compose_config(passwords):
         "nvidia",
         "config",
     ]
-    ours = ("_PASSWORD", "_BIND", "_VERSION", "_DEVICE")
+    ours = ("_PASSWORD", "_BIND", "_VERSION", "_DEVICE", "_COMPILER")
     inherited = {name: value for name, value in os.environ.items() if not name.endswith(ours)}
     return subprocess.run(command, cwd=ROOT, env=inherited | passwords, capture_output=True, text=True)
 
 
-@pytest.fixture(scope="module")
-def services():
-    done = compose_config(PASSWORDS)
+def services_with(**settings):
+    done = compose_config(PASSWORDS | settings)
     assert done.returncode == 0, done.stderr
     return yaml.safe_load(done.stdout)["services"]
+
+
+@pytest.fixture(scope="module")
+def services():
+    return services_with()
 
 
 def parse(words):
@@ -62,12 +67,13 @@ def test_every_mounted_file_and_build_stage_exists(services):
     assert (mounted["/etc/autotune"] / "start.sh").is_file() and (
         mounted["/etc/prometheus"] / "prometheus.yml"
     ).is_file()
-    provisioning = mounted["/etc/grafana/provisioning"]
-    [provider] = yaml.safe_load((provisioning / "dashboards/autotune.yml").read_text())["providers"]
-    [source] = yaml.safe_load((provisioning / "datasources/prometheus.yml").read_text())["datasources"]
+    assert "/etc/grafana/provisioning" not in mounted  # that would hide the image's other folders
+    dashboards, sources = (mounted[f"/etc/grafana/provisioning/{name}"] for name in ("dashboards", "datasources"))
+    [provider] = yaml.safe_load((dashboards / "autotune.yml").read_text())["providers"]
+    [source] = yaml.safe_load((sources / "prometheus.yml").read_text())["datasources"]
     assert f'"uid": "{source["uid"]}"' in (mounted[provider["options"]["path"]] / "throughput.json").read_text()
 
-    stages = re.findall(r"FROM \S+ AS (\w+)", DOCKERFILE)
+    stages = re.findall(r"FROM \S+ AS (\S+)", DOCKERFILE)
     assert {service["build"]["target"] for service in services.values() if "build" in service} <= set(stages)
 
 
@@ -116,3 +122,44 @@ def test_the_images_pin_their_compilers_and_nvrtc_comes_with_its_headers(service
     assert installed[-2:] == ["nvidia-cuda-nvrtc-cu12==12.4.*", "nvidia-cuda-runtime-cu12==12.4.*"]
     assert str((tmp_path / "include").readlink()) == "nvidia/cuda_runtime/include"
     assert "must be 12.x or 13.x" in script("/opt/nvidia/install-nvrtc.sh", "11.8", tmp_path).stderr
+
+
+def test_opening_the_dashboard_leaves_prometheus_on_loopback():
+    opened = services_with(WEB_BIND="0.0.0.0")
+    assert [opened[name]["ports"][0]["host_ip"] for name in ("grafana", "prometheus")] == ["0.0.0.0", "127.0.0.1"]
+
+
+def test_our_images_are_built_at_each_start_and_the_others_are_pinned(services):
+    for service in services.values():
+        assert service["pull_policy"] == "build" if "build" in service else re.search(r":v?\d+\.\d+", service["image"])
+
+
+@pytest.mark.parametrize("own", [{}, {"WORKER_PASSWORD": "third", "READER_PASSWORD": "fourth"}])
+def test_each_service_has_its_role_with_the_password_that_redis_is_given(own):
+    services = services_with(**own)
+    for name in (name for name, service in services.items() if "build" in service):
+        url = urlsplit(services[name]["environment"]["AUTOTUNE_REDIS_URL"])
+        assert url.username == ("reader" if name == "exporter" else "worker")
+        variable = f"{url.username.upper()}_PASSWORD"
+        assert url.password == services["redis"]["environment"][variable] == own.get(variable, "first-secret")
+
+
+def test_the_amd_worker_compiles_with_rocm_unless_told(services):
+    stages = {stage: image for image, stage in re.findall(r"FROM (\S+) AS (\S+)", DOCKERFILE)}
+    assert stages[services["worker-amd"]["build"]["target"]].startswith("rocm/")
+    assert stages[services_with(AMD_COMPILER="llvm")["worker-amd"]["build"]["target"]] == "clang"
+
+
+def test_the_service_gets_the_compilers_of_the_shell_that_sets_it_up(tmp_path):
+    def write(**variables):
+        command = ["sh", ROOT / "deploy/systemd/worker-env.sh"]
+        return subprocess.run(
+            command, env={"PATH": f"{tmp_path}:{os.defpath}"} | variables, capture_output=True, text=True
+        )
+
+    (tmp_path / "clang-19").touch(0o755)
+    given = {"AUTOTUNE_REDIS_URL": 'redis://worker:a"b\\c@host', "LLVM_PATH": "/opt/my llvm/libLLVM.so"}
+    written = dict(each.split("=", 1) for each in shlex.split(write(CC="clang-19", **given).stdout))
+    assert written == given | {"CC": str(tmp_path / "clang-19")}
+    assert "clang-99 was not found" in write(CC="clang-99", **given).stderr
+    assert "AUTOTUNE_REDIS_URL" in write().stderr

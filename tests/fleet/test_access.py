@@ -1,15 +1,19 @@
 """Passwords, roles, TLS and Sentinel, each on servers that the test starts."""
 
 import contextlib
+import re
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 from autotune import settings
-from autotune.db import keys
+from autotune.db import clients, keys
 from autotune.db.connection import Connection
 from autotune.errors import UsageError
 from autotune.fleet import presence
@@ -39,14 +43,14 @@ SECRET = "s3cret"
 @pytest.fixture
 def role(tmp_path):
     """Each role's URL, on a server started as docker-compose.yml starts it."""
-    passwords = {f"{name}_PASSWORD": f"{SECRET}-{name.lower()}" for name in ("READER", "PRODUCER", "WORKER")}
+    passwords = {f"{name}_PASSWORD": f"{SECRET}-{name.lower()}" for name in ("READER", "PRODUCER", "WORKER", "ADMIN")}
     passwords["REDIS_PASSWORD"] = f"{SECRET}-default"
     with RedisServer(tmp_path / "server", command=("sh", ROOT / "deploy/redis/start.sh"), env=passwords) as server:
         yield lambda name: f"redis://{name}:{SECRET}-{name}@127.0.0.1:{server.port}"
 
 
 def test_each_role_can_do_its_job_and_no_password_shows(role, cli, home):
-    admin, app = redis.Redis.from_url(role("default")), program("layer.py")
+    admin, app = redis.Redis.from_url(role("admin")), program("layer.py")
     ports, env = [free_port(), free_port()], {name: {"AUTOTUNE_REDIS_URL": role(name)} for name in ("worker", "reader")}
     worker = cli.start("worker", "--device", "CPU:all", "-v", "--metrics-port", ports[0], env=env["worker"])
     exporter = cli.start("exporter", "--port", ports[1], env=env["reader"])
@@ -57,6 +61,14 @@ def test_each_role_can_do_its_job_and_no_password_shows(role, cli, home):
         *(cli(*words, env=env["reader"]) for words in (["status"], ["store", "ls"])),
     ]
     assert said[1].stats["hits"] == 2 == int(admin.hget(keys.LOOKUPS, "hit:CPU"))
+    for name, *words in (
+        *(("reader", *each.split()) for each in ("workers", "store export all", "doctor --device CPU")),
+        ("reader", "report", said[0].stdout.split()[0]),
+        ("producer", "submit", *DUMMY, "--device", "AMD", "--json"),
+        ("worker", "store", "import", "all"),
+        ("default", "store", "prune", "--workload", "dummy"),
+    ):
+        cli(*words, env={"AUTOTUNE_REDIS_URL": role(name)})
     assert [entry for entry in admin.acl_log() if entry["object"] != "client|list"] == []
 
     shown = [fetch(port, "/metrics") for port in ports] + [fetch(ports[1], "/discovery")]
@@ -88,8 +100,36 @@ def test_only_a_worker_can_write_a_record(role, name):
     assert client.hgetall(record) == {b"target": b"opts"}
 
 
+@pytest.mark.parametrize("name", ["default", "reader", "producer", "worker"])
+def test_no_role_but_admin_may_run_the_server_or_write_other_keys(role, name):
+    admin = redis.Redis.from_url(role("admin"))
+    for attempt in ("FLUSHALL", "CONFIG SET dir /", "ACL SETUSER x", "SHUTDOWN", "REPLICAOF NO ONE", "SET other 1"):
+        assert b"no permissions" in admin.execute_command("ACL", "DRYRUN", name, *attempt.split())
+
+
+def test_a_worker_may_run_every_command_that_the_source_names(role):
+    """Some are only sent after a fault."""
+    source = "".join(path.read_text() for path in (ROOT / "autotune").rglob("*.py"))
+    calls = re.findall(r"(?:redis|pipeline)(?:\([\w=]*\))?\.(\w+)\(|redis\.call\('(\w+)", source)
+    admin = redis.Redis.from_url(role("admin"))
+    used = {"".join(each).lower() for each in calls} & {each.decode() for each in admin.command_list()}
+    allowed = {each.removeprefix("+") for each in admin.acl_getuser("worker")["commands"]}
+    assert used - allowed == {"bgrewriteaof"}
+
+
+def test_a_program_gets_its_records_though_the_first_sentinel_never_answers(tmp_path, server, store):
+    (config := tmp_path / "s.conf").write_text(f"sentinel monitor farm 127.0.0.1 {server.port} 1\n")
+    sentinel = RedisServer(tmp_path / "c", command=("redis-server", config, "--sentinel"))
+    with sentinel, socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"redis+sentinel://127.0.0.1:{silent.getsockname()[1]},127.0.0.1:{sentinel.port}"
+        store.redis.set("found", "yes")
+        assert clients.client(f"{url}/farm", socket_timeout=None).get("found") == b"yes"
+        with pytest.raises(redis.ConnectionError, match="No master found for 'other'"):
+            clients.client(f"{url}/other", socket_timeout=0.2, retry=Retry(NoBackoff(), 0)).ping()
+
+
 def test_a_producer_may_tidy_old_submissions(role):
-    admin, store = (Store(redis.Redis.from_url(role(name))) for name in ("default", "producer"))
+    admin, store = (Store(redis.Redis.from_url(role(name))) for name in ("admin", "producer"))
     old, gone = (enqueue(store, workload_of(matmul()), "AMD", Terms(Search())) for _ in range(2))
     admin.redis.pipeline().persist(keys.submission(old)).delete(keys.submission(gone)).execute()
     new = enqueue(store, workload_of(matmul()), "AMD", Terms(Search()))

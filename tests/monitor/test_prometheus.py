@@ -1,16 +1,19 @@
 """The shipped config, rules and dashboard, against a real Prometheus that scrapes a real run."""
 
+import contextlib
 import json
 import math
 import re
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 from urllib.parse import urlencode
 
 import pytest
 
-from tests.support import DUMMY, ROOT, eventually, fetch, free_port, program, scrape, use_up_budgets
+from autotune.fleet.presence import Heartbeat, Presence
+from tests.support import DUMMY, HARDWARE, ROOT, eventually, fetch, free_port, program, scrape, use_up_budgets
 
 CONFIG = ROOT / "deploy" / "prometheus"
 
@@ -43,6 +46,34 @@ def query(server, cli, tmp_path):
         prometheus.kill()
 
 
+def dashboard_queries():
+    panels = json.loads((ROOT / "deploy/grafana/dashboards/throughput.json").read_text())["panels"]
+    return [re.sub(r"\$__\w+", "5m", each["expr"]) for panel in panels for each in panel["targets"]]
+
+
+def test_a_fleet_with_no_workers_shows_zeros_and_one_with_no_redis_shows_nothing(query, server):
+    counts = [each for each in dashboard_queries() if "histogram_quantile" not in each and " / " not in each]
+    eventually(lambda: query("autotune_redis_up") == [1])
+    assert counts and [each for each in counts if set(query(each)) != {0}] == []
+    server.stop()
+    eventually(lambda: query("autotune_redis_up") == [0])
+    assert [each for each in counts if "rate(" not in each and query(each)] == []
+    server.start()
+
+
+def test_discovery_leaves_out_other_machines_loopback_addresses_and_says_so(store, cli):
+    here = socket.gethostname()
+    addresses = {"a": "127.0.0.1:9471", "b": "[::1]:9471", "c": "localhost:9471", "d": "d:9471", here: "127.0.0.1:9471"}
+    exporter = cli.start("exporter", "--port", port := free_port())
+    with contextlib.ExitStack() as workers:
+        for host, address in addresses.items():
+            workers.enter_context(Heartbeat(store, Presence(HARDWARE, "CPU", host, address)))
+        listed = json.loads(eventually(lambda: fetch(port, "/discovery")))
+    assert {each["labels"]["host"]: each["targets"] for each in listed} == {"d": ["d:9471"], here: ["127.0.0.1:9471"]}
+    exporter.terminate()
+    assert sorted(re.findall(r"workers on (\w+), .*--metrics-host", exporter.communicate()[1])) == ["a", "b", "c"]
+
+
 def test_every_dashboard_query_returns_data(query, cli, store, candidates_win):
     app = program("layer.py")
     cli.start("worker", "--metrics-port", free_port())
@@ -55,8 +86,7 @@ def test_every_dashboard_query_returns_data(query, cli, store, candidates_win):
     eventually(lambda: query('autotune_lookups_total{result="hit"}') == [2])
     assert query("autotune_records") == [2] and query("autotune_model_seconds_saved_total > 0")
 
-    dashboard = json.loads((ROOT / "deploy/grafana/dashboards/throughput.json").read_text())
-    queries = [re.sub(r"\$__\w+", "5m", each["expr"]) for panel in dashboard["panels"] for each in panel["targets"]]
+    queries = [each.partition(" or on () ")[0] for each in dashboard_queries()]
     alerted = set(re.findall(r"autotune_\w+", (CONFIG / "alerts.yml").read_text()))
     assert queries and alerted and [each for each in (*queries, *alerted) if not query(each)] == []
 
