@@ -14,6 +14,11 @@ def test_capturing_leaves_the_tensors_to_compute_their_right_values():
     assert doubled.tolist() == [2.0, 4.0]
 
 
+def weight_gradient():
+    weight = Tensor.empty(7, 6)
+    return (Tensor.empty(2, 5, 7) @ weight).gradient(weight, gradient=Tensor.empty(2, 5, 6))[0]
+
+
 def test_equal_kernels_are_one_entry_weighted_by_their_calls():
     [entry] = workload_of(matmul(), matmul(), matmul()).entries
     assert entry.calls == 3
@@ -25,6 +30,8 @@ def test_equal_kernels_are_one_entry_weighted_by_their_calls():
         (matmul, "matmul", "32x48 / 64"),
         (lambda: matmul(rows=1), "matvec", "48 / 64"),
         (convolution, "conv", "12x14x14 / 8x3x3"),
+        (lambda: Tensor.empty(1, 4, 9, 9).conv2d(Tensor.empty(4, 1, 3, 3), groups=4), "conv", "4x7x7 / 3x3"),
+        (weight_gradient, "matmul", "6x7 / 2x5"),
         (symbolic, "matmul", "16x32 / <=64"),
         (lambda: Tensor.empty(4, 9).exp().sum(1), "sum+exp", "4 / 9"),
         (lambda: Tensor.empty(4, 9) + 1, "elementwise", "4x9"),

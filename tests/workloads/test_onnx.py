@@ -25,7 +25,7 @@ np.testing.assert_allclose(OnnxRunner("model.onnx")({"x": Tensor(x)})["y"].numpy
 
 def write_model(folder, last_op="Relu", rows="rows"):
     weight = numpy_helper.from_array(np.random.default_rng(0).normal(size=(128, 64)).astype("float32"), "w")
-    nodes = [helper.make_node("MatMul", ["x", "w"], ["h"]), helper.make_node(last_op, ["h"], ["y"])]
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["h"], "/fc/MatMul"), helper.make_node(last_op, ["h"], ["y"])]
     x, y = (helper.make_tensor_value_info(n, TensorProto.FLOAT, [rows, w]) for n, w in (("x", 128), ("y", 64)))
     graph = helper.make_graph(nodes, "test", [x], [y], [weight])
     onnx.save(
@@ -36,7 +36,8 @@ def write_model(folder, last_op="Relu", rows="rows"):
 def test_a_tuned_file_hits_in_a_user_s_run_and_matches_onnxruntime(warm_cli, tmp_path):
     write_model(tmp_path)
     report = warm_cli.json("tune", "--onnx", "model.onnx", "--shape", "x=32x128", "--budget", "1s")
-    assert report["targets"][0]["kernels"][0]["shape"] == "32x64 / 128"
+    heaviest = report["targets"][0]["kernels"][0]
+    assert (heaviest["shape"], heaviest["line"]) == ("32x64 / 128", "/fc/MatMul")
     stats = warm_cli.run(sys.executable, "-c", USER).stats
     assert (stats["hits"], stats["misses"]) == (len(report["targets"][0]["kernels"]), 0)
 

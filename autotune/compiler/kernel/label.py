@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import AxisType, UOp
 
@@ -40,6 +42,14 @@ def _reduction(node: UOp) -> str:
     left, right = (set(side.ranges) for side in body.src)
     if left == right or not left or not right:
         return "sum"
-    if len(node.src) > 2:
+    # A product's weight gradient reduces over two axes too, the batch and the tokens, but slides no window.
+    if len(node.src) > 3 or (len(node.src) == 3 and any(map(_slides, body.toposort()))):
         return "conv"
     return "matmul" if left - right and right - left else "matvec"
+
+
+def _slides(node: UOp) -> bool:
+    """Whether it is a load that comes to the same element from several positions of its axes."""
+    if node.op is not Ops.INDEX or node.src[0].op is not Ops.PARAM:
+        return False
+    return math.prod(int(axis.vmax) + 1 for axis in node.ranges) > node.src[0].max_numel()

@@ -1,4 +1,4 @@
-"""Which line of the user's program a kernel comes from, and whether it computes a gradient.
+"""Which line of the user's program or node of an ONNX model a kernel comes from, and whether it computes a gradient.
 
 tinygrad's schedule keeps neither. So each node is marked as a tensor operation makes it, and every rewrite of the graph
 hands the marks on to the nodes that it makes, until the graph is cut into kernels. A mark is an attribute of its node:
@@ -23,13 +23,15 @@ from tinygrad.mixin import gradient
 from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import KernelInfo, RewriteContext, UOp, UOpMetaClass
 
+from autotune.compiler.kernel import onnx_nodes
+
 _MARK = "_autotune_line"
 _LIBRARIES = os.path.dirname(tinygrad.__file__), os.path.abspath(os.path.join(__file__, "..", "..", ".."))
 _MOST_NAME = 100
 
 
 class Line(NamedTuple):
-    place: str = ""  # as in `train.py:31`
+    place: str = ""  # as in `train.py:31`, or the name of an ONNX node
     backward: bool = False
 
 
@@ -54,7 +56,7 @@ def start_marking() -> None:
 
 class _Marker:
     def __init__(self) -> None:
-        self._has_marked = False  # a built-in model or an ONNX file has no line, and so pays for no search for one
+        self._has_marked = False  # a built-in model has no line, and so pays for no search for one
 
     def marking_operations(self, apply: Callable[..., Tensor]) -> Callable[..., Tensor]:
         @functools.wraps(apply)
@@ -114,6 +116,8 @@ class _WatchedRules:
 
 def _users_line(frame: FrameType | None) -> str:
     while frame is not None:
+        if name := onnx_nodes.name_in(frame):
+            return name[-_MOST_NAME:]
         if name := _users_file(frame.f_code.co_filename):
             return f"{name}:{frame.f_lineno}"
         frame = frame.f_back
