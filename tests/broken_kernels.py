@@ -37,8 +37,15 @@ RECIPE_DAMAGES = {
     "leaves out its last whole step": (r"(\+ \d+ <= \d+)", r"\1 - 16"),
     "drops its last step": (r"(step < \d+)(; step\+\+\) \{\n *vector\* activations)", r"\1 - 1\2"),
     "meets the wrong activations": (r"activations\[0\]", "activations[1]"),
+    "drops a window's last tap": (r"(value\d+ < \d+)(; value\d+\+\+\) \{\n *float\* \w+ = image)", r"\1 - 1\2"),
+    "keeps the first block's weights": (r"if \([^;{]* != weights_block\)", "if (weights_block < 0)"),
     "skips its last row": (r"(if \(row < \d+)", r"\1 - 1"),
     "transposes two lanes wrongly": (r"(?s)(void transpose.*?shufflevector\(\w+, \w+, )0, (\d+)", r"\g<1>\2, 0"),
+}
+TRANSPOSED_DAMAGES = {
+    "starts a phase at the wrong tap": (r"(= \(\d+ - value\d+)\) % ", r"\1 + 1) % "),
+    "leaves out the last phase": (r"(value\d+ < )2(; value\d+\+\+)", r"\g<1>1\2"),
+    "has ones for its padding": (r"(image\[at\] = )0", r"\g<1>1"),
 }
 UNPACKING_DAMAGES = {
     "loses a mask's top bit": (r"&\(\(unsigned \w+\)\((\d+)u\)", lambda mask: int(mask) >> 1),
@@ -104,6 +111,11 @@ def of_recipe(program):
             if re.search(pattern, part.src[2].arg):
                 found[f"part {at}: {name}"] = edited(program, pattern, replacement, at, everywhere=True)
     return found
+
+
+def of_transposed_convolution(program):
+    """By name, each way to damage a `stencil` with a stride of 2."""
+    return {name: edited(program, *damage, everywhere=True) for name, damage in TRANSPOSED_DAMAGES.items()}
 
 
 def out_of_lockstep(program):

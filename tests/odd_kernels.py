@@ -116,6 +116,29 @@ def _pooling_gradient(empty: Empty, m: int, n: int, k: int) -> Tensor:
     return _gradient(empty(1, 3, m, n), lambda x: pool(x, (window, window), stride, padding=m % 2))
 
 
+def _depthwise_block(empty: Empty, m: int, n: int, k: int) -> Tensor:
+    """The sizes also choose the window, its stride, dilation and padding, the layouts, and what is fused around it."""
+    channels, window, dilation = 2 + k % 19, (1 + k % 4, 2 + (m + n) % 6), 1 + m % 5 // 4
+    height, width = m % 23 + 7, n + 12
+    x = empty(2, height, width, channels).permute(0, 3, 1, 2) if k % 3 == 0 else empty(2, channels, height, width)
+    x = (x * empty(channels, 1, 1)).relu() if n % 3 == 0 else x
+    filters = channels * (1 + n % 7 // 6)
+    y = x.conv2d(empty(filters, 1, *window), None, channels, (1 + m % 2, 1 + n % 4 % 3), dilation, (k % 3, 2, m % 3, 1))
+    y = (y + empty(*y.shape)).relu()
+    return y.permute(0, 2, 3, 1).contiguous() if k % 2 else y
+
+
+def _transposed_convolution(empty: Empty, m: int, n: int, k: int) -> Tensor:
+    """In one or two dimensions. The sizes also choose the window, its stride, dilation and padding, and the groups."""
+    groups, dilation, last = 1 + k % 5 // 4, 1 + m % 7 // 5, -1 - k % 2
+    image, window, stride = (3 + m % 5, 4 + n % 41), (2 + m % 3, 2 + (n + k) % 8), (1 + n % 2, 2 + (m + k) % 4)
+    x, weights = (
+        empty(1 + m % 2, groups * (k % 7 + 1), *image[last:]),
+        empty(groups * (k % 7 + 1), m % 11 + 1, *window[last:]),
+    )
+    return x.conv_transpose2d(weights, None, groups, stride[last:], dilation, m % 2, n % 3 // 2).relu()
+
+
 LAYERS: dict[str, Make] = {  # these are for recipes
     "strided convolution": lambda e, m, n, k: e(2, k // 9 + 1, 7, m).conv2d(
         e(n, k // 9 + 1, 3, 3), stride=2, padding=1
@@ -132,6 +155,8 @@ LAYERS: dict[str, Make] = {  # these are for recipes
     "symbolic attention": _symbolic_attention,
     "convolution gradient": _convolution_gradient,
     "pooling gradient": _pooling_gradient,
+    "depthwise block": _depthwise_block,
+    "transposed convolution": _transposed_convolution,
 }
 
 

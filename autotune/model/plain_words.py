@@ -22,6 +22,7 @@ _KINDS = {
     "tiles": "tiled product",
     "rows": "vectorised reduction",
     "columns": "vectorised outputs",
+    "stencil": "sliding window in registers",
     "packed": "vectorised dot products",
     "threaded": "tinygrad's loops in parallel",
     "workgroups": "threads share each row",

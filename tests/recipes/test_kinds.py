@@ -33,6 +33,7 @@ EXAMPLES = {  # a kernel for each kind of recipe, and numbers. Those for GPUs ar
     "tiles": ("convolution", dict(side=1, lanes=8, vectors=2, rows=5, width=32, height=64, depth=64, pack=1)),
     "rows": ("softmax sum", dict(lanes=8, rows=4)),
     "columns": ("column sum", dict(axis=0, lanes=8, vectors=2, block=256, depth=8)),
+    "stencil": ("depthwise", dict(axis=0, lanes=8, vectors=2, rows=3, block=2)),
     "packed": ("matrix times vector", dict(lanes=8, rows=2, ahead=512)),
     "threaded": ("matmul", dict(grain=16)),
     "split": ("gated", {}),
@@ -54,10 +55,11 @@ def build(tensor, recipe):
     ("kind", "kernels"),
     [
         ("tiles", ["matmul", "batched matmul", "masked matmul", "convolution", "strided convolution", "gated"]),
-        ("tiles", ["grouped convolution", "padded output", "attention", "int8 weights", "symbolic rows"]),
+        ("tiles", ["padded output", "attention", "int8 weights", "symbolic rows"]),
         ("rows", ["layer norm", "max", "softmax sum"]),
         ("packed", ["matrix times vector"]),
-        ("columns", ["depthwise", "pooling", "column sum", "transpose"]),
+        ("columns", ["column sum", "transpose"]),
+        ("stencil", ["depthwise", "pooling", "depthwise block", "grouped convolution", "transposed convolution"]),
         ("split", ["max of sums"]),
     ],
 )

@@ -73,6 +73,8 @@ def _in_one_piece(loops: KernelLoops) -> Recipe | None:
 
 def _over_windows(loops: KernelLoops) -> Recipe | None:
     """It saves work by itself. Of its forms, one that is a tiled product is by far the best."""
+    if vector_rule.suits_a_stencil(loops):  # such as a transposed convolution
+        return None
     first = None
     for recipe, heaviest in _with_parts(loops, vector_rule.first_tries("windows", loops)):
         if heaviest.kind == "tiles":

@@ -18,6 +18,8 @@ from autotune.compiler import recipes
 from autotune.compiler.kernel import inspection
 from autotune.compiler.recipes.loops import KernelLoops, size, volume
 from autotune.compiler.recipes.products import Operand, operands
+from autotune.compiler.recipes.stencils import as_a_stencil, stencil_of
+from autotune.compiler.recipes.vector import stencil
 from autotune.compiler.recipes.vector.code import LANES
 from autotune.compiler.recipes.vector.writer import vector_unit
 from autotune.compiler.recipes.weights import Weights, matrix_times_vector
@@ -34,13 +36,13 @@ _CACHED_WEIGHTS = 512 << 10
 class Way(NamedTuple):
     """How a reduction wants to be computed. Those of one kernel can share its loops only if they agree."""
 
-    kind: Literal["packed", "tiles", "rows", "columns"]
+    kind: Literal["stencil", "packed", "tiles", "rows", "columns"]
     axes: tuple[tuple[UOp, ...], ...] = ()  # the output axes of the vectors, and for `tiles` those of the rows
 
     @property
     def packs(self) -> bool:
         """Whether it works an operand out once, for many outputs."""
-        return self.kind in ("packed", "tiles")
+        return self.kind in ("stencil", "packed", "tiles")
 
 
 def choose(loops: KernelLoops) -> Recipe | None:
@@ -60,10 +62,16 @@ def first_tries(kind: str, loops: KernelLoops) -> list[Recipe]:
     return [Recipe(kind).with_numbers(**numbers) for numbers, _ in tries]
 
 
+def suits_a_stencil(loops: KernelLoops) -> bool:
+    return (found := stencil_of(loops)) is not None and stencil.is_the_best_kind(found)
+
+
 def way_of(loops: KernelLoops, total: UOp) -> Way | None:
     """None where the default's code for it is as good as any."""
     if total not in loops.sums or any(each not in loops.sums for each in _nodes(total.src[0], Ops.REDUCE)):
         return None
+    if (found := as_a_stencil(loops, total)) and stencil.is_the_best_kind(found):
+        return Way("stencil", (total.src[1:],))  # it shares its loops with no other
     sides = operands(loops, total)
     shorter = min((volume(side.axes) for side in sides or ()), default=1)
     if shorter <= _MOST_PASSES_IN_CACHE and _streams_weights(loops, total):

@@ -18,7 +18,7 @@ from autotune.compiler.recipes.gpu import workgroups
 from autotune.compiler.recipes.kind import Kind
 from autotune.compiler.recipes.loops import Unfit, loops_of
 from autotune.compiler.recipes.rewrites import hoist, split, transpose, unpack, windows
-from autotune.compiler.recipes.vector import columns, packed, rows, threaded, tiles
+from autotune.compiler.recipes.vector import columns, packed, rows, stencil, threaded, tiles
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.model.candidate import Candidate, Recipe
 from autotune.model.kernel import Bindings
@@ -29,6 +29,7 @@ KINDS: dict[str, Kind] = {
     "tiles": tiles.KIND,
     "rows": rows.KIND,
     "columns": columns.KIND,
+    "stencil": stencil.KIND,
     "packed": packed.KIND,
     "threaded": threaded.KIND,
     "workgroups": workgroups.KIND,

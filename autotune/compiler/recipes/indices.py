@@ -13,6 +13,8 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import AxisType, UOp, graph_rewrite
 
+from autotune.compiler.recipes.carries import without_carries
+
 Polynomial = dict[tuple[int, ...], int]  # each product of unknowns, by their sorted numbers, with its coefficient
 _ONE: Polynomial = {(): 1}
 
@@ -21,6 +23,8 @@ def tidied(ast: UOp) -> UOp:
     """The same kernel. It is the very same node if there was nothing to take out."""
     if (solved := _Solver().rewrite(ast)) is not ast:
         ast = _simplified(solved)
+    if (carried := without_carries(ast)) is not ast:
+        ast = _simplified(carried)
     splits = {}
     for node in (each for each in ast.toposort() if each.op is Ops.FLOORDIV and each.src[0].op is Ops.RANGE):
         (axis, divisor), length = node.src, node.src[0].src[0]

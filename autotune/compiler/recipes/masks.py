@@ -6,11 +6,11 @@ import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 
-from tinygrad.dtype import dtypes
+from tinygrad.dtype import Invalid, dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.kernel.inspection import Upcasts
+from autotune.compiler.kernel.inspection import Upcasts, evaluate
 
 
 def unmasked(term: UOp) -> tuple[UOp, list[UOp]]:
@@ -30,17 +30,39 @@ def like_the_default(ast: UOp, upcasts: Callable[[], Upcasts]) -> UOp:
     """A simplified kernel, with a mask on the terms that tinygrad's default drops.
 
     A padded convolution multiplies its weights by the padding's zeros. But the default unrolls a small image whole, and
-    tinygrad then takes each such product for zero, whatever the weight.
+    tinygrad then takes each such product for zero, whatever the weight. So it does with the zeros between a transposed
+    convolution's pixels, where it unrolls enough outputs and taps to know which those are.
     """
+    ast = ast.substitute({node: node.src[1] for node in ast.toposort() if _masks_nothing(node)}, walk=True)
     sums = (node for node in ast.toposort() if node.op is Ops.REDUCE and node.arg[0] is Ops.ADD)
     padded = {total: tests for total in sums if dtypes.is_float(total.dtype) and (tests := list(_padding(total)))}
-    unrolled = {axis for axis, turns in upcasts().items() if turns == 1} if padded else set()
     changed = {
         total: total.replace(src=(masked(total.src[0], known), *total.src[1:]))
         for total, tests in padded.items()
-        if (known := [test for test in tests if all(axis.arg[:-1] in unrolled for axis in test.ranges)])
+        if (known := [test for test in tests if _is_known(test, upcasts())])
     }
     return ast.substitute(changed, walk=True)
+
+
+def _masks_nothing(node: UOp) -> bool:
+    """tinygrad leaves `not (a and b) or b` around the terms of a convolution that is transposed along one axis."""
+    if node.op is not Ops.WHERE or node.src[2].arg is not Invalid or node.src[0].op is not Ops.OR:
+        return False
+    negated, other = node.src[0].src
+    is_negation = negated.op is Ops.CMPNE and negated.src[1].arg is True
+    return is_negation and set(other.split_uop(Ops.AND)) <= set(negated.src[0].split_uop(Ops.AND))
+
+
+def _is_known(test: UOp, upcasts: Upcasts) -> bool:
+    """Whether it is the same in every turn of the loops that the default leaves."""
+    left = {axis: turns for axis in test.ranges if (turns := upcasts.get(axis.arg[:-1])) != 1}
+    if not left or test.op is not Ops.CMPLT or test.src[0].op is not Ops.FLOORMOD:
+        return not left
+    dividend, divisor = test.src[0].src
+    if divisor.op is not Ops.CONST or any(node.op in (Ops.FLOORDIV, Ops.FLOORMOD) for node in dividend.toposort()):
+        return False
+    steps = ({axis: (int(axis.vmax) + 1) // turns if turns else 1} for axis, turns in left.items())
+    return all((evaluate(dividend, step, {}) - evaluate(dividend, {}, {})) % divisor.arg == 0 for step in steps)
 
 
 def _padding(total: UOp) -> Iterator[UOp]:

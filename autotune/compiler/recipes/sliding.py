@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,20 +17,11 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
+from autotune.compiler.recipes.carries import FUNCTIONS
 from autotune.compiler.recipes.loops import size
 
 Form = tuple[int, int, int]
 _MOST_TABULATED = 1 << 18  # repeats times positions
-_FUNCTIONS: dict[Ops, Callable[[int, int], int]] = {
-    Ops.ADD: operator.add,
-    Ops.MUL: operator.mul,
-    Ops.FLOORDIV: lambda a, b: a // (b or 1),
-    Ops.FLOORMOD: lambda a, b: a % (b or 1),
-    Ops.CMPLT: operator.lt,
-    Ops.CMPNE: operator.ne,
-    Ops.AND: operator.and_,
-    Ops.OR: operator.or_,
-}
 
 
 @dataclass(frozen=True)
@@ -126,13 +116,13 @@ def _tabulated(root: UOp, grid: Mapping[UOp, list[int]], constants: Mapping[UOp,
     for node in root.toposort():
         if node.op is Ops.CONST and isinstance(node.arg, int):
             fixed[node] = node.arg
-        elif node in fixed or node.op not in _FUNCTIONS:
+        elif node in fixed or node.op not in FUNCTIONS:
             continue
         elif all(source in fixed for source in node.src):
-            fixed[node] = _FUNCTIONS[node.op](*(fixed[source] for source in node.src))
+            fixed[node] = FUNCTIONS[node.op](*(fixed[source] for source in node.src))
         elif all(source in tables or source in fixed for source in node.src):
             operands = (tables[each] if each in tables else itertools.repeat(fixed[each]) for each in node.src)
-            tables[node] = list(map(_FUNCTIONS[node.op], *operands))
+            tables[node] = list(map(FUNCTIONS[node.op], *operands))
     return tables
 
 

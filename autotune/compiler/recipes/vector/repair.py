@@ -29,10 +29,10 @@ def redo_nans(code: Writer, total: UOp, down: Sequence[Span], across: Sequence[S
     code.helpers["has_nan"], value = _HAS_NAN, code.addresses[total][0]
     has_nan = INT.call("has_nan", code.values_of(total), count(down), count(across), pitch)
     with code.when(seldom(has_nan)), code.each([*down, *across]), code.when(value.differs_from(value)):
-        code.set(value, _plain_sum(code, total))
+        code.set(value, plain_sum(code, total))
 
 
-def _plain_sum(code: Writer, total: UOp) -> Scalar:
+def plain_sum(code: Writer, total: UOp) -> Scalar:
     """A call that gives it at the present position."""
     loops, name, result = code.loops, code.name(total), expressions.result()
     terms = [code.whole(axis) for axis in loops.reduced_axes(total)]
