@@ -20,6 +20,8 @@ KERNELS = {
     "a shared product in a product": (lambda: (E(6, 20) * (E(6, 1) * E(6, 1))).max(1), ROWS),
     "a shared divisor in float16": (lambda: E(6, 20, dtype="half") / (E(6, 1, dtype="half") + 3), COLUMNS),
     "a product in several blocks": (lambda: E(13, 200) @ E(200, 27), TILES),
+    "an error function": (lambda: E(6, 45).erf(), COLUMNS),
+    "a product whose operands are prefetched": (lambda: E(131, 260) @ E(260, 133), TILES),
     "a convolution": (lambda: E(1, 12, 9, 9).conv2d(E(10, 12, 3, 3), padding=1), TILES),
 }
 
@@ -39,6 +41,19 @@ def test_it_has_the_default_s_bits(measurer, name):
 
     instance, recipe = instance_of(KERNELS[name][0]()), KERNELS[name][1]
     ours, theirs = (outputs(measurer, instance, each, numbers) for each in (Candidate.of(recipe), DEFAULT))
+    np.testing.assert_array_equal(ours, theirs)
+
+
+def test_an_exponential_has_the_default_s_bits_at_ties_and_at_the_ends_of_its_range(measurer):
+    halves = np.arange(-160, 135, 0.5, dtype="float32")
+    special = [np.nan, np.inf, -np.inf, -0.0, 1e-45, -1e-45, 3e38, -3e38]
+    spread = np.random.default_rng(0).uniform(-160, 135, 2000)
+    values = np.concatenate([special, halves, *(np.nextafter(halves, np.float32(to)) for to in (-999, 999)), spread])
+    instance = instance_of(E(len(values)).exp2())
+    ours, theirs = (
+        outputs(measurer, instance, each, lambda slot: np.resize(values, slot.size))
+        for each in (Candidate.of(COLUMNS), DEFAULT)
+    )
     np.testing.assert_array_equal(ours, theirs)
 
 

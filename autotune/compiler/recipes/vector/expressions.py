@@ -16,6 +16,7 @@ from tinygrad.uop.ops import KernelInfo, UOp
 
 from autotune.compiler.kernel import flags
 from autotune.compiler.recipes.loops import KernelLoops, size, working_type
+from autotune.compiler.recipes.vector import activations
 from autotune.compiler.recipes.vector.code import INLINE
 from autotune.model.kernel import Flags
 
@@ -61,16 +62,19 @@ def _function(loops: KernelLoops, name: str, store: UOp, _flags: Flags) -> Funct
         variable = UOp.variable(names[slot], 0, size(each) - 1, param=True) if each.op is Ops.RANGE else each
         if each.op is not Ops.RANGE or each in store.ranges:
             values[each] = variable.replace(arg=replace(variable.arg, slot=slot, name=names[slot]))
-    sink = store.substitute(values, walk=True).sink(arg=KernelInfo(name), tag=1)  # the tag says: apply no opts
-    program = do_to_program(sink, _for_functions(loops.renderer))
+    store = activations.with_fewer_divisions(loops, store.substitute(values, walk=True))
+    sink = store.sink(arg=KernelInfo(name), tag=1)  # the tag says: apply no opts
+    program = do_to_program(sink, _for_functions(loops.renderer, activations.can_use_own_exp2(store)))
     taken = (node.arg for node in program.src[1].src if node.op is Ops.PARAM)
     return Function(program.src[2].arg.strip(), tuple(names[each.slot] for each in taken))
 
 
 @functools.lru_cache(maxsize=8)
-def _for_functions(renderer: Renderer) -> Renderer:
+def _for_functions(renderer: Renderer, has_exp2: bool) -> Renderer:
     """It renders scalar code that clang can vectorise, and compiles nothing."""
     ours: Any = copy.copy(renderer)
     ours.kernel_typedef, ours.buffer_suffix = f"{INLINE} void", ""
     ours.supports_float4, ours.compiler = False, Compiler()
+    if has_exp2:
+        ours.code_for_op = ours.code_for_op | {Ops.EXP2: lambda x, dtype: f"{activations.EXP2}({x})"}
     return ours

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.loops import COSTLY, KernelLoops, Unfit, size, volume
-from autotune.compiler.recipes.vector import unpacking
+from autotune.compiler.recipes.vector import sums, unpacking
 from autotune.compiler.recipes.vector.code import INLINE, LANES
 from autotune.compiler.recipes.vector.lanes import Row
 from autotune.compiler.recipes.vector.units import first_position
@@ -44,7 +44,7 @@ def pack_vectors(code: Writer, name: str, value: UOp | Weights, outputs: Sequenc
         row = VECTORS + code.position(terms) * row_pitch
         if not is_multiple(count(outputs), lanes):  # what was there may be denormal, and so slow
             code.set(row.to(code.vector)[(count(outputs) - 1) // lanes], 0.0)
-        with code.each(outputs, _gains_by_vectors(code.loops, value, outputs)):
+        with code.each(outputs, _gains_by_vectors(code.loops, value, outputs), sums.at_once(code.loops, value)):
             code.evaluate(name, value, row.to(c_type(value))[code.position(outputs)])
 
 
@@ -64,7 +64,7 @@ def pack_rows(
         if isinstance(value, Weights):
             ahead = rows * code.loops.stride(value.main.buffer.index(value.main.row), outputs[-1].axis)
             return _unpack_row(Row(code, value, "weights"), name, terms, row, ahead)
-        with code.each(terms, _gains_by_vectors(code.loops, value, terms)):
+        with code.each(terms, _gains_by_vectors(code.loops, value, terms), sums.at_once(code.loops, value)):
             code.evaluate(name, value, row.to(c_type(value))[code.position(terms)])
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.recipes.loops import working_type
+from autotune.compiler.recipes.loops import COSTLY, KernelLoops, working_type
 from autotune.compiler.recipes.vector import expressions
 from autotune.compiler.recipes.vector.values import INT, Index, Int, Pointer, Scalar, choose, least
 from autotune.compiler.recipes.vector.writer import Blocks, Span, Writer, c_type, count, most
@@ -71,8 +71,13 @@ def along_outputs(code: Writer, total: UOp, block: Sequence[Span], vectors: int,
 
 def store(code: Writer, block: Sequence[Span]) -> None:
     """Finish a block: the work that is fused after the sums, and the store."""
-    with code.each(block, vectorise=True):
+    with code.each(block, True, at_once(code.loops, code.loops.store)):
         code.call("finish", code.loops.store)
+
+
+def at_once(loops: KernelLoops, value: UOp) -> int:
+    """How many vectors to work on together. An exponential is one long chain, in which each step waits for the last."""
+    return 2 if any(node.op in COSTLY for node in value.toposort(lambda node: node not in loops.sums)) else 1
 
 
 def own_spans(code: Writer, total: UOp, block: Sequence[Span]) -> list[Span]:

@@ -15,15 +15,17 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
+from autotune.compiler.recipes import masks
 from autotune.compiler.recipes.kind import FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
 from autotune.compiler.recipes.products import Operand, matrix_products
-from autotune.compiler.recipes.vector import instructions, packing, sharing, sums, tasks
+from autotune.compiler.recipes.vector import instructions, packing, prefetch, sharing, sums, tasks
 from autotune.compiler.recipes.vector.code import LANES
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.compiler.recipes.vector.tile_block import Block, Product
 from autotune.compiler.recipes.vector.units import Units
 from autotune.compiler.recipes.vector.writer import (
+    CACHE_LINE,
     Blocks,
     Span,
     Writer,
@@ -53,6 +55,8 @@ NUMBERS = {
 _Spans = tuple[list[Span], list[Span]]  # of a block, across and down
 _MOST_SHARED = 1 << 20  # floats
 _FLOATS_OF_SUMS, _PACKED = 128 << 10, 64 << 10  # what a first try aims for, to stay in the second-level cache
+_FEW_ROWS = 320  # so few that waiting for the other operand shows, unless its blocks are prefetched
+_FAR_APART = 1.25  # how much longer a tile takes if each term of its rows is in another cache line
 # What moving one element costs, in the time of one vector's multiply and add.
 _COPY, _TRANSPOSE, _SCALAR_COPY = 0.2, 0.4, 2.0
 
@@ -101,16 +105,19 @@ def build(
     else:
         each_block = _in_turn(code, batch, across, down)
     with each_block as spans:
-        block = Block(code, *spans, vectors, rows)
+        block, last = Block(code, *spans, vectors, rows), loops.sums[-1]
+        is_plain = last in products and dtypes.is_float(last.dtype) and not masks.unmasked(last.src[0])[1]
+        by_strips = is_plain and not side and not repeats
         for total in loops.sums:
             if total not in products:
                 sums.along_terms(code, total, [*block.down, *block.across], 4)
             elif dtypes.is_int(total.dtype):
                 block.multiply_integers(ours[total], bits)
             else:
-                block.multiply(ours[total], bool(pack))
-        with code.each([code.whole(axis) for axis in repeats]):
-            block.store(list(products), is_transposed=bool(side))
+                block.multiply(ours[total], bool(pack), by_strips and total is last)
+        if not by_strips:
+            with code.each([code.whole(axis) for axis in repeats]):
+                block.store(list(products), is_transposed=bool(side))
     return code.source("tiles")
 
 
@@ -198,16 +205,22 @@ def _first_try(loops: KernelLoops, side: int, lanes: int, registers: int) -> dic
         return max((each for each in NUMBERS[name].values if each <= limit), default=NUMBERS[name].default)
 
     rows = largest("rows", min((registers - 1) // vectors - 1, volume(tall.axes)))
+    if rows == 6 and round_up(volume(tall.axes), 5) * 1.05 < round_up(volume(tall.axes), 6):
+        rows = 5
     height, depth = largest("height", _FLOATS_OF_SUMS // block // len(products)), largest("depth", _PACKED // block)
-    is_plain = all(
-        each.value.op is Ops.INDEX and each.value.src[1].op is not Ops.WHERE for _, each in products.values()
-    )
+    if volume(tall.axes) <= _FEW_ROWS and volume(wide.axes) > volume(tall.axes) and not _is_padded(loops, wide):
+        depth = largest("depth", prefetch.LARGEST_BLOCK // block)
+    is_plain = all(each.value.op is Ops.INDEX and not _is_padded(loops, each) for _, each in products.values())
     numbers = dict(zip(NUMBERS, (side, lanes, vectors, rows, width, height, depth, int(not is_plain))))
     if any(_stored(loops, total, each) for total, pair in products.items() for each in pair):
         numbers |= {"unpack": 1, "depth": max(depth, 512)}
     if any(dtypes.is_int(total.dtype) for total in products):
         numbers |= {"bits": 8 if instructions.has_dot_of_bytes(loops.renderer) else 16, "depth": max(depth, 512)}
     return numbers
+
+
+def _is_padded(loops: KernelLoops, operand: Operand) -> bool:
+    return any(load.src[1].op is Ops.WHERE for load in loops.loads(operand.value) if len(load.src) > 1)
 
 
 def _cost(loops: KernelLoops, side: int, lanes: int, rows: int, width: int, height: int, pack: int, **_: int) -> float:
@@ -226,6 +239,7 @@ def _cost(loops: KernelLoops, side: int, lanes: int, rows: int, width: int, heig
         by_rows = wide.value in stored or packing.goes_by_rows(loops, wide.value, wide.axes, axes)
         to_pack = _TRANSPOSE + to_copy(wide.value, axes[-1]) if by_rows else to_copy(wide.value, wide.axes[-1])
         each_term = _padded(wide.axes, width, lanes) / lanes * round_up(all_rows, rows)
+        each_term *= _FAR_APART if not pack and loops.stride(tall.value, axes[-1]) >= CACHE_LINE else 1
         each_term += to_pack * columns * math.ceil(all_rows / height)
         each_term += (to_copy(tall.value, axes[-1]) if pack else _COPY) * all_rows * math.ceil(columns / width)
         cost += each_term * volume(axes) + side * _TRANSPOSE * columns * all_rows

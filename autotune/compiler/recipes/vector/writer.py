@@ -16,7 +16,7 @@ from tinygrad.renderer.cstyle import ClangRenderer
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, working_type
-from autotune.compiler.recipes.vector import expressions
+from autotune.compiler.recipes.vector import activations, expressions
 from autotune.compiler.recipes.vector.code import INLINE, Code, signature
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.compiler.recipes.vector.values import (
@@ -174,6 +174,8 @@ class Writer(Code):
     ) -> None:
         """Evaluate a store at the present position, but with the axes in `instead` at other values."""
         function = expressions.function(self.loops, name, store)
+        if activations.EXP2 in function.source:
+            self.helpers[activations.EXP2] = activations.EXP2_SOURCE
         self.helpers[name] = function.source
         given = {self.name(node): text_of(value) for node, value in {**self.addresses, **instead}.items()}
         given |= {} if result is None else {expressions.RESULT: result.text}
@@ -193,6 +195,13 @@ class Writer(Code):
         head, parameters = f"__attribute__((noinline)) {self._attribute} static float", [*self._buffers, *parameters]
         with self.function(head, name, parameters, self._buffers):
             yield FLOAT.call(name, *parameters)
+
+    @contextlib.contextmanager
+    def apart(self, name: str, variables: Sequence[Value]) -> Iterator[None]:
+        """The lines in here run in a function that is not inlined, and that sees only these variables."""
+        with self.function(f"__attribute__((noinline)) {self._attribute} static void", name, variables):
+            yield
+        self.do(name, *variables)
 
     def whole(self, axis: UOp) -> Span:
         return Span(axis, 0, self._sizes[axis], size(axis))
@@ -226,8 +235,8 @@ class Writer(Code):
             yield spans
 
     @contextlib.contextmanager
-    def each(self, spans: Sequence[Span], vectorise: bool = False) -> Iterator[None]:
-        """Loop over a block's positions. With `vectorise`, clang makes vector code of the innermost loop."""
+    def each(self, spans: Sequence[Span], vectorise: bool = False, at_once: int = 1) -> Iterator[None]:
+        """Loop over a block's positions. With `vectorise`, the innermost loop takes `at_once` vectors at a time."""
         looping = [span for span in spans if span.count != 1]
         with contextlib.ExitStack() as scopes:
             if fixed := [span for span in spans if span.count == 1]:
@@ -236,9 +245,27 @@ class Writer(Code):
                 self.define(self.index(span.axis), span.first)
             for span in looping:
                 if vectorise and span is looping[-1]:
-                    self.ask_for_vectors(span.count, span.most)
-                scopes.enter_context(self.loop(self.name(span.axis), span.first + span.count, start=span.first))
+                    scopes.enter_context(self._in_vectors(span, at_once))
+                else:
+                    scopes.enter_context(self.loop(self.name(span.axis), span.first + span.count, start=span.first))
             yield
+
+    @contextlib.contextmanager
+    def _in_vectors(self, span: Span, at_once: int) -> Iterator[None]:
+        """Whole steps, then the same lines for what is left. One loop would mask every step, which is slow on AVX2."""
+        name, step = self.name(span.axis), self.lanes * max(1, min(at_once, span.most // self.lanes))
+        with self.aside() as body:
+            yield
+        whole = span.count // step * step if span.most >= step else 0
+        if whole != 0:
+            self.ask_for_vectors(step, step, step // self.lanes)
+            with self.loop(name, span.first + whole, start=span.first):
+                self._lines += ["  " * self._depth + line for line in body]
+        if not is_multiple(span.count, step):
+            rest = span.count - whole
+            self.ask_for_vectors(rest, rest if isinstance(rest, int) else min(step, span.most))
+            with self.loop(name, span.first + span.count, start=span.first + whole):
+                self._lines += ["  " * self._depth + line for line in body]
 
     def pieces(self, name: str, span: Span, step: int) -> Iterator[tuple[Int, Index]]:
         """Loop over a span's whole steps, then take what is left. Yields each body's start and length."""
