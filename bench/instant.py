@@ -1,7 +1,7 @@
-"""Time a model's step with stock tinygrad, under `autotune run` with an empty store, and once it is tuned.
+"""Time a model's step in stock tinygrad, under `autotune run` with an empty store, tuned, and in onnxruntime.
 
 A model is one of bench/public_models.py, as in `minilm,tokens=200`, or of bench/workloads, such as `training`. The
-three take turns, and their outputs are compared. A later run uses the store that an earlier one tuned.
+sides take turns, and their outputs are compared. A later run uses the store that an earlier one tuned.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ from bench.timing.launch import AUTOTUNE, OUT, ROOT, environment, wall_time
 from bench.timing.runs import step_seconds
 from bench.workloads import WORKLOADS
 
-_SIDES = "stock", "instant", "tuned"
-_LEAST_ROUNDS = 3
+_SIDES, _PEER = ("stock", "instant", "tuned"), "onnxruntime"
+_LEAST_ROUNDS = 5
 _MOST_ERROR = 1e-3  # over the output's largest value
 
 
@@ -54,6 +54,10 @@ class Model:
         is_public = self.name in public_models.MODELS
         return [sys.executable, "-m", "bench.public_models", self.name, *self.sizes] if is_public else None
 
+    @property
+    def sides(self) -> tuple[str, ...]:
+        return (*_SIDES, _PEER) if self._public_program else _SIDES
+
     def tune(self, budget: str | None, afresh: bool) -> None:
         if (report := self.folder / "tuned" / "report.json").exists() and not afresh:
             return
@@ -66,10 +70,10 @@ class Model:
 
     def launch(self, side: str) -> subprocess.Popen[str]:
         folder, env = self.folder / side, environment("CPU", self.folder / side)
-        wrapper = () if side == "stock" else (*AUTOTUNE, "run", "--stats", str(folder / "stats.json"), "--")
+        wrapper = () if side in ("stock", _PEER) else (*AUTOTUNE, "run", "--stats", str(folder / "stats.json"), "--")
         paced = [sys.executable, "-m", "bench.timing.paced", self.name, "tinygrad"]
         program = [*program, "--paced", "--output"] if (program := self._public_program) else paced
-        command = [*wrapper, *program, str(folder / "output.npy")]
+        command = [*wrapper, *program, str(folder / "output.npy"), *["--onnxruntime"] * (side == _PEER)]
         return subprocess.Popen(command, env=env, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def error(self, side: str) -> float:
@@ -82,23 +86,23 @@ class Model:
 
 def _time_a_launch(model: Model, seconds: float) -> dict[str, list[float]]:
     """A step's seconds in each round. Stock tinygrad drops out once it has had its share of the time."""
-    times: dict[str, list[float]] = {side: [] for side in _SIDES}
+    times: dict[str, list[float]] = {side: [] for side in model.sides}
     with contextlib.ExitStack() as ending:
-        processes = {side: ending.enter_context(model.launch(side)) for side in _SIDES}
+        processes = {side: ending.enter_context(model.launch(side)) for side in model.sides}
         for side, process in processes.items():
             if not process.stdout or process.stdout.readline() != "ready\n":
                 raise SystemExit(f"{model} did not start ({side})")
         end = time.monotonic() + seconds
-        while (is_early := len(times["tuned"]) < _LEAST_ROUNDS) or time.monotonic() < end:
-            sides = _SIDES if is_early or sum(times["stock"]) < seconds / 3 else _SIDES[1:]
+        while len(times["tuned"]) < _LEAST_ROUNDS or time.monotonic() < end:
+            sides = model.sides if sum(times["stock"]) < seconds / 6 else model.sides[1:]
             for side in random.sample(sides, len(sides)):
                 times[side].append(step_seconds(processes[side]))
     return times
 
 
-def _instant_speed_over(side: str, launches: list[dict[str, list[float]]]) -> float:
+def _speed(side: str, over: str, launches: list[dict[str, list[float]]]) -> float:
     """The mean over the launches, of the median over the rounds."""
-    rounds = (zip(times[side], times["instant"]) for times in launches)
+    rounds = (zip(times[over], times[side]) for times in launches)
     return statistics.geometric_mean(statistics.median(theirs / ours for theirs, ours in each) for each in rounds)
 
 
@@ -111,13 +115,14 @@ def _instant_speed_over(side: str, launches: list[dict[str, list[float]]]) -> fl
 @click.option("--out", type=Path, default=OUT, help="Where the stores and caches are kept.")
 def main(names: tuple[str, ...], budget: str | None, retune: bool, launches: int, seconds: float, out: Path) -> None:
     over_tuned, over_stock, wrong = [], [], []
+    over_peer: dict[str, dict[str, float]] = {side: {} for side in _SIDES[1:]}
     for model in [Model.parse(name, out) for name in names]:
         model.tune(budget, retune)
         timed = [_time_a_launch(model, seconds) for _ in range(launches)]
-        over_tuned.append(_instant_speed_over("tuned", timed))
-        over_stock.append(_instant_speed_over("stock", timed))
-        medians = {side: statistics.median(each for times in timed for each in times[side]) for side in _SIDES}
-        errors = {side: model.error(side) for side in _SIDES[1:]}
+        over_tuned.append(_speed("instant", "tuned", timed))
+        over_stock.append(_speed("instant", "stock", timed))
+        medians = {side: statistics.median(each for times in timed for each in times[side]) for side in model.sides}
+        errors = {side: model.error(side) for side in model.sides[1:]}
         wrong += [f"{model} ({side})" for side, error in errors.items() if not error <= _MOST_ERROR]
         instant, tuned = model.stats("instant"), model.stats("tuned")
         click.echo(
@@ -126,6 +131,12 @@ def main(names: tuple[str, ...], budget: str | None, retune: bool, launches: int
             f"{instant['instant']} of {instant['hits'] + instant['misses']} kernels are instant, and the tuned store "
             f"covers {tuned['covered']:.0%}; outputs off by {max(errors.values()):.0e}"
         )
+        for side in over_peer if _PEER in model.sides else ():
+            over_peer[side][str(model)] = _speed(side, _PEER, timed)
+            click.echo(f"  {side} is {over_peer[side][str(model)]:.2f}x {_PEER}")
+    for side, speeds in ((side, speeds) for side, speeds in over_peer.items() if speeds):
+        mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.__getitem__)
+        click.echo(f"{side} over {_PEER}, geometric mean: {mean:.2f}x; at worst {speeds[worst]:.2f}x, for {worst}")
     click.echo(f"instant over tuned, geometric mean: {statistics.geometric_mean(over_tuned):.2f}x")
     click.echo(f"instant over stock, at worst: {min(over_stock):.2f}x")
     if wrong:

@@ -1,6 +1,6 @@
 """Run a public ONNX model as a plain tinygrad program. Print when its first result came, then a step's time.
 
-Usage: python -m bench.public_models NAME [DIMENSION=SIZE ...] [--steps N] [--paced] [--output FILE.npy] [--fetch]
+Usage: python -m bench.public_models NAME [DIMENSION=SIZE ...] [OPTION ...]
 
 The files are kept in $BENCH_MODELS, or else in bench/out/models. A missing one is downloaded, which needs
 huggingface_hub, or exported, which needs torch, transformers and onnx. `--fetch` does only that, and needs no tinygrad.
@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,11 @@ class Model:
     exported_as: str = "AutoModel"  # otherwise, the transformers class that loads it
 
 
+class Runtime(NamedTuple):
+    step: Callable[[], object]
+    result: Callable[[], np.ndarray]  # a step too, which gives the first output
+
+
 MODELS = {
     "minilm": Model(
         "Xenova/all-MiniLM-L6-v2",
@@ -55,6 +60,15 @@ MODELS = {
     "resnet50": Model("microsoft/resnet-50", _IMAGES, {"batch": 1, "side": 224}),
     "mobilenet": Model("MobileNetV2Config", _IMAGES, {"batch": 1, "side": 224}),
     "convnext": Model("ConvNextConfig", _IMAGES, {"batch": 1, "side": 224}),
+    "segformer": Model(
+        "SegformerConfig", _IMAGES, {"batch": 1, "side": 256}, exported_as="SegformerForSemanticSegmentation"
+    ),
+    "hifigan": Model(
+        "SpeechT5HifiGanConfig",
+        {"spectrogram": ("batch", "frames", 80)},
+        {"batch": 1, "frames": 32},
+        exported_as="SpeechT5HifiGan",
+    ),
 }
 
 
@@ -88,7 +102,8 @@ def _export(model: Model, path: Path) -> None:
     if "/" in model.source:
         net = loader.from_pretrained(model.source, attn_implementation="eager")
     else:
-        net = loader.from_config(getattr(transformers, model.source)())
+        config = getattr(transformers, model.source)()
+        net = loader.from_config(config) if hasattr(loader, "from_config") else loader(config)
         with torch.no_grad():
             for weights in net.parameters():  # the exporter would merge the equal ones
                 weights += 0.01 * torch.randn_like(weights)
@@ -117,9 +132,8 @@ def inputs_of(model: Model, sizes: Mapping[str, int]) -> dict[str, np.ndarray]:
     }
 
 
-def make_step(name: str, sizes: Mapping[str, int]) -> Callable[[], Any]:
-    """A function that runs the model under TinyJit, and returns its first output as a tensor."""
-    from tinygrad import Tensor, TinyJit
+def _in_tinygrad(name: str, sizes: Mapping[str, int]) -> Runtime:
+    from tinygrad import Device, Tensor, TinyJit
     from tinygrad.nn.onnx import OnnxRunner
 
     runner = OnnxRunner(file_of(name))
@@ -130,16 +144,26 @@ def make_step(name: str, sizes: Mapping[str, int]) -> Callable[[], Any]:
         first: Any = next(iter(runner(inputs).values()))
         return first.realize()
 
-    return lambda: forward(**inputs)
+    return Runtime(lambda: (forward(**inputs), Device.default.synchronize()), lambda: forward(**inputs).numpy())
 
 
-def _seconds_a_step(step: Callable[[], Any]) -> float:
-    from tinygrad import Device
+def _in_onnxruntime(name: str, sizes: Mapping[str, int]) -> Runtime:
+    """With all of its graph optimisations, on the cores that this process may use."""
+    import onnxruntime
 
+    from autotune.system.cores import usable_cores
+
+    options, inputs = onnxruntime.SessionOptions(), inputs_of(MODELS[name], sizes)
+    options.intra_op_num_threads = usable_cores()
+    session = onnxruntime.InferenceSession(file_of(name), options, ["CPUExecutionProvider"])
+    first = [session.get_outputs()[0].name]
+    return Runtime(lambda: session.run(first, inputs), lambda: session.run(first, inputs)[0])
+
+
+def _seconds_a_step(step: Callable[[], object]) -> float:
     start, done = time.perf_counter(), 0
     while time.perf_counter() - start < _LEAST_S or not done:
         step()
-        Device.default.synchronize()
         done += 1
     return (time.perf_counter() - start) / done
 
@@ -151,6 +175,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="how many to time. 0 stops at the first result")
     parser.add_argument("--paced", action="store_true", help="print `ready`, then a step's seconds for each input line")
     parser.add_argument("--output", help="save the first result here")
+    parser.add_argument("--onnxruntime", action="store_true", help="run it there, and not in tinygrad")
     parser.add_argument("--fetch", action="store_true", help="only download or export the file, and print its path")
     args = parser.parse_args()
     usual, given = MODELS[args.name].sizes, dict(each.partition("=")[::2] for each in args.sizes)
@@ -160,15 +185,16 @@ def main() -> None:
         print(file_of(args.name))
         return
 
-    step = make_step(args.name, {name: int(size) for name, size in given.items()})
-    result = step().numpy()
+    load = _in_onnxruntime if args.onnxruntime else _in_tinygrad
+    step, first_output = load(args.name, {name: int(size) for name, size in given.items()})
+    result = first_output()
     if not args.paced:
         print(f"first result after {time.perf_counter() - _STARTED:.2f} s", flush=True)
     if args.output:
         np.save(args.output, result)
     if args.paced or args.steps:
         step()  # TinyJit's second call records
-        step().numpy()
+        step()
     if args.paced:
         print("ready", flush=True)
         for _ in sys.stdin:
