@@ -7,16 +7,22 @@ users=$(mktemp)
 export LC_ALL=C # Redis exits if LANG names a locale that is not installed
 
 hashed() { printf '#%s' "$(printf %s "$1" | sha256sum | cut -d ' ' -f 1)"; }
-rules() { tr -d '\r' <"$here/roles.acl" | sed -n "s/^user $1 off //p"; }
-role() { [ -z "$2" ] || echo "user $1 on $(hashed "$2") $(rules "$1")"; }
+
+# user NAME PASSWORD [ROLE [MORE_RULES]]
+user() {
+  [ -n "$2" ] || return 0
+  rules=$(tr -d '\r' <"$here/roles.acl" | sed -n "s/^user ${3:-$1} off //p" | sed 's/ *$//')
+  [ -n "$rules" ] || { echo "$here/roles.acl has no line that starts with 'user ${3:-$1} off '" >&2; exit 1; }
+  echo "user $1 on $(hashed "$2") $rules${4:+ $4}"
+}
 
 : "${REDIS_PASSWORD:?there is no default password}"
 {
   # Every command of autotune, `store prune` included, and what a backup or a replica needs.
-  echo "user default on $(hashed "$REDIS_PASSWORD") $(rules worker) +bgrewriteaof +bgsave +lastsave +sync +psync +replconf"
-  role reader "${READER_PASSWORD:-}"
-  role producer "${PRODUCER_PASSWORD:-}"
-  role worker "${WORKER_PASSWORD:-}"
-  role admin "${ADMIN_PASSWORD:-}"
+  user default "$REDIS_PASSWORD" worker "+bgrewriteaof +bgsave +lastsave +sync +psync +replconf"
+  user reader "${READER_PASSWORD:-}"
+  user producer "${PRODUCER_PASSWORD:-}"
+  user worker "${WORKER_PASSWORD:-}"
+  user admin "${ADMIN_PASSWORD:-}"
 } >"$users"
 exec redis-server "$here/redis.conf" --aclfile "$users" "$@"

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 from urllib.parse import urlsplit
 
@@ -163,3 +164,10 @@ def test_the_service_gets_the_compilers_of_the_shell_that_sets_it_up(tmp_path):
     assert written == given | {"CC": str(tmp_path / "clang-19")}
     assert "clang-99 was not found" in write(CC="clang-99", **given).stderr
     assert "AUTOTUNE_REDIS_URL" in write().stderr
+
+
+def test_a_role_that_the_file_lacks_is_named(tmp_path):
+    (tmp_path / "roles.acl").write_text("user reader off +get\n")
+    command = ["sh", shutil.copy(ROOT / "deploy/redis/start.sh", tmp_path)]
+    done = subprocess.run(command, env={"PATH": os.defpath, "REDIS_PASSWORD": "x"}, capture_output=True, text=True)
+    assert done.returncode == 1 and "has no line that starts with 'user worker off '" in done.stderr
