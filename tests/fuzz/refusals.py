@@ -6,6 +6,7 @@ random layers. Each is built with the recipe that `run` would choose. It fails i
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import statistics
@@ -21,6 +22,7 @@ from tinygrad.nn.onnx import OnnxRunner
 from autotune.compiler.codegen.lowering import Lowerer
 from autotune.compiler.device import launch
 from autotune.compiler.kernel import capture
+from autotune.compiler.recipes.loops import Unfit
 from autotune.model.candidate import Candidate
 from autotune.model.kernel import Kernel
 from autotune.model.program import KernelInstance, Program
@@ -104,8 +106,9 @@ def _count(name: str, kernels: list[Sighting], lowerer: Lowerer, with_seeds: boo
     programs = []
     for seen in {each.data: each for each in kernels if each.data}.values():
         instance = KernelInstance(Kernel(seen.data), seen.flags, tuple(sorted(seen.values.items())))
-        candidates = dict.fromkeys(_candidates(lowerer, instance, with_seeds))
-        programs += [(seen, instance, lowerer.lower_as_served(instance, each)) for each in candidates]
+        for candidate in dict.fromkeys(_candidates(lowerer, instance, with_seeds)):
+            with contextlib.suppress(Unfit):
+                programs.append((seen, instance, lowerer.lower_as_served(instance, candidate)))
     child = Child(TimedCheck, {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.getcwd()})
     try:
         results = [child.call("timed", instance, program, timeout=_LIMIT_S) for _, instance, program in programs]
