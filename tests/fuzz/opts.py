@@ -31,7 +31,7 @@ from autotune.model.program import KernelInstance, Program
 from autotune.system.child import Child, ChildError
 from autotune.system.cores import usable_cores
 from autotune.tune.measure import choose_cases
-from autotune.tune.measure.cases import UNCHECKABLE, Case, Fill
+from autotune.tune.measure.cases import UNCHECKABLE, Case, Effort, Fill
 from autotune.tune.measure.examination import Examination
 from autotune.tune.measure.loaded import LoadedKernel, Outputs
 from autotune.tune.space.moves import LoopNest, Move, Space, Variant
@@ -110,11 +110,9 @@ class Fuzzer:
         return odd_kernels.random_kernel(rng, self._tensor_cores)
 
     def _judged(self, pair: Pair, program: Program) -> Pair:
-        """An emulator is too slow to check a program that is right."""
         wrong = any(self._differs(program, case, expected) for case, expected in self._expected.items())
-        reason = ""
-        if wrong or self._device.name != "PYTHON":
-            reason = Examination(self._kernel, program, self._default, 2).why_wrong("brief")
+        effort: Effort = "glance" if self._device.name == "PYTHON" and not wrong else "brief"  # an emulator is slow
+        reason = Examination(self._kernel, program, self._default, 2).why_wrong(effort)
         # Nothing here knows the default's bits or NaNs. And a listed miscompile may show only on a case left out here.
         is_unknown = not wrong and (reason == UNCHECKABLE or "the default" in reason or bool(program.miscompile))
         refuses = bool(reason) and not is_unknown

@@ -15,7 +15,7 @@ from autotune.tune.measure.cases import USUAL, Case, Effort, Size
 from autotune.tune.measure.examination import Examination
 from autotune.tune.measure.loaded import LoadedKernel
 
-_KEPT_BUFFER_BYTES = {True: 192 << 20, False: 4 << 30}  # of other kernels: on the host's cores, and on a card
+_KEPT_BUFFER_BYTES = {True: 192 << 20, False: 4 << 30}  # of other kernels: on the host's cores, and on a GPU
 _MOST_KERNELS = 32
 _SAMPLE_S, _MOST_LAUNCHES = 1e-3, 20
 

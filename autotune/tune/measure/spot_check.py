@@ -51,21 +51,23 @@ class SpotCheck:
     def why_wrong(self, kernel: Kernel, flags: Flags, payload: bytes, candidate: Candidate) -> str:
         """It is "" if the program is right. `payload` is the pickled program, from our parent process."""
         try:
-            with _not_to_blame():
-                variables = codec.decode(kernel, self._device).variables()
-                bindings = tuple((each.expr, launch.middle_value(each)) for each in variables)
-                instance = KernelInstance(kernel, flags, bindings)
-                loaded = LoadedKernel(launch.KernelBuffers(self._device, instance, is_timed=False))
-                limit_s = _LEAST_LIMIT_S + _LIMIT_S_AN_ITERATION * loaded.buffers.operands.iterations()
-            signal.setitimer(signal.ITIMER_VIRTUAL, min(limit_s, _MOST_LIMIT_S))
-            program = Program((), "candidate", "", 0.0, "", payload, recipe=candidate.recipe)
-            default = functools.cache(lambda: self._default(instance))
-            return Examination(loaded, program, default, self._threads).why_wrong("brief")
+            return self._examine(kernel, flags, Program((), "candidate", "", 0.0, "", payload, recipe=candidate.recipe))
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-            loaded = None  # type: ignore[assignment]
             launch.release_memory(self._device)
             signal.alarm(_IDLE_S)
+
+    def _examine(self, kernel: Kernel, flags: Flags, program: Program) -> str:
+        with _not_to_blame():
+            variables = codec.decode(kernel, self._device).variables()
+            instance = KernelInstance(
+                kernel, flags, tuple((each.expr, launch.middle_value(each)) for each in variables)
+            )
+            loaded = LoadedKernel(launch.KernelBuffers(self._device, instance, is_timed=False))
+            limit_s = _LEAST_LIMIT_S + _LIMIT_S_AN_ITERATION * loaded.buffers.operands.iterations()
+        signal.setitimer(signal.ITIMER_VIRTUAL, min(limit_s, _MOST_LIMIT_S))
+        default = functools.cache(lambda: self._default(instance))
+        return Examination(loaded, program, default, self._threads).why_wrong("brief")
 
     def _default(self, instance: KernelInstance) -> Program:
         with _not_to_blame():
