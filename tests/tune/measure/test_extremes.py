@@ -15,7 +15,7 @@ from tests.support import instance_of
 PACKED = Recipe.of("packed", lanes=8)
 WINDOWS = Recipe.of("windows", (Candidate.of(Recipe.of("tiles", lanes=8, pack=1)),))
 NO_REPAIR = r"__builtin_expect\((has_\w+)", r"__builtin_expect(0 && \1"
-TRUSTS_TINY_SUMS = r"_trusted = .*;", "_trusted = 0;"
+TRUSTS_TINY_SUMS = r"_trusted\[0\] = .*;", "_trusted[0] = 0;"
 
 
 @pytest.mark.parametrize(
