@@ -40,6 +40,18 @@ RECIPE_DAMAGES = {
     "drops a window's last tap": (r"(value\d+ < \d+)(; value\d+\+\+\) \{\n *float\* \w+ = image)", r"\1 - 1\2"),
     "keeps the first block's weights": (r"if \([^;{]* != weights_block\)", "if (weights_block < 0)"),
     "skips its last row": (r"(if \(row < \d+)", r"\1 - 1"),
+    "scatters one short of a block's end": (r"(if \(\(unsigned long\)\w+ < \d+)", r"\1 - 1"),
+    "scatters an index that is out of range": (
+        r"if \(\(unsigned long\)(\w+) < (\d+)\)",
+        r"\1 = (unsigned long)\1 % \2;",
+    ),
+    "keeps only the last term of a repeated index": (r"(?m)^( *)scatter0_term\((.*?), ", r"\1*(\2) = 0; \g<0>"),
+    "scatters all but the last term": (r"(; i0 < \d+)(; i0\+\+\) \{\s*\{\s*long)", r"\1 - 1\2"),
+    "starts a running result at one": (r"scan0_start\((scan0_result[^;]*)\);", r"*(\1) = 1;"),
+    "leaves a scan's last rows out": (r"(?s)(const int start = \d+;.*?; i\d < )\d+;", r"\g<1>0;"),
+    "takes a colliding key for its own": (r"if \(\(value\d+ != value\d+\) < 1\) \{\s*break", "{ break"),
+    "leaves a term out of the table": (r"taken = 0", "taken = 1"),
+    "looks up before its own term is in": (r"(taken < LEAST\(\w+)", r"\1 - 1"),
     "transposes two lanes wrongly": (r"(?s)(void transpose.*?shufflevector\(\w+, \w+, )0, (\d+)", r"\g<1>\2, 0"),
 }
 TRANSPOSED_DAMAGES = {

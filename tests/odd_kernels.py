@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import random
 from collections.abc import Callable
 from typing import Any
@@ -139,7 +140,38 @@ def _transposed_convolution(empty: Empty, m: int, n: int, k: int) -> Tensor:
     return x.conv_transpose2d(weights, None, groups, stride[last:], dilation, m % 2, n % 3 // 2).relu()
 
 
+def _indices(*shape: int, dtype: DType = dtypes.int) -> Tensor:
+    return Tensor.empty(*shape, dtype=dtype)
+
+
+def _scattered(empty: Empty, m: int, n: int, k: int) -> Tensor:
+    """The sizes also choose the reduction, the axis, and the type of the indices."""
+    how: Any = ("sum", "amax", "amin", "mean")[(m + k) % 4]
+    to = _indices(k, n, dtype=dtypes.long if n % 3 else dtypes.int)
+    if n % 4 == 3:
+        return empty(n, m).scatter_reduce(1, to.T, empty(n, k), how, include_self=k % 3 > 0)
+    return empty(m, n).scatter_reduce(0, to, empty(k, n), how, include_self=k % 3 > 0)
+
+
+def _equal_pairs(empty: Empty, m: int, n: int, k: int) -> Tensor:
+    """As a sort counts the earlier elements that equal each one."""
+    x = empty(m, k)
+    return ((x.unsqueeze(1) == x.unsqueeze(2)) & Tensor.ones(k, k, dtype=dtypes.bool, buffer=False).tril()).sum(2)
+
+
+SPARSE: dict[str, Make] = {  # most of their terms are needless
+    "embedding gradient": lambda e, m, n, k: _gradient(e(m, n), lambda table: table[_indices(k)]),
+    "scatter": _scattered,
+    "gather by two indices": lambda e, m, n, k: e(k, n, 9)[_indices(m), :, _indices(m)],
+    "running sum of columns": lambda e, m, n, k: e(k, m).cumsum(0) + e(m),
+    "running sum of exponentials": lambda e, m, n, k: (
+        Tensor.ones(k, k, dtype=dtypes.bool, buffer=False).tril().where(e(m, 1, k) - e(m, k, 1), -math.inf).exp().sum(2)
+    ),
+    "equal pairs": _equal_pairs,
+    "places of values": lambda e, m, n, k: ((e(m, 1, k) == e(m, n, 1)) * Tensor.arange(k)).sum(2),
+}
 LAYERS: dict[str, Make] = {  # these are for recipes
+    **SPARSE,
     "strided convolution": lambda e, m, n, k: e(2, k // 9 + 1, 7, m).conv2d(
         e(n, k // 9 + 1, 3, 3), stride=2, padding=1
     ),

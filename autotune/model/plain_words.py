@@ -30,6 +30,10 @@ _KINDS = {
     "hoist": "repeated work done once",
     "transpose": "operand transposed",
     "unpack": "weights unpacked first",
+    "gather": "loads only what is indexed",
+    "scatter": "adds only where indexed",
+    "scan": "running result in one pass",
+    "join": "matches found by hashing",
     "windows": "masked terms skipped",
 }
 

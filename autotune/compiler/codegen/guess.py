@@ -19,6 +19,7 @@ from autotune.compiler.codegen import alignment, vector_rule
 from autotune.compiler.kernel import inspection
 from autotune.compiler.opts import with_opts
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, loops_of, volume
+from autotune.compiler.recipes.sparse import join, scan, scatter
 from autotune.compiler.recipes.vector import threaded
 from autotune.model.candidate import Candidate, Recipe
 
@@ -27,6 +28,7 @@ _COSTS = {Ops.STORE: 4, Ops.REDUCE: 12, Ops.EXP2: 60, Ops.LOG2: 60, Ops.SIN: 100
 _LEAST_WORK = 500_000  # about 20 microseconds. Less does not repay a check at the first start
 _LEAST_TO_SHARE_OUT = 2 * _LEAST_WORK  # where only the threads gain, of which one may have to be woken
 _LEAST_SHARE = 1 / 50  # of a kernel's terms, for a reduction to have a say. The wrong kind can be 50 times slower
+_SPARSE = {"scatter": scatter, "scan": scan, "join": join}  # where two fit, the earlier is faster
 
 
 def guess(kernel: UOp, renderer: Renderer) -> Candidate | None:
@@ -40,7 +42,7 @@ def by_rule(kernel: UOp, renderer: Renderer) -> Candidate | None:
     """The same, but a fault in the rule raises."""
     if not alignment.is_no_concern(renderer) or not (loops := _loops_worth_a_recipe(kernel, renderer)):
         return None
-    recipe = _over_windows(loops) or _in_parts(loops) or _in_one_piece(loops)
+    recipe = _without_needless_terms(loops) or _over_windows(loops) or _in_parts(loops) or _in_one_piece(loops)
     return Candidate.of(recipe) if recipe else None
 
 
@@ -64,11 +66,29 @@ def _work(ast: UOp) -> int:
 
 def _in_one_piece(loops: KernelLoops) -> Recipe | None:
     """What is no faster on one thread still gains from the others."""
-    if recipe := vector_rule.choose(loops):
+    if recipe := _sparse(loops) or vector_rule.choose(loops):
         return recipe
     if _work(loops.ast) < _LEAST_TO_SHARE_OUT or not threaded.can_share_out(loops):
         return None
     return Recipe.of("threaded", grain=16)
+
+
+def _without_needless_terms(loops: KernelLoops) -> Recipe | None:
+    """A scatter, a scan or a join that shares its kernel with other reductions gets a part of its own."""
+    rewrites = vector_rule.first_tries("gather", loops)
+    if not rewrites and (recipe := _sparse(loops)):
+        return recipe
+    if any(kind.pays(total) for kind in _SPARSE.values() for total in loops.reductions):
+        rewrites.append(Recipe("split"))
+    return next((recipe for recipe, _ in _with_parts(loops, rewrites)), None)
+
+
+def _sparse(loops: KernelLoops) -> Recipe | None:
+    for kind in _SPARSE:
+        with contextlib.suppress(Unfit):
+            if tries := vector_rule.first_tries(kind, loops):
+                return tries[0]
+    return None
 
 
 def _over_windows(loops: KernelLoops) -> Recipe | None:

@@ -13,7 +13,7 @@ import numpy as np
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.kernel import index_arrays, value_arrays
+from autotune.compiler.kernel import index_arrays, sparse_reductions, value_arrays
 from autotune.compiler.kernel.error_bounds import Bounded, ErrorBounds
 from autotune.compiler.kernel.value_arrays import Evaluator, Float64Evaluator, Position, Read, identity
 
@@ -82,6 +82,17 @@ class Formula:
     def values_less_a_term(self, read: Read, outputs: np.ndarray, reduction: UOp) -> np.ndarray:
         """As a kernel would give them that drops one of this reduction's terms, at random for each output."""
         return _Forgetful(read, self._variables, reduction).at(self._value, self._position(outputs))
+
+    def scattered_to(self, read: Read, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Outputs that some terms of its scatters go to, the first and last among them. Few others may get any."""
+        evaluator, found = Evaluator(read, self._variables), [np.zeros(0, int)]
+        reductions = (node for node in value_arrays.in_order(self._value) if node.op is Ops.REDUCE)
+        for scatter in filter(None, map(sparse_reductions.scatter, reductions)):
+            sizes = {axis: max(1, evaluator.size(axis)) for axis in (*self._axes, *scatter.total.src[1:])}
+            position = {axis: np.r_[0, size - 1, rng.integers(0, size, count)] for axis, size in sizes.items()}
+            position[scatter.axis] = evaluator.at(scatter.target, position).clip(0, sizes[scatter.axis] - 1)
+            found.append(np.ravel_multi_index([position[axis] for axis in self._axes], self.shape))
+        return np.concatenate(found)
 
     def _position(self, outputs: np.ndarray) -> Position:
         return dict(zip(self._axes, np.unravel_index(outputs, self.shape)))

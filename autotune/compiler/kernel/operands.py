@@ -13,7 +13,7 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.kernel import formula, index_arrays, inspection, packed_bytes
+from autotune.compiler.kernel import formula, index_arrays, inspection, packed_bytes, sparse_reductions
 from autotune.compiler.kernel.compared import Compared
 
 _NEED_SMALL_POSITIVE = (
@@ -64,6 +64,7 @@ class Operands:
         # Zero would kill the process as a divisor, and a shift by a large amount is undefined.
         self.restricted = {slot for node in nodes if node.op in _NEED_SMALL_POSITIVE for slot in _slots(node.src[1])}
         self.packed = packed_bytes.packed_buffers(ast)
+        self.index_bounds = sparse_reductions.index_bounds(ast)
         self.use_of_halves: UseOfHalves = _use_of_halves(nodes) if self.packed else "computed"
         self.compared = Compared(ast)
         self.has_integer_sum = any(node.arg[0] is Ops.ADD and dtypes.is_int(node.dtype) for node in reductions)

@@ -1,4 +1,4 @@
-"""Count a kernel's arithmetic and memory traffic, and tell whether any candidate could do with less."""
+"""Count the arithmetic and memory traffic that a kernel needs, and tell whether any candidate could do with less."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.kernel import inspection
+from autotune.compiler.kernel import inspection, needed_terms, sparse_reductions
 from autotune.model.kernel import Bindings, Work
 
 _NEARLY_ALL = 0.98
@@ -22,7 +22,9 @@ def count(kernel: UOp, bindings: Bindings, is_cold: Callable[[int, int], bool]) 
     """`is_cold` is given a buffer's slot and its size in bytes."""
     ast, values = inspection.simplified(kernel), dict(bindings)
     sizes = {node: inspection.evaluate(node.src[0], {}, values) for node in ast.toposort() if node.op is Ops.RANGE}
-    flops, exact_flops = _arithmetic(ast, sizes)
+    terms = {node: needed_terms.count(ast, node, sizes, values) for node in ast.toposort() if node.op is Ops.REDUCE}
+    flops, exact_flops = _arithmetic(ast, sizes, terms)
+    gathered = {total: count for total, count in terms.items() if sparse_reductions.gather(total)}
 
     stored = {node.src[0] for node in ast.toposort() if node.op is Ops.STORE}
     unmasked = ast.toposort(lambda node: not _is_mask(node))
@@ -31,8 +33,9 @@ def count(kernel: UOp, bindings: Bindings, is_cold: Callable[[int, int], bool]) 
         accesses[node.src[0]].append(node)
     moved = cold = surely_read = 0
     for buffer, its in accesses.items():
-        exact = {each: _exact_elements(each, sizes, values) for each in its}
-        elements = sum(count or _most_elements(each, sizes) for each, count in exact.items())
+        most = {each: min(_most_elements(each, sizes), _evaluations(each, sizes, gathered)) for each in its}
+        exact = {each: 0 if gathered else _exact_elements(each, sizes, values) for each in its}
+        elements = sum(exact[each] or most[each] for each in its)
         moved += (its_bytes := min(elements, buffer.max_numel()) * buffer.dtype.itemsize)
         cold += its_bytes if is_cold(buffer.arg.slot, buffer.max_numel() * buffer.dtype.itemsize) else 0
         sure = (exact[each] for each in its if each in unmasked and each not in stored)
@@ -42,22 +45,28 @@ def count(kernel: UOp, bindings: Bindings, is_cold: Callable[[int, int], bool]) 
     return Work(float(flops), float(moved), float(cold), exact_flops, exact_bytes)
 
 
-def _arithmetic(ast: UOp, sizes: Mapping[UOp, int]) -> tuple[int, bool]:
+def _arithmetic(ast: UOp, sizes: Mapping[UOp, int], terms: Mapping[UOp, int]) -> tuple[int, bool]:
     """Of a kernel with a product, only that counts: candidates differ in their unpacking, masks and activations."""
     nodes = ast.toposort(lambda node: node.op not in (Ops.INDEX, Ops.RANGE))
     if products := [node for node in nodes if _is_product(node)]:
         is_plain = not any(map(_is_mask, ast.toposort())) and all(map(_is_plain_float32, products))
-        return sum(2 * _iterations(node.src[0].ranges, sizes) for node in products), is_plain
+        return sum(2 * terms[node] for node in products), is_plain
     counted = (node for node in nodes if node.op in GroupOp.ALU or node.op is Ops.REDUCE)
-    return sum(_iterations((node.src[0] if node.op is Ops.REDUCE else node).ranges, sizes) for node in counted), False
+    return sum(terms[node] if node in terms else _evaluations(node, sizes, terms) for node in counted), False
+
+
+def _evaluations(node: UOp, sizes: Mapping[UOp, int], terms: Mapping[UOp, int]) -> int:
+    """How often it is needed: inside a reduction, at most once for each of that one's needed terms."""
+    around = [count for total, count in terms.items() if any(axis in node.ranges for axis in total.src[1:])]
+    return min(_iterations(node.ranges, sizes), max(around)) if around else _iterations(node.ranges, sizes)
 
 
 def _is_product(node: UOp) -> bool:
     if node.op is not Ops.REDUCE or node.arg[0] is not Ops.ADD:
         return False
     body = node.src[0]
-    while body.op is Ops.CAST:
-        body = body.src[0]
+    while body.op is Ops.CAST or (_is_mask(body) and body.src[2].op is Ops.CONST):
+        body = body.src[body.op is Ops.WHERE]
     return body.op is Ops.MUL
 
 

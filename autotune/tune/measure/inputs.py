@@ -58,6 +58,18 @@ def _float_bytes(rng: np.random.Generator, field: FloatField, count: int, kind: 
     return as_raw(values, dtype_name(field.dtype)).view(np.uint8).reshape(count, -1)
 
 
+def block_of_indices(slot: Slot, bound: int, kind: Fill, seed: int) -> np.ndarray:
+    """All over an axis of this length, with repeats and both of its ends. In the signed fill some lie outside it."""
+    rng, length = np.random.default_rng([abs(slot.index), kind, seed]), min(slot.size, _BLOCK)
+    indices = rng.integers(0, bound, length)
+    special = [0, bound - 1, *indices[:4]]
+    if kind is Fill.SIGNED:
+        special += [-1, -bound, -bound - 1, bound, bound + 1, (1 << 32) + 1 if "64" in slot.dtype else 1 << 26]
+    places = rng.permutation(np.arange(1, length - 1))[: length // 3]
+    indices[places] = np.resize(special, len(places))
+    return as_raw(indices, slot.dtype)
+
+
 def block_of_bytes(slot: Slot, seed: int) -> np.ndarray:
     """Integers that span a whole byte, as a quantised layer's do."""
     rng = np.random.default_rng([abs(slot.index), seed])

@@ -129,6 +129,8 @@ class LoadedKernel:
             return self._source(slot, case._replace(fill=Fill.SIGNED))
         if chosen and (load := operands.reduced_loads[chosen.load]).slot == slot.index:
             return case, lambda: needles.fill(slot, load, chosen, self.values(case.size))
+        if (bound := operands.index_bounds.get(slot.index)) and case.fill <= Fill.SIGNED and not case.whole_bytes:
+            return repeating(inputs.block_of_indices, slot, bound, case.fill, case.seed)
         if (layout := operands.packed.get(slot.index)) and (layout.floats or slot.dtype[-1] == "8" or case.fill):
             fill = Fill.SIGNED if operands.is_layer else case.fill  # so that large weights are written only once
             return repeating(inputs.packed_block, slot, layout, fill, case.seed, period)

@@ -103,7 +103,10 @@ class Reference:
         if len(found) <= count:
             return np.arange(len(found))
         rng, few = np.random.default_rng(zlib.crc32(repr(case).encode())), -(-count // 4)
-        chosen = [samples.unwritten(found, few, rng)]
+        chosen = [
+            samples.unwritten(found, few, rng),
+            self.formula(case.size).scattered_to(self._reader(case), few, rng),
+        ]
         if case.period:
             chosen.append(samples.unrepeated(found, shape, case.period, _PERIODIC_FACTOR * count))
         else:

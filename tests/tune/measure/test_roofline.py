@@ -4,7 +4,8 @@ import pytest
 from tinygrad import Device, Tensor, dtypes
 
 from autotune.compiler.device import cold, limits
-from autotune.model.kernel import WeightBuffers, Work
+from autotune.compiler.kernel import capture
+from autotune.model.kernel import Kernel, WeightBuffers, Work
 from autotune.model.program import KernelInstance
 from autotune.model.target import Peaks
 from autotune.system.cores import usable_cores
@@ -48,6 +49,29 @@ def test_only_the_bytes_that_are_read_count():
     assert work_of(Tensor.empty(64, 256).sum(1)).exact_bytes
     assert not work_of(Tensor.empty(4096) + 1).exact_bytes  # half of them are written
     assert not work_of(Tensor.empty(64, 256).tril().sum(1)).exact_bytes
+
+
+def last_kernel_s_work(tensor):
+    return limits.work_of("CPU", KernelInstance(Kernel(capture.of_tensors([tensor])[-1].data)))
+
+
+def test_terms_that_the_result_does_not_need_are_not_work():
+    empty, indices = Tensor.empty, Tensor.empty(500, 8, dtype=dtypes.int)
+    for tensor, elements in (
+        (empty(900, 8).scatter_reduce(0, indices, empty(500, 8), "sum"), 1400 * 8),
+        (empty(8, 500).cumsum(1), 8 * 500),
+        (empty(8, 500).argsort(1), 2 * 8 * 500),
+        (empty(70, 8, 90)[indices[:, 0], :, indices[:, 1]], 500 * 8),
+    ):
+        assert elements / 2 <= last_kernel_s_work(tensor).flops <= 20 * elements
+
+
+def test_inserted_zeros_and_a_causal_mask_are_not_work():
+    upsampled = Tensor.empty(1, 6, 100, 100).conv_transpose2d(Tensor.empty(6, 5, 4, 4), stride=2)
+    assert last_kernel_s_work(upsampled).flops == pytest.approx(2 * 6 * 100 * 100 * 5 * 16, rel=0.05)
+    scores, allowed = matmul(200, 64, 200), Tensor.ones(200, 200, dtype=dtypes.bool, buffer=False).tril()
+    for masked in (scores.tril(), scores / 8 + allowed.where(0, -float("inf"))):
+        assert last_kernel_s_work(masked).flops == pytest.approx(200 * 200 * 64, rel=0.05)
 
 
 def test_weights_are_cold_only_where_a_timing_takes_them_out_of_the_cache():

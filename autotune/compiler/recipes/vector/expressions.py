@@ -66,7 +66,7 @@ def _function(loops: KernelLoops, name: str, store: UOp, _flags: Flags) -> Funct
     sink = store.sink(arg=KernelInfo(name), tag=1)  # the tag says: apply no opts
     program = do_to_program(sink, _for_functions(loops.renderer, activations.can_use_own_exp2(store)))
     taken = (node.arg for node in program.src[1].src if node.op is Ops.PARAM)
-    return Function(program.src[2].arg.strip(), tuple(names[each.slot] for each in taken))
+    return Function(program.src[2].arg.strip(), tuple(names.get(each.slot, f"data{each.slot}") for each in taken))
 
 
 @functools.lru_cache(maxsize=8)

@@ -245,6 +245,7 @@ class Vector(Arithmetic):
 
 VOID, FLOAT = Type("void", Value), Type("float", Scalar)
 CHAR, SHORT, INT, UNSIGNED, LONG = (Type(name, Int) for name in ("char", "short", "int", "unsigned", "long"))
+UNSIGNED_LONG = Type("unsigned long", Int)
 
 
 def floats(name: str) -> Pointer[Scalar]:
@@ -300,4 +301,4 @@ def _operand(value: Value | float, binding: int) -> str:
 
 
 def _rank(kind: Type[Any]) -> int:
-    return (CHAR, SHORT, INT, UNSIGNED, LONG).index(kind)
+    return (CHAR, SHORT, INT, UNSIGNED, LONG, UNSIGNED_LONG).index(kind)

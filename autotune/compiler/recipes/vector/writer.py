@@ -130,7 +130,7 @@ def flattened(spans: Sequence[Span], offsets: Sequence[Index]) -> Index:
 class Writer(Code):
     def __init__(self, loops: KernelLoops, lanes: int) -> None:
         super().__init__(lanes)
-        self.loops = loops
+        self.loops, self.most_scratch_bytes = loops, MOST_SCRATCH_BYTES
         self.addresses: dict[UOp, Pointer[Scalar]] = {}  # of each sum's value at the present position
         self._arrays: dict[Pointer[Scalar], int] = {}
         self._added: list[UOp] = []  # axes that are not the kernel's own
@@ -295,8 +295,8 @@ class Writer(Code):
 
     def source(self, kind: str) -> VectorSource:
         loops = self.loops
-        if (needed := 4 * sum(self._arrays.values())) > MOST_SCRATCH_BYTES:
-            raise Unfit(f"its blocks take {needed} bytes of scratch, and the limit is {MOST_SCRATCH_BYTES}")
+        if (needed := 4 * sum(self._arrays.values())) > self.most_scratch_bytes:
+            raise Unfit(f"its blocks take {needed} bytes of scratch, and the limit is {self.most_scratch_bytes}")
         name = "_".join([kind, *(str(size(axis)) for axis in loops.axes), "kernel"])
         source = [
             '#pragma clang diagnostic ignored "-Wpass-failed"',  # a loop that stays scalar is no news to the user
