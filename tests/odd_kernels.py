@@ -162,6 +162,7 @@ def _equal_pairs(empty: Empty, m: int, n: int, k: int) -> Tensor:
 SPARSE: dict[str, Make] = {  # most of their terms are needless
     "embedding gradient": lambda e, m, n, k: _gradient(e(m, n), lambda table: table[_indices(k)]),
     "scatter": _scattered,
+    "overwriting scatter": lambda e, m, n, k: e(m, n).scatter(0, _indices(12 + k % 8, n), e(12 + k % 8, n)),
     "gather by two indices": lambda e, m, n, k: e(k, n, 9)[_indices(m), :, _indices(m)],
     "running sum of columns": lambda e, m, n, k: e(k, m).cumsum(0) + e(m),
     "running sum of exponentials": lambda e, m, n, k: (

@@ -31,6 +31,7 @@ _KINDS = {
     "transpose": "operand transposed",
     "unpack": "weights unpacked first",
     "gather": "loads only what is indexed",
+    "overwrite": "writes only where indexed",
     "scatter": "adds only where indexed",
     "scan": "running result in one pass",
     "join": "matches found by hashing",

@@ -37,6 +37,7 @@ EXAMPLES = {  # a kernel for each kind of recipe, and numbers. Those for GPUs ar
     "packed": ("matrix times vector", dict(lanes=8, rows=2, ahead=512)),
     "threaded": ("matmul", dict(grain=16)),
     "scatter": ("embedding gradient", dict(lanes=8, block=4096)),
+    "overwrite": ("overwriting scatter", {}),
     "scan": ("running sum", dict(rows=4)),
     "join": ("equal pairs", dict(slots=2)),
     "gather": ("gather by two indices", {}),
@@ -84,7 +85,8 @@ def test_a_kernel_that_the_generators_cannot_handle_gets_none():
 def test_the_check_passes_each_kind_and_catches_it_when_it_is_broken(measurer, kind):
     name, numbers = EXAMPLES[kind]
     instance = instance_of(odd_kernels.make(name, dtypes.float, 67, 21, 75))
-    parts = (BARE, BARE) if recipes.KINDS[kind].makes == "parts" else ()
+    ast = codec.decode(instance.kernel, "CPU")
+    parts = (BARE,) * len(recipes.parts_of(ast, Recipe.of(kind, **numbers), Device["CPU"].renderer))
     program = measurer.program(instance, Candidate.of(Recipe.of(kind, parts, **numbers)))
     check = measurer.check(instance, 1e-4)
     assert broken_kernels.passes(check, program)

@@ -41,6 +41,12 @@ def tied():
     return ((table[indices(50)] * hidden).sum() + (hidden @ table.T * empty(50, 300)).sum()).gradient(table)[0]
 
 
+def assigned():
+    table = empty(900, 21).contiguous()
+    table[indices(13)] = empty(13, 21)
+    return table
+
+
 KERNELS = {  # the last kernel of each, with a kind that its recipe has
     "embedding gradient": (lambda: gradient(empty(700, 37), lambda table: table[indices(3, 100)]), "scatter"),
     "bfloat16 gradient": (lambda: gradient(empty(99, 37, dtype="bfloat16"), lambda x: x[indices(50)]), "scatter"),
@@ -50,6 +56,9 @@ KERNELS = {  # the last kernel of each, with a kind that its recipe has
     "mean": (lambda: scattered("mean"), "scatter"),
     "int64 maximum": (lambda: scattered("amax", dtypes.long), "scatter"),
     "histogram": (lambda: empty(210_000).scatter_reduce(0, indices(300), empty(300), "sum"), "scatter"),
+    "scatter": (lambda: empty(700, 21).scatter(0, indices(14, 21), empty(14, 21)), "overwrite"),
+    "scattered constant": (lambda: empty(21, 700).scatter(1, indices(21, 14), 2.5), "overwrite"),
+    "assigned rows": (assigned, "overwrite"),
     "two indices": (lambda: empty(20, 30, 25)[indices(40), :, indices(40)], "gather"),
     "gathered bools": (lambda: empty(30, 200, dtype=dtypes.bool).gather(1, indices(30, 50)), "gather"),
     "cumsum": (lambda: empty(7, 150).cumsum(1), "scan"),

@@ -75,7 +75,7 @@ def _in_one_piece(loops: KernelLoops) -> Recipe | None:
 
 def _without_needless_terms(loops: KernelLoops) -> Recipe | None:
     """A scatter, a scan or a join that shares its kernel with other reductions gets a part of its own."""
-    rewrites = vector_rule.first_tries("gather", loops)
+    rewrites = vector_rule.first_tries("gather", loops) + vector_rule.first_tries("overwrite", loops)
     if not rewrites and (recipe := _sparse(loops)):
         return recipe
     if any(kind.pays(total) for kind in _SPARSE.values() for total in loops.reductions):

@@ -116,8 +116,8 @@ def join(total: UOp) -> Join | None:
         return None
     [start] = misses
     known = dict.fromkeys(keys, False)
-    test, holds, end = next(_prefixes(total, start), (None, False, None))
-    term = _assuming(term, known if test is None else known | {test: holds})
+    order, holds, end = next(_prefixes(total, start), (None, False, None))
+    term = _assuming(term, known if order is None else known | {order: holds})
     is_floor = total.arg[0] is Ops.MAX and not dtypes.is_float(total.dtype) and term.vmin >= start
     fixed = UOp.sink(term, *(ours for ours, _ in keys.values())).ranges
     axes = [axis for axis in _outputs(total) if axis not in fixed]
@@ -131,13 +131,20 @@ def join(total: UOp) -> Join | None:
 
 def index_bounds(ast: UOp) -> dict[int, int]:
     """By slot, the buffers of integers that index a scatter or a gather, each with the length of the indexed axis."""
-    bounds = {}
+    bounds: dict[int, int] = {}
     for total in (node for node in ast.toposort() if node.op is Ops.REDUCE):
         if found := scatter(total) or gather(total):
             index = found.target if isinstance(found, Scatter) else found.source
-            loads = (node for node in index.toposort() if node.op is Ops.INDEX and dtypes.is_int(node.dtype))
-            bounds |= {load.buf_uop.arg.slot: int(found.axis.vmax) + 1 for load in loads}
+            bounds |= dict.fromkeys(_integer_slots(index), int(found.axis.vmax) + 1)
+    tests = [node for node in ast.toposort() if node.op is Ops.CMPNE and dtypes.is_int(node.src[0].dtype)]
+    for counter, index in (sides for test in tests for sides in (test.src, test.src[::-1])):
+        if counter.op is Ops.CAST and counter.src[0].op is Ops.RANGE:  # also where there is no reduction
+            bounds |= dict.fromkeys(_integer_slots(index), int(counter.vmax) + 1)
     return bounds
+
+
+def _integer_slots(index: UOp) -> list[int]:
+    return [node.buf_uop.arg.slot for node in index.toposort() if node.op is Ops.INDEX and dtypes.is_int(node.dtype)]
 
 
 def _sliding(total: UOp, axis: UOp) -> Scan | None:
