@@ -1,0 +1,1 @@
+"""Single operations under `autotune run`, beside PyTorch."""
