@@ -42,7 +42,7 @@ def tied():
 
 
 def assigned():
-    table = empty(900, 21).contiguous()
+    table = empty(1500, 21).contiguous()
     table[indices(13)] = empty(13, 21)
     return table
 
