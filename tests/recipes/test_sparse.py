@@ -65,7 +65,7 @@ KERNELS = {  # the last kernel of each, with a kind that its recipe has
     "cumsum of columns": (lambda: empty(150, 7, dtype=dtypes.long).cumsum(0), "scan"),
     "cumprod": (lambda: empty(37, 40).cumprod(1), "scan"),
     "logcumsumexp": (lambda: empty(7, 100).logcumsumexp(1), "scan"),
-    "cummax's indices": (lambda: empty(5, 200).cummax(1)[1], "join"),
+    "cummax's indices": (lambda: empty(2, 768).cummax(1)[1], "join"),
     "argsort": (lambda: empty(3, 200).argsort(1), "join"),
     "top-k of float16": (lambda: empty(200, 3, dtype=dtypes.half).topk(9, 0)[1], "join"),
 }
@@ -88,7 +88,7 @@ def test_the_rule_skips_needless_terms_and_odd_inputs_give_the_default_s_result(
     kernel.put(SIGNED)
     odd = ODD_FLOATS[:-1] if name != "minimum" else ODD_FLOATS[1:]  # a NaN's effect on a maximum depends on the order
     for slot in (slot for slot in kernel.buffers.slots if slot.dtype == "float32" and not slot.written):
-        kernel.raw(slot)[rng.integers(0, slot.size - 256, 12)] = np.resize(odd, 12)
+        kernel.raw(slot)[rng.integers(0, slot.size, 12)] = np.resize(odd, 12)
     for program in programs:
         kernel.buffers.launch(program, {})
         found.append(kernel.outputs()[0])

@@ -67,7 +67,7 @@ class Join:
     """A term counts for the outputs whose keys equal its own, and perhaps only if it comes before their `end`."""
 
     total: UOp
-    axes: tuple[UOp, ...]  # the output axes along which the terms stay the same. `end` may grow along the first
+    axes: tuple[UOp, ...]  # the output axes along which the terms stay the same. `end` grows in their order
     keys: tuple[tuple[UOp, UOp], ...]  # a term's, and an output's
     term: UOp
     start: Any  # the result where none counts
@@ -121,12 +121,21 @@ def join(total: UOp) -> Join | None:
     is_floor = total.arg[0] is Ops.MAX and not dtypes.is_float(total.dtype) and term.vmin >= start
     fixed = UOp.sink(term, *(ours for ours, _ in keys.values())).ranges
     axes = [axis for axis in _outputs(total) if axis not in fixed]
-    growing = [axis for axis in axes if end is not None and axis in end.ranges]
-    if not axes or not (is_floor or start == identity(total)) or len(growing) > 1:
-        return None
-    if end is not None and growing and (_slope(end, {growing[0]: 1}) or 0) <= 0:
+    growing = [] if end is None else _in_growing_order(end, axes)
+    if not axes or growing is None or not (is_floor or start == identity(total)):
         return None
     return Join(total, tuple(dict.fromkeys([*growing, *axes])), tuple(keys.values()), term, start, end)
+
+
+def _in_growing_order(end: UOp, axes: list[UOp]) -> list[UOp] | None:
+    """Those of the axes that move `end`, if nested loops over them can be made never to move it back."""
+    slopes = {axis: _slope(end, {axis: 1}) or 0 for axis in axes if axis in end.ranges}
+    ordered, reach = sorted(slopes, key=lambda axis: slopes[axis]), 0
+    for axis in ordered:
+        if slopes[axis] <= reach:
+            return None
+        reach += slopes[axis] * int(axis.vmax)
+    return ordered[::-1]
 
 
 def index_bounds(ast: UOp) -> dict[int, int]:
@@ -167,7 +176,7 @@ def _sliding(total: UOp, axis: UOp) -> Scan | None:
 def _triangular(total: UOp, axis: UOp) -> Scan | None:
     reduced = total.src[1]
     for test, holds, end in _prefixes(total, identity(total)):
-        if (_slope(end, {axis: 1}) or 0) > 0:
+        if _slope(end, {axis: 1}) == 1:
             term = _assuming(total.src[0], {test: holds})
             if axis not in term.ranges:
                 return Scan(total, axis, term, end)

@@ -59,7 +59,7 @@ def position(code: Writer, name: str, node: UOp) -> Int:
 def exp2(code: Writer, power: Scalar) -> Scalar:
     """tinygrad's own, of a float32."""
     result, found = expressions.result(), code.variable(FLOAT, start=power)
-    code.call("power_of_two", result.store(result.exp2()), found.address)
+    code.call("rescaling_factor", result.store(result.exp2()), found.address)
     return found
 
 
