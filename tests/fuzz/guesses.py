@@ -107,8 +107,9 @@ def _summarise(results: Sequence[Result]) -> None:
     alone = [each for each in results if not each.candidate]
     click.echo("\nThe worst:\n" + "\n".join(map(str, guessed[:10])))
     for what, some in (("left alone", alone), ("guessed", guessed)):
-        rule_ms = 1e3 * statistics.median([each.rule_s for each in some] or [0])
-        click.echo(f"{len(some)} kernels {what}, after a median of {rule_ms:.1f} ms in the rule")
+        rule_ms = [1e3 * each.rule_s for each in some] or [0]
+        times = f"{statistics.median(rule_ms):.1f} ms (median), and at most {max(rule_ms):.0f} ms"
+        click.echo(f"{len(some)} kernels {what}; the rule took {times}")
     if guessed:
         click.echo(
             f"{statistics.geometric_mean(each.speedup for each in guessed):.2f}x the default's speed (geometric mean); "

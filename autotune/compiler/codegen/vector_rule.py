@@ -15,7 +15,7 @@ from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler import recipes
-from autotune.compiler.kernel import inspection
+from autotune.compiler.kernel import inspection, packed_bytes
 from autotune.compiler.recipes.loops import KernelLoops, size, volume
 from autotune.compiler.recipes.products import Operand, operands
 from autotune.compiler.recipes.stencils import as_a_stencil, stencil_of
@@ -28,9 +28,11 @@ from autotune.model.candidate import Recipe
 _UNROLLED = 32  # the most terms that the default writes out
 _TRANSCENDENTAL = Ops.EXP2, Ops.LOG2, Ops.THREEFRY  # those that clang makes vector code of, when it is asked to
 _LEAST_SIDE = 8  # of a product, for packing the other side to pay whatever its layout
-# How many vectors may stream the same weights, one after another: from the second-level cache, and from further away.
-_MOST_PASSES_IN_CACHE, _MOST_PASSES = 6, 3
+# How many vectors may stream the same weights in turn: quantised or cached ones, and those that wait for memory.
+_MOST_CHEAP_PASSES, _MOST_PASSES = 6, 3
 _CACHED_WEIGHTS = 512 << 10
+_LONG_ROW = 32  # outputs, beside which a scalar end counts for little
+_LEAST_PLAIN_OUTPUTS = 128 << 10  # for a pass over memory to gain from the threads
 
 
 class Way(NamedTuple):
@@ -74,17 +76,19 @@ def way_of(loops: KernelLoops, total: UOp) -> Way | None:
         return Way("stencil", (total.src[1:],))  # it shares its loops with no other
     sides = operands(loops, total)
     shorter = min((volume(side.axes) for side in sides or ()), default=1)
-    if shorter <= _MOST_PASSES_IN_CACHE and _streams_weights(loops, total):
+    if shorter <= _MOST_CHEAP_PASSES and _streams_weights(loops, total):
         return Way("packed")
     if sides and shorter >= _LEAST_SIDE * (1 if dtypes.is_float(total.dtype) else 2):
         return _tiles(loops, total, sides)
     if not dtypes.is_float(total.dtype):  # clang is free to reorder a sum of integers, and so vectorises it
         return None
+    if packed_bytes.packed_buffers(total):  # clang does not vectorise their unpacking
+        return _tiles(loops, total, sides) if sides else None
     plain = _along_terms(loops, total) or _along_outputs(loops, total, has_reuse=bool(sides))
     is_gathered = sides and _uneven_steps(loops, max(sides, key=lambda side: volume(side.axes)).value)
     if sides and shorter > (4 if is_gathered or (plain and not _has_transcendentals(total)) else 2):
         return _tiles(loops, total, sides) or plain
-    return plain
+    return plain or _narrow_maximum(loops, total)
 
 
 def _streams_weights(loops: KernelLoops, total: UOp) -> bool:
@@ -93,8 +97,8 @@ def _streams_weights(loops: KernelLoops, total: UOp) -> bool:
         return False
     weights, rows = product.weights, volume(product.rows)
     passes = volume(axis for axis in product.batch if axis not in weights.main.row.ranges)
-    is_cheap_to_repeat = not weights.is_packed and rows * weights.terms <= _CACHED_WEIGHTS
-    most_passes = _MOST_PASSES_IN_CACHE if is_cheap_to_repeat else _MOST_PASSES
+    is_cheap_to_repeat = weights.is_packed or rows * weights.terms <= _CACHED_WEIGHTS
+    most_passes = _MOST_CHEAP_PASSES if is_cheap_to_repeat else _MOST_PASSES
     return passes <= most_passes and _is_dense(weights) and bool(first_tries("packed", loops))
 
 
@@ -141,10 +145,26 @@ def _along_outputs(loops: KernelLoops, total: UOp, has_reuse: bool) -> Way | Non
 
 
 def _elementwise(loops: KernelLoops) -> Way | None:
-    if loops.reductions or not _is_costly(loops) or _nodes(loops.store, Ops.SIN, Ops.POW):
+    """Where clang vectorises the default's own loop, there is nothing to gain on one thread."""
+    outputs = volume(loops.outputs)
+    is_a_copy = loops.operations() < outputs  # which `columns` would not share out
+    if loops.reductions or is_a_copy or _nodes(loops.store, Ops.SIN, Ops.POW):
         return None
-    axes = (axis for axis in loops.outputs[-1:] if size(axis) >= LANES[1] and _is_contiguous(loops, loops.store, axis))
-    return _columns_along(axes) if _default_has_own_vectors(loops) else None
+    if not (is_costly := _is_costly(loops)) and outputs < _LEAST_PLAIN_OUTPUTS:
+        return None
+    axes = (axis for axis in loops.outputs[-1:] if size(axis) >= (LANES[1] if is_costly else _LONG_ROW))
+    way = _columns_along(axis for axis in axes if _is_contiguous(loops, loops.store, axis))
+    return way if way and (_is_narrow(loops.store.src[0]) or _default_has_own_vectors(loops)) else None
+
+
+def _narrow_maximum(loops: KernelLoops, total: UOp) -> Way | None:
+    """The default compares 16-bit floats one by one, so here even gathered vectors gain."""
+    is_narrow = total.arg[0] is Ops.MAX and _is_narrow(total)
+    return _columns_along(axis for axis in loops.outputs_of(total)[-1:] if is_narrow and size(axis) >= _LONG_ROW)
+
+
+def _is_narrow(node: UOp) -> bool:
+    return node.dtype in (dtypes.float16, dtypes.bfloat16)
 
 
 def _is_costly(loops: KernelLoops) -> bool:

@@ -16,7 +16,7 @@ from tinygrad.codegen.opt.postrange import Scheduler, apply_opts
 from tinygrad.device import Compiler
 from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
-from tinygrad.uop.ops import AxisType, KernelInfo, UOp
+from tinygrad.uop.ops import AxisType, KernelInfo, ParamArg, UOp
 
 from autotune.compiler import opts
 from autotune.compiler.codegen import alignment, nans
@@ -109,8 +109,17 @@ def _inner_loops(code: Writer, ast: UOp, axes: list[UOp], step: int) -> tuple[st
     renderer: Any = copy.copy(loops.renderer)
     renderer.kernel_typedef, renderer.compiler = "__attribute__((noinline)) static void", Compiler()
     _, linear, source, *_ = do_to_program(store.end(*store.ranges).sink(arg=KernelInfo(_INNER), tag=1), renderer).src
-    arguments = [names[node.arg.slot] for node in linear.src if node.op is Ops.PARAM]
-    return f"{alignment.ANY_ADDRESS}{source.arg.strip()}\n#undef aligned", arguments
+    taken = [node.arg for node in linear.src if node.op is Ops.PARAM]
+    return f"{alignment.ANY_ADDRESS}{_with_bounds(source.arg, taken)}\n#undef aligned", [names[e.slot] for e in taken]
+
+
+def _with_bounds(source: str, parameters: list[ParamArg]) -> str:
+    """clang vectorises interleaved loads only if it can see that their indices do not overflow."""
+    head, _, body = source.strip().partition(") {\n")
+    declared = head.rpartition("(")[2].split(", ")
+    bounds = ((text.split()[-1], each.vmin_vmax) for text, each in zip(declared, parameters, strict=True))
+    facts = (f"  __builtin_assume({name} >= {ends[0]} && {name} <= {ends[1]});" for name, ends in bounds if ends)
+    return "\n".join([f"{head}) {{", *facts, body])
 
 
 def _outer_axes(ast: UOp, renderer: Renderer, most_tasks: int) -> list[UOp]:
