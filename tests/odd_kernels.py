@@ -188,6 +188,8 @@ LAYERS: dict[str, Make] = {  # these are for recipes
     "symbolic attention": _symbolic_attention,
     "convolution gradient": _convolution_gradient,
     "pooling gradient": _pooling_gradient,
+    "resize": lambda e, m, n, k: e(m, 5, n).interpolate((k,), mode="nearest") * e(k),
+    "channel norm": lambda e, m, n, k: ((e(3, m, n) - e(3, 1, n)) / e(m, 1)).transpose(1, 2).contiguous(),
     "depthwise block": _depthwise_block,
     "transposed convolution": _transposed_convolution,
 }

@@ -23,6 +23,7 @@ _KINDS = {
     "rows": "vectorised reduction",
     "columns": "vectorised outputs",
     "stencil": "sliding window in registers",
+    "turned": "transposed in registers",
     "packed": "vectorised dot products",
     "threaded": "tinygrad's loops in parallel",
     "workgroups": "threads share each row",

@@ -34,6 +34,7 @@ EXAMPLES = {  # a kernel for each kind of recipe, and numbers. Those for GPUs ar
     "rows": ("softmax sum", dict(lanes=8, rows=4)),
     "columns": ("column sum", dict(axis=0, lanes=8, vectors=2, block=256, depth=8)),
     "stencil": ("depthwise", dict(axis=0, lanes=8, vectors=2, rows=3, block=2)),
+    "turned": ("channel norm", dict(axis=1, lanes=8, height=16, width=32)),
     "packed": ("matrix times vector", dict(lanes=8, rows=2, ahead=512)),
     "threaded": ("matmul", dict(grain=16)),
     "scatter": ("embedding gradient", dict(lanes=8, block=4096)),
@@ -64,6 +65,7 @@ def build(tensor, recipe):
         ("rows", ["layer norm", "max", "softmax sum"]),
         ("packed", ["matrix times vector"]),
         ("columns", ["column sum", "transpose"]),
+        ("turned", ["channel norm", "resize"]),
         ("stencil", ["depthwise", "pooling", "depthwise block", "grouped convolution", "transposed convolution"]),
         ("split", ["max of sums"]),
     ],
@@ -117,8 +119,9 @@ def test_nan_and_infinity_keep_their_meaning(measurer, recipe):
 
 
 @pytest.mark.parametrize("arch", ["x86_64,znver3", "x86_64,skylake-avx512", "arm64,neoverse-n1"])
-def test_one_generator_serves_avx2_avx512_and_neon(arch):
-    ast = ast_of(odd_kernels.make("convolution", dtypes.half, 33, 37, 9))
+@pytest.mark.parametrize("name", ["convolution", "depthwise", "transposed convolution", "channel norm"])
+def test_one_generator_serves_avx2_avx512_and_neon(arch, name):
+    ast = ast_of(odd_kernels.make(name, dtypes.half, 33, 37, 9))
     renderer = ClangRenderer(Target("CPU", "CLANG", arch))
     first = recipes.seeds(ast, renderer, ())[0].recipe
     assert (

@@ -48,6 +48,8 @@ class Way(NamedTuple):
 
 
 def choose(loops: KernelLoops) -> Recipe | None:
+    if turned := first_tries("turned", loops):
+        return turned[0]
     total = max(loops.reductions, key=lambda each: volume(each.src[0].ranges), default=None)
     way = (total is not None and way_of(loops, total)) or _elementwise(loops)
     if not way:

@@ -19,7 +19,7 @@ from autotune.compiler.recipes.kind import Kind
 from autotune.compiler.recipes.loops import Unfit, loops_of
 from autotune.compiler.recipes.rewrites import hoist, split, transpose, unpack, windows
 from autotune.compiler.recipes.sparse import gather, join, overwrite, scan, scatter
-from autotune.compiler.recipes.vector import columns, packed, rows, stencil, threaded, tiles
+from autotune.compiler.recipes.vector import columns, packed, rows, stencil, threaded, tiles, turned
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.model.candidate import Candidate, Recipe
 from autotune.model.kernel import Bindings
@@ -36,6 +36,7 @@ KINDS: dict[str, Kind] = {
     "rows": rows.KIND,
     "columns": columns.KIND,
     "stencil": stencil.KIND,
+    "turned": turned.KIND,
     "packed": packed.KIND,
     "threaded": threaded.KIND,
     "workgroups": workgroups.KIND,

@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 import itertools
 
+from tinygrad.dtype import dtypes
+from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.kind import FirstTries, Kind
@@ -31,7 +33,7 @@ NUMBERS = {
     "grain": tasks.GRAIN,
 }
 _MOST_STRIDE = 4  # along the vectors
-_FEW_CHANNELS = 4
+_FEW_CHANNELS, _SMALL_WINDOW = 4, 9
 _BUSY = 8  # multiply-adds that have to be under way at once
 
 
@@ -63,7 +65,16 @@ def is_the_best_kind(stencil: Stencil) -> bool:
         return True
     if all(each.stride >= size(each.tap) for each in stencil.windows):  # no pixel is used twice
         return False
+    if stencil.terms <= _SMALL_WINDOW and _suits_the_default(stencil):
+        return False
     return volume(stencil.channels) <= _FEW_CHANNELS or volume(stencil.filters) <= _FEW_CHANNELS
+
+
+def _suits_the_default(stencil: Stencil) -> bool:
+    """Packing does not pay for a pooling that needs none, or where a long stride skips most of the pixels."""
+    longest, image = max(each.stride for each in stencil.windows), stencil.image
+    is_packed = image.op is Ops.INDEX and image.dtype == dtypes.float32 and image.src[1].op is not Ops.WHERE
+    return longest > 2 or (longest == 1 and is_packed and stencil.weights is None)
 
 
 @functools.lru_cache(maxsize=16)
