@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from autotune.tune.measure.sandbox import Sandbox
+from autotune.tune.measure.check import Check
 from tests.fuzz.graphs import Graph
 from tests.fuzz.programs import AnyCandidates, why_worse
 
@@ -23,6 +23,7 @@ def test_a_pooling_after_a_gelu_keeps_its_gradient_and_its_recipes(measurer):
 
 
 def test_it_finds_a_fault_that_the_check_is_blind_to(measurer, monkeypatch):
-    monkeypatch.setattr(Sandbox, "fault_in_rounding", lambda *_: "")
+    why_wrong = Check.why_wrong
+    monkeypatch.setattr(Check, "why_wrong", lambda *given: "" if "compare" in (why := why_wrong(*given)) else why)
     graph = Graph((3, 3, 6, 19), ("two scales",), "max of rows")
     assert any(why_worse(graph, "CPU", AnyCandidates(measurer, seed, share_of_recipes=0)) for seed in range(8))
