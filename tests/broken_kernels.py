@@ -49,6 +49,8 @@ RECIPE_DAMAGES = {
     "scatters all but the last term": (r"(; i0 < \d+)(; i0\+\+\) \{\s*\{\s*long)", r"\1 - 1\2"),
     "gathers nothing at index 0": (r"\(-1l<(alu\d+)\)", r"(0l<\1)"),
     "gathers nothing at the last index": (r"(\(alu\d+<\d+l)\)", r"\1-1)"),
+    "copies a piece with another's code": (r"(?m)^( +move)0\((.*)\);", r"\g<1>1(\2);"),
+    "leaves a piece out": (r"(?m)^ +move2\(.*\);", ""),
     "starts a running result at one": (r"scan0_start\((scan0_result[^;]*)\);", r"*(\1) = 1;"),
     "misplaces a scan's last rows": (r"(const int start = \d+)(;\s*float scan0)", r"\1 - 1\2"),
     "takes a colliding key for its own": (r"if \(\(value\d+ != value\d+\) < 1\) \{\s*break", "{ break"),

@@ -168,6 +168,10 @@ SPARSE: dict[str, Make] = {  # most of their terms are needless
     "running sum of exponentials": lambda e, m, n, k: (
         Tensor.ones(k, k, dtype=dtypes.bool, buffer=False).tril().where(e(m, 1, k) - e(m, k, 1), -math.inf).exp().sum(2)
     ),
+    "reflection": lambda e, m, n, k: e(m, n, k).pad((2, 1, 1, 2), mode="reflect"),
+    "plain transpose": lambda e, m, n, k: e(2, k, m + 16).transpose(1, 2).contiguous(),
+    "resize": lambda e, m, n, k: e(m, k)[:, (Tensor.arange(k + n) * (k / (k + n))).int()],
+    "resize gradient": lambda e, m, n, k: _gradient(e(1, n, m), lambda x: x.interpolate((k,))),
     "equal pairs": _equal_pairs,
     "places of values": lambda e, m, n, k: ((e(m, 1, k) == e(m, n, 1)) * Tensor.arange(k)).sum(2),
 }

@@ -35,6 +35,7 @@ _KINDS = {
     "overwrite": "writes only where indexed",
     "scatter": "adds only where indexed",
     "scan": "running result in one pass",
+    "copies": "copied in plain pieces",
     "join": "matches found by hashing",
     "windows": "masked terms skipped",
 }

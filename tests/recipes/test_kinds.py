@@ -39,6 +39,7 @@ EXAMPLES = {  # a kernel for each kind of recipe, and numbers. Those for GPUs ar
     "threaded": ("matmul", dict(grain=16)),
     "scatter": ("embedding gradient", dict(lanes=8, block=4096)),
     "overwrite": ("overwriting scatter", {}),
+    "copies": ("reflection", {}),
     "scan": ("running sum", dict(rows=4)),
     "join": ("equal pairs", dict(slots=2)),
     "gather": ("gather by two indices", {}),

@@ -61,6 +61,11 @@ KERNELS = {  # the last kernel of each, with a kind that its recipe has
     "assigned rows": (assigned, "overwrite"),
     "two indices": (lambda: empty(20, 30, 25)[indices(40), :, indices(40)], "gather"),
     "gathered bools": (lambda: empty(30, 200, dtype=dtypes.bool).gather(1, indices(30, 50)), "gather"),
+    "resize gradient": (lambda: gradient(empty(1, 37, 40), lambda x: x.interpolate((90,))), "scatter"),
+    "reflection": (lambda: empty(21, 41, 70).pad((3, 2, 1, 3), mode="reflect"), "copies"),
+    "concatenation": (lambda: empty(70_001).cat(empty(30_002)), "copies"),
+    "transpose": (lambda: empty(3, 301, 150).transpose(1, 2).contiguous(), "copies"),
+    "resize": (lambda: empty(900, 70)[:, (Tensor.arange(150) * (70 / 150)).int()], "copies"),
     "cumsum": (lambda: empty(7, 150).cumsum(1), "scan"),
     "cumsum of columns": (lambda: empty(150, 7, dtype=dtypes.long).cumsum(0), "scan"),
     "cumprod": (lambda: empty(37, 40).cumprod(1), "scan"),
@@ -98,7 +103,7 @@ def test_the_rule_skips_needless_terms_and_odd_inputs_give_the_default_s_result(
 @pytest.mark.parametrize("arch", ["x86_64,skylake-avx512", "arm64,neoverse-n1"])
 def test_each_kind_builds_for_other_vector_units(arch):
     renderer = ClangRenderer(Target("CPU", "CLANG", arch))
-    for name in ("mean", "logcumsumexp", "cummax's indices"):
+    for name in ("mean", "logcumsumexp", "cummax's indices", "reflection"):
         ast = last_kernel(KERNELS[name][0]())
         assert build_and_compile(ast, guess.by_rule(ast, renderer), renderer).src[3].arg.startswith(b"\x7fELF")
 

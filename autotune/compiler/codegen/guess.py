@@ -84,7 +84,7 @@ def _without_needless_terms(loops: KernelLoops) -> Recipe | None:
 
 
 def _sparse(loops: KernelLoops) -> Recipe | None:
-    for kind in _SPARSE:
+    for kind in (*_SPARSE, "copies"):
         with contextlib.suppress(Unfit):
             if tries := vector_rule.first_tries(kind, loops):
                 return tries[0]

@@ -199,11 +199,17 @@ def _index_tests(total: UOp, axes: Collection[UOp]) -> Iterator[tuple[UOp, UOp, 
     """Each `!=` that leaves a term out at all but one position of one of these axes, with the axis and the position."""
     for test in _tests(total, Ops.CMPNE) if all(axis.op is Ops.RANGE for axis in total.src[1:]) else ():
         for counter, index in (test.src, test.src[::-1]):
-            if dtypes.is_int(counter.dtype) and not _has_loads(counter) and _has_loads(index):
+            if dtypes.is_int(counter.dtype) and not _has_loads(counter) and _is_index(index, total):
                 own = [axis for axis in axes if axis not in index.ranges and _slope(counter, {axis: 1}) == 1]
                 if own and _constant(total.src[0], {test: True}) == identity(total):
                     first = counter.substitute({own[0]: own[0].const_like(0)}, walk=True)
                     yield test, own[0], index.cast(dtypes.int64) - first.cast(dtypes.int64)
+
+
+def _is_index(value: UOp, total: UOp) -> bool:
+    """Loaded, or worked out unevenly from a term's position, as in the gradient of a resize."""
+    is_uneven = any(_slope(value, {axis: 1}) is None for axis in total.src[1:])
+    return _has_loads(value) or (is_uneven and value.dtype != dtypes.weakint)
 
 
 def _prefixes(total: UOp, miss: Any) -> Iterator[tuple[UOp, bool, UOp]]:

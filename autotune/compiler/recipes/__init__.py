@@ -18,7 +18,7 @@ from autotune.compiler.recipes.gpu import workgroups
 from autotune.compiler.recipes.kind import Kind
 from autotune.compiler.recipes.loops import Unfit, loops_of
 from autotune.compiler.recipes.rewrites import hoist, split, transpose, unpack, windows
-from autotune.compiler.recipes.sparse import gather, join, overwrite, scan, scatter
+from autotune.compiler.recipes.sparse import copies, gather, join, overwrite, scan, scatter
 from autotune.compiler.recipes.vector import columns, packed, rows, stencil, threaded, tiles, turned
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.model.candidate import Candidate, Recipe
@@ -32,6 +32,7 @@ KINDS: dict[str, Kind] = {
     "scatter": scatter.KIND,
     "scan": scan.KIND,
     "join": join.KIND,
+    "copies": copies.KIND,
     "tiles": tiles.KIND,
     "rows": rows.KIND,
     "columns": columns.KIND,

@@ -1,1 +1,1 @@
-"""Kinds that do only the work that a scatter, a gather, a scan or a sort needs."""
+"""Kinds that do only the work that a scatter, a gather, a scan, a sort or a copy needs."""

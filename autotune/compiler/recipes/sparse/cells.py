@@ -74,10 +74,15 @@ def add(code: Writer, name: str, total: UOp, term: UOp, place: Pointer[Scalar]) 
     code.call(f"{name}_term", result.store(result.alu(total.arg[0], term.cast(result.dtype))), place)
 
 
+def cell(number: int, node: UOp) -> UOp:
+    """A parameter that points at a value like this one, which the loops have worked out."""
+    return UOp.param(_FIRST_SLOT + number, held_as(node), (1,))
+
+
 def finish(code: Writer, places: Mapping[UOp, Pointer[Scalar]]) -> None:
     """Store the present output, given where each of the kernel's reductions has its result."""
-    cells = {total: UOp.param(slot, held_as(total), (1,)) for slot, total in enumerate(places, _FIRST_SLOT)}
-    loads = {total: cell.index(0).cast(total.dtype) for total, cell in cells.items()}
+    cells = {total: cell(at, total) for at, total in enumerate(places)}
+    loads = {total: each.index(0).cast(total.dtype) for total, each in cells.items()}
     store = code.loops.store.substitute(loads, walk=True)
     code.call("finish", store, instead={cells[total]: place for total, place in places.items()})
 
