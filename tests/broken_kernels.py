@@ -90,6 +90,20 @@ ROUNDING_DAMAGES = {  # by type. Each moves a value by a bit or two, which no to
     "float16": {"rounds half of a product": (r"\((val\d+\*val\d+)\*(val\d+)\)", r"((__fp16)(\1)*\2)")},
     "bfloat16": {"rounds towards zero": (r"\+32767u", "")},
 }
+ATTENTION_DAMAGES = {  # of both forms, then of the one for many queries, then of the one that splits its keys
+    "has a rough exponential": (r"2\.402264791e-1f", "2.2e-1f"),
+    "drops the last key": (r"(key_count = LEAST\(\d+, \w+)", r"\1 - 1"),
+    "leaves its weights undivided": (r"float scale = [^;]+;", "float scale = 1.0f;"),
+    "leaves its mask out": (r"(\n *)find_score\((&(?:scores|turned)[^,]+),.*", r"\1*(\2) *= 0.2236068f;"),
+    "leaves earlier sums under their old peak": (r"(sums \+ strip[^=\n]+= [^\n]+\]) \* value\d+", r"\1"),
+    "leaves earlier totals under their old peak": (r"(totals \+ strip[^=\n]+= [^\n]+\]) \* value\d+", r"\1"),
+    "skips a block if its last key is masked": (r"is_hidden & low", "is_tame & low"),
+    "skips its last query": (r"(query_count = LEAST\(\d+, \w+)", r"\1 - 1"),
+    "joins its runs under their own peaks": (r"(\] \+= state\[\w+\]) \* fade", r"\1"),
+    "forgets to fade within a run": (r"(\] = state\[[^\]]+\]) \* fade", r"\1"),
+    "leaves out its first run": (r"int run_number = 0", "int run_number = 1"),
+    "counts the keys past the end": (r"scores\[row\] = -__builtin_inff\(\);", ""),
+}
 EFFORTS = "brief", "thorough"
 DAMAGES = [*REDUCED_LOOP, *OUTPUT_LOOP]
 KERNELS = ["sum", "max", "min", "argmax", "count", "all", "hinge", "product", "matmul with bias", "comparison"]
@@ -132,6 +146,12 @@ def of_recipe(program):
 def of_transposed_convolution(program):
     """By name, each way to damage a `stencil` with a stride of 2."""
     return {name: edited(program, *damage, everywhere=True) for name, damage in TRANSPOSED_DAMAGES.items()}
+
+
+def of_attention(program):
+    """By name, each way to damage attention in one pass that applies to this form of it."""
+    fitting = {name: damage for name, damage in ATTENTION_DAMAGES.items() if re.search(damage[0], program.source)}
+    return {name: edited(program, *damage, everywhere=True) for name, damage in fitting.items()}
 
 
 def out_of_lockstep(program):

@@ -64,6 +64,10 @@ class Submissions:
         self, workload: Workload, device: str | None, terms: Terms, target: str | None = None
     ) -> tuple[Submission, list[Target]]:
         """Store a workload and its submission. Returns it with the live targets that joined."""
+        live = presence.live_targets(self._store)
+        if workload.grouped:
+            takers = [each for each in live if device in (None, each.device) and target in (None, each.key)]
+            workload = workload.for_tuning(terms.search.tries_recipes and _all_run_groups(takers, device, workload))
         submission = Submission(
             id=secrets.token_hex(6),
             name=workload.name,
@@ -86,7 +90,7 @@ class Submissions:
         if not (terms.retune or terms.insists):
             self._store.name_workload(workload.name, (entry.kernel for entry in workload.entries))
         # Joining every live target in the same step keeps a quick one from making the whole look done.
-        joined = list(filter(submission.selects, presence.live_targets(self._store)))
+        joined = list(filter(submission.selects, live))
         pipeline = self._redis.pipeline()
         pipeline.set(keys.submission(submission.id), wire.pack(submission))
         if terms.checkpoint:
@@ -273,6 +277,13 @@ class Submissions:
         return (
             pipeline.sadd(name, *ids).sinterstore(name, [name, keys.SUBMISSIONS]).expire(name, keys.SUBMISSIONS_KEPT_S)
         )
+
+
+def _all_run_groups(takers: Collection[Target], device: str | None, workload: Workload) -> bool:
+    """Only CPUs that are compiled with clang do. With no worker yet, that must follow from what was asked for."""
+    if not takers and device != "CPU":
+        return False
+    return all((each.device, each.renderer) == ("CPU", "Clang") for each in takers or filter(None, [workload.origin]))
 
 
 def _ledger(stored: Mapping[bytes, bytes]) -> Ledger:

@@ -121,9 +121,11 @@ def fill_tinygrad_cache(
     written, refused, has_any, checker = 0, [], False, Checker(say=lambda news: None)
     for key, where in ((key, here.target.with_flags(its)) for key, its in uses if key in kernels):
         records, answer = picking.pick(key, where, KernelRecords(held[key], True))
-        with flags.applied(where.flags):
-            choice = choose(Builder.of(kernels[key], where, Place.of(here.name)), answer, checker)
         has_any = has_any or bool(records)
+        with flags.applied(where.flags):
+            if (builder := Builder.of(kernels[key], where, Place.of(here.name))).members:
+                continue  # stock tinygrad has no groups
+            choice = choose(builder, answer, checker)
         for record in records:
             if choice.offer in picking.offers_of(record, where):
                 is_written, fault = native_cache.put_if_safe(here.name, kernels[key], where, record.opts, beam)

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 Flags = tuple[tuple[str, int | str], ...]  # the codegen settings that differ from tinygrad's defaults, sorted
 Bindings = tuple[tuple[str, int], ...]  # a value for each symbolic variable, sorted
+GROUP_FORMAT = "group 1"  # stands first in the bytes of a group, where a single kernel has its format's number
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """One schedule AST in its canonical msgpack form."""
+    """One schedule AST, or a group of them, in its canonical msgpack form."""
 
     data: bytes
 

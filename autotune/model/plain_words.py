@@ -26,6 +26,7 @@ _KINDS = {
     "turned": "transposed in registers",
     "packed": "vectorised dot products",
     "threaded": "tinygrad's loops in parallel",
+    "attention": "attention in one pass",
     "workgroups": "threads share each row",
     "split": "reductions split apart",
     "hoist": "repeated work done once",

@@ -48,3 +48,4 @@ class KernelStructure:
     tensor_cores: tuple[tuple[Opt, tuple[Axis, ...]], ...] = ()  # each TC opt that applies, and the axes it leaves
     shared_elements: int = 0  # how many partial sums fit a workgroup's shared memory; 0 if that is not known
     unpaddable: tuple[int, ...] = ()  # the reduced axes whose padding tinygrad would count in the result
+    is_group: bool = False  # it then takes no opts

@@ -30,19 +30,28 @@ class Hook:
     def compile(
         self, schedule: Schedule, misaligned_inputs: Mapping[int, int]
     ) -> tuple[Schedule, list[KnownKernel], list[KnownKernel]]:
-        """Returns the compiled schedule, the kernel of each call that can be tuned, and those with a new answer."""
+        """Returns the compiled schedule, the kernel of each call that can be tuned, and those with a new answer.
+
+        A group that gets no recipe is taken apart, and its members are served as any kernel is.
+        """
         try:
             found = self._kernels.find(schedule, misaligned_inputs)
             answers = dict(self._kernels.new_answers(filter(self._kernels.is_wanted, dict.fromkeys(found.values()))))
         except Exception as error:  # whatever goes wrong in here, the user's program must go on
             self._source.failed(f"the lookup failed ({one_line(error)})")
-            return schedules.compiled(schedule, {}), [], []
+            return schedules.compiled(schedules.ungrouped(schedule), {}), [], []
         try:
             batch = schedules.Batch({known.builder: call for call, known in found.items() if known in answers})
             ways = {known.builder: _way(known.builder, answer, self._checker) for known, answer in answers.items()}
             for known, choice in zip(answers, side_by_side(ways, batch.compile)):
                 known.choice = choice
-            compiled = schedules.compiled(schedule, {call: known.choice.code for call, known in found.items()})
+            chosen = {call: known.choice.code for call, known in found.items() if not known.is_apart(known.choice)}
+            if (apart := schedules.ungrouped(schedule, but=chosen)) is schedule:
+                compiled, changed = schedules.compiled(schedule, chosen), list[KnownKernel]()
+                kernels = [found[call] for call in schedule.src if call in found]
+            else:
+                compiled, kernels, changed = self.compile(apart, misaligned_inputs)
+                kernels += [known for call, known in found.items() if call not in chosen]
         except BaseException:  # the compile was interrupted, or the program's own kernel does not compile
             for known in answers:
                 known.answer = None
@@ -55,7 +64,7 @@ class Hook:
             origins.note_parts(known.builder, known.choice.candidate.recipe, known.choice.code)
             for problem in known.choice.problems:
                 self._source.failed(problem, known.builder.kernel.key)
-        return compiled, [found[call] for call in schedule.src if call in found], list(answers)
+        return compiled, kernels, [*answers, *changed]
 
 
 def choose(builder: Builder, answer: Answer, checker: Checker) -> Choice:

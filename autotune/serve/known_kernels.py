@@ -27,8 +27,13 @@ class KnownKernel:
         self.choice = Choice(use.ast)
         self.answer: Answer | None = None  # the last one that was acted on
         self.work = 0.0, 0.0  # operations and bytes, once it is compiled
+        self.members_hit = False  # it is a group with no record, and each of its members has its own
         self._names = label.label(use.ast), label.shape(use.ast)
         self.make_due()
+
+    def is_apart(self, choice: Choice) -> bool:
+        """Whether it is a group whose members run one by one on this choice."""
+        return bool(self.builder.members) and not choice.candidate.recipe
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._due
@@ -89,11 +94,18 @@ class KnownKernels:
         for target, group in groups.items():
             for known, answer in zip(group, self._source.offers(self._question(target, group))):
                 known.was_looked_up()
-                if target.device == "CPU" and not self._options.exact:
+                known.members_hit = bool(known.builder.members and answer.cause) and self._members_hit(known)
+                if target.device == "CPU" and not (self._options.exact or known.members_hit):
                     answer = answer.with_the_guess()
                 if answer != known.answer:
                     known.answer = answer
                     yield known, answer
+
+    def _members_hit(self, group: KnownKernel) -> bool:
+        """Their records then come before the group's guess, so a store that covered a program goes on doing so."""
+        keys = tuple(member.key for member in group.builder.members)
+        question = Question(group.builder.target, keys, is_live=self._options.live)
+        return not any(answer.cause for answer in self._source.offers(question))
 
     def _question(self, target: Target, group: list[KnownKernel]) -> Question:
         options, kernels = self._options, [known.builder.kernel for known in group]

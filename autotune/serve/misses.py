@@ -86,10 +86,12 @@ class Misses:
         name = os.environ.get(NAME_VARIABLE) or MISSES_OF + (scripts.of_this_process() or "python")
         with self._lock:
             seen = self._tally.workload(name)
-            targets = {entry: self._unsent.pop((entry.kernel, entry.flags), None) for entry in seen.entries}
+            listed = {(each.kernel, each.flags): each for each in (*seen.entries, *seen.grouped)}.values()
+            targets = {entry: self._unsent.pop((entry.kernel, entry.flags), None) for entry in listed}
         for target in filter(None, set(targets.values())):
-            entries = tuple(entry for entry in seen.entries if targets[entry] == target)
+            entries = tuple(entry for entry in listed if targets[entry] == target)
             wanted = {entry.kernel for entry in entries}
             kernels = tuple(kernel for kernel in seen.kernels if kernel.key in wanted)
-            if not self._source.submit(target, replace(seen, entries=entries, kernels=kernels, refused=())):
+            missed = replace(seen, entries=entries, kernels=kernels, refused=(), grouped=())
+            if not self._source.submit(target, missed):
                 self._unsent.update({(entry.kernel, entry.flags): target for entry in entries})

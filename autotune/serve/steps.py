@@ -82,7 +82,10 @@ class Steps:
     def count(self, calls: Mapping[tuple[KnownKernel, Choice], int]) -> None:
         with self._counting:
             for (known, choice), count in calls.items():
-                choice.calls += count
+                if not known.is_apart(choice):
+                    choice.calls += count
+                elif known.members_hit:
+                    continue  # it is no miss, and its members are counted
                 self._unreported[choice] = known
 
     def report(self, wait: bool) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from autotune.model.kernel import Flags, Kernel, WeightBuffers
 from autotune.model.target import Target
@@ -22,6 +24,7 @@ class Tally:
         self._step = 0
         self._startup: set[tuple[bytes, Flags]] = set()  # as their sightings say
         self._refused: dict[str, None] = {}
+        self._ungrouped: Tally | None = None  # from the first group on: the same, with members in place of groups
         self.count_as = 1  # how many runs each one that is seen stands for
         self.tinygrad: tuple[str, ...] = ()  # these two are as in Workload
         self.origin: Target | None = None
@@ -33,6 +36,12 @@ class Tally:
 
     def add(self, sightings: Iterable[Sighting]) -> None:
         """The kernels of one step."""
+        sightings = list(sightings)
+        if self._ungrouped is None and any(seen.members for seen in sightings):
+            self._ungrouped = copy.deepcopy(self, {id(self._on_new): lambda seen: None})
+        if self._ungrouped is not None:
+            self._ungrouped.count_as = self.count_as
+            self._ungrouped.add(each for seen in sightings for each in seen.ungrouped())
         self._step += 1
         for seen in sightings:
             if seen.refusal:
@@ -62,7 +71,14 @@ class Tally:
             entries.append(Entry(kernel.key, self._calls[key], seen.label, seen.shape, *usage))
         if is_a_program:
             entries = startup.marked(entries, [self._steps[key] for key in self._first])
-        return Workload(name, tuple(entries), tuple(kernels.values()), tuple(self._refused), self.tinygrad, self.origin)
+        found = Workload(
+            name, tuple(entries), tuple(kernels.values()), tuple(self._refused), self.tinygrad, self.origin
+        )
+        if self._ungrouped is None:
+            return found
+        apart = self._ungrouped.workload(name, is_a_program)
+        every = tuple(dict.fromkeys((*apart.kernels, *found.kernels)))
+        return replace(found, entries=apart.entries, kernels=every, grouped=found.entries)
 
 
 def _median(counts: Counter[int]) -> int:

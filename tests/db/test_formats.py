@@ -112,7 +112,15 @@ def test_the_same_layer_still_has_the_same_key():
 
 
 @pytest.mark.parametrize(
-    "sample", ["recipes/version-1", "recipes/with-tasks", "recipes-1/export", "tasks-1/export", "every-kind-1/export"]
+    "sample",
+    [
+        "recipes/version-1",
+        "recipes/with-tasks",
+        "recipes-1/export",
+        "tasks-1/export",
+        "every-kind-1/export",
+        "group-1/export",
+    ],
 )
 def test_every_stored_recipe_still_gives_right_code(measurer_of, sample):
     export = exports.read(SAMPLES / sample)

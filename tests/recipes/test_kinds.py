@@ -29,7 +29,7 @@ from tests.fuzz.recipes import RecipeFuzzer
 from tests.support import ROOT, instance_of, matmul
 
 TILES = Recipe.of("tiles", side=0, lanes=8, vectors=2, rows=6, width=32, height=64, depth=64, pack=0)
-EXAMPLES = {  # a kernel for each kind of recipe, and numbers. Those for GPUs are in test_gpu.py
+EXAMPLES = {  # a kernel for each kind of recipe, and numbers. GPUs and groups have files of their own
     "tiles": ("convolution", dict(side=1, lanes=8, vectors=2, rows=5, width=32, height=64, depth=64, pack=1)),
     "rows": ("softmax sum", dict(lanes=8, rows=4)),
     "columns": ("column sum", dict(axis=0, lanes=8, vectors=2, block=256, depth=8)),
@@ -84,7 +84,9 @@ def test_a_kernel_that_the_generators_cannot_handle_gets_none():
         build(matmul(dtype=dtypes.int64), TILES)
 
 
-@pytest.mark.parametrize("kind", [name for name, kind in recipes.KINDS.items() if kind.suits is not has_workgroups])
+@pytest.mark.parametrize(
+    "kind", [name for name, kind in recipes.KINDS.items() if kind.suits is not has_workgroups and not kind.fusion]
+)
 def test_the_check_passes_each_kind_and_catches_it_when_it_is_broken(measurer, kind):
     name, numbers = EXAMPLES[kind]
     instance = instance_of(odd_kernels.make(name, dtypes.float, 67, 21, 75))

@@ -12,7 +12,8 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.codegen import alignment, halves, nans, parts
+from autotune.compiler.codegen import alignment, halves, members, nans, parts
+from autotune.compiler.kernel import groups
 from autotune.compiler.opts import room_for, with_opts
 from autotune.model.candidate import DEFAULT, Candidate
 
@@ -27,6 +28,10 @@ def build(kernel: UOp, candidate: Candidate, renderer: Renderer) -> UOp:
         from autotune.compiler import recipes
 
         return recipes.build(kernel, candidate.recipe, renderer, keeps_nans)
+    if groups.is_group(kernel):
+        if candidate.opts:
+            raise ValueError("a group takes no opts")
+        return members.one_by_one(kernel)
     kernel = halves.like_the_default(kernel, candidate.opts, renderer)
     if keeps_nans:
         return nans.with_opts_keeping_them(kernel, candidate.opts or (), renderer)

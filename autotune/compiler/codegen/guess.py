@@ -16,7 +16,7 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler import recipes
 from autotune.compiler.codegen import alignment, vector_rule
-from autotune.compiler.kernel import inspection
+from autotune.compiler.kernel import groups, inspection
 from autotune.compiler.opts import with_opts
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, loops_of, volume
 from autotune.compiler.recipes.sparse import join, scan, scatter
@@ -40,6 +40,8 @@ def guess(kernel: UOp, renderer: Renderer) -> Candidate | None:
 
 def by_rule(kernel: UOp, renderer: Renderer) -> Candidate | None:
     """The same, but a fault in the rule raises."""
+    if groups.is_group(kernel):  # kernels are grouped only where that pays
+        return next((Candidate.of(seed.recipe) for seed in recipes.seeds(kernel, renderer, ())), None)
     if not alignment.is_no_concern(renderer) or not (loops := _loops_worth_a_recipe(kernel, renderer)):
         return None
     recipe = _without_needless_terms(loops) or _over_windows(loops) or _in_parts(loops) or _in_one_piece(loops)

@@ -17,7 +17,7 @@ from autotune.compiler.codegen import miscompiles, parts
 from autotune.compiler.codegen.build import build_and_compile, compiles_to_ptx, launchable
 from autotune.compiler.codegen.code_hashes import binary_hash, code_hash
 from autotune.compiler.codegen.guess import guess
-from autotune.compiler.kernel import capture, codec, flags, inspection
+from autotune.compiler.kernel import capture, codec, flags, groups, inspection
 from autotune.compiler.opts import from_native
 from autotune.model.candidate import DEFAULT, Candidate
 from autotune.model.kernel import Kernel
@@ -87,7 +87,7 @@ class Lowerer:
             miscompile = miscompiles.of_ast(ast, candidate.opts or (), self._renderer)
             program = build_and_compile(ast, candidate, self._renderer)
         return Program(
-            opts=() if candidate.recipe else from_native(program.src[0].arg.applied_opts),
+            opts=() if candidate.recipe or groups.is_group(ast) else from_native(program.src[0].arg.applied_opts),
             recipe=candidate.recipe,
             code=code_hash(program),
             binary=binary_hash(program),

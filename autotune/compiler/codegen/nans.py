@@ -17,7 +17,7 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import AxisType, UOp
 
-from autotune.compiler.kernel import flags, inspection
+from autotune.compiler.kernel import flags, groups, inspection
 from autotune.compiler.opts import with_opts
 from autotune.model.candidate import Opts
 from autotune.model.kernel import Flags
@@ -26,6 +26,8 @@ _LARGEST_WINDOW = 128  # tinygrad's heuristic unrolls no more terms than this
 
 
 def default_keeps_them(kernel: UOp, renderer: Renderer) -> bool:
+    if groups.is_group(kernel):  # its default is its members', and its own AST has none
+        return False
     return any(_terms(each) <= _LARGEST_WINDOW for each in _maxima(kernel)) and _unrolls(
         kernel, renderer, flags.current()
     )

@@ -8,7 +8,7 @@ from typing import Any
 from tinygrad import Device, dtypes
 
 from autotune.compiler.device import card_peaks, cold, cpu_peaks, target
-from autotune.compiler.kernel import codec, work
+from autotune.compiler.kernel import codec, groups, work
 from autotune.model.kernel import Work
 from autotune.model.program import KernelInstance
 from autotune.model.target import Peaks
@@ -29,6 +29,9 @@ def work_of(name: str, instance: KernelInstance) -> Work:
     weights = instance.weights.slots if cold.is_due(device, instance.weights.step_bytes) else ()
     kernel = codec.decode(instance.kernel, name)
     counted = work.count(kernel, instance.bindings, lambda slot, size: slot in weights and cold.is_evicted(size))
+    if groups.is_group(kernel):  # its AST repeats what several members read, and a recipe may skip what is masked
+        flops = sum(work.count(each, instance.bindings, lambda *_: False).flops for each in codec.members_of(kernel))
+        counted = replace(counted, flops=flops, exact_flops=False, exact_bytes=False)
     if any(each.dtype_in == dtypes.float32 for each in device.renderer.tensor_cores):
         counted = replace(counted, exact_flops=False)  # they can beat the peak
     if target.runs_on_host_cores(name):

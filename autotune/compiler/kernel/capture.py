@@ -6,28 +6,30 @@ import contextlib
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
-from tinygrad import Device, Tensor, tensor
+from tinygrad import Device, Tensor, schedule, tensor
 from tinygrad.engine import jit, realize
 from tinygrad.helpers import JIT, Context
 from tinygrad.schedule import create_linear_with_vars
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import PatternMatcher, UOp
 
-from autotune.compiler.kernel import codec, flags, label, user_lines
+from autotune.compiler.kernel import codec, flags, grouping, groups, label, user_lines
 from autotune.errors import FormatError
 from autotune.model.kernel import NO_WEIGHTS, Flags, WeightBuffers
-from autotune.model.workload import Sighting
+from autotune.model.workload import MemberSighting, Sighting
 
 _Counts = Mapping[UOp, tuple[int, WeightBuffers]]  # each kernel of a step, with its calls
 
 
 def of_tensors(tensors: Iterable[Tensor]) -> list[Sighting]:
     """The kernels that realizing these tensors would run. The tensors are left as they were."""
-    linear, values = schedule_of(tensors)
-    return _sightings(_count(linear), flags.current(), values)
+    with contextlib.ExitStack() as undo:
+        count = _counting_before_plans(undo)
+        linear, values = schedule_of(tensors)
+    return _sightings(count(linear), flags.current(), values)
 
 
 def schedule_of(tensors: Iterable[Tensor]) -> tuple[UOp, dict[str, int]]:
@@ -46,9 +48,10 @@ def dry_run() -> Iterator[list[Sighting]]:
     seen: list[Sighting] = []
 
     def note(linear: UOp, var_vals: dict[str, int], **_: Any) -> None:
-        seen.extend(_sightings(_count(linear), flags.current(), var_vals))
+        seen.extend(_sightings(count(linear), flags.current(), var_vals))
 
     with Context(NO_MEMORY_PLANNER=1, SPEC=0), contextlib.ExitStack() as undo:
+        count = _counting_before_plans(undo)
         patch(undo, tensor, "run_linear", note)
         yield seen
 
@@ -64,13 +67,13 @@ def watch(report: Callable[[list[Sighting]], None]) -> Callable[[], None]:
     lowered: weakref.WeakKeyDictionary[UOp, tuple[_Counts, Flags]] = weakref.WeakKeyDictionary()
 
     def run(linear: UOp, var_vals: dict[str, int] | None = None, *args: Any, **kwargs: Any) -> None:
-        if not kwargs.get("jit") and (sightings := _sightings(_count(linear), flags.current(), var_vals or {})):
+        if not kwargs.get("jit") and (sightings := _sightings(count(linear), flags.current(), var_vals or {})):
             report(sightings)
         run_linear(linear, var_vals, *args, **kwargs)
 
-    def lower(linear: UOp, *args: Any) -> UOp:
-        result = jit_lower(linear, *args)
-        lowered[result] = _count(linear), flags.current()
+    def lower(linear: UOp, held: set[UOp], *args: Any) -> UOp:
+        result = jit_lower(linear, held, *args)
+        lowered[result] = _count(_grouped(linear, held)), flags.current()
         return result
 
     def call(self: Any, input_uops: list[UOp], var_vals: dict[str, int]) -> Any:
@@ -79,6 +82,7 @@ def watch(report: Callable[[list[Sighting]], None]) -> Callable[[], None]:
         return replay(self, input_uops, var_vals)
 
     undo = contextlib.ExitStack()
+    count = _counting_before_plans(undo)
     for module in (realize, tensor, jit):
         patch(undo, module, "run_linear", run)
     patch(undo, jit, "jit_lower", lower)
@@ -131,6 +135,28 @@ def stand_in(kind: str) -> None:
     patched.get_class = lambda name: open_or_stand_in if name.split(":")[0] == kind else get_class(name)
 
 
+def _counting_before_plans(undo: contextlib.ExitStack) -> Callable[[UOp], _Counts]:
+    """Returns what counts an eager step's kernels. Its groups can be seen only before its memory is planned."""
+    plan = schedule.memory_plan_rewrite
+    with_groups: weakref.WeakKeyDictionary[UOp, _Counts] = weakref.WeakKeyDictionary()
+
+    def count_and_plan(linear: UOp, held: set[UOp]) -> UOp:
+        planned = plan(linear, held)
+        if (grouped := _grouped(linear, held)) is not linear:
+            with_groups[planned] = _count(grouped)
+        return planned
+
+    patch(undo, schedule, "memory_plan_rewrite", count_and_plan)
+    return lambda linear: with_groups.get(linear) or _count(linear)
+
+
+def _grouped(linear: UOp, held: Container[UOp]) -> UOp:
+    """NULL stands for any device. A submission to one that has no recipes for groups takes their members."""
+    with contextlib.suppress(Exception):  # the hook then runs them one by one too
+        return grouping.merged(linear, held, lambda device: device.startswith(("CPU", "NULL")))
+    return linear
+
+
 def _count(linear: UOp) -> _Counts:
     calls = [call for call in linear.src if call.op is Ops.CALL and call.src[0].op is Ops.SINK]
     written, from_outside, slots = set[UOp](), set[UOp](), dict[UOp, tuple[int, ...]]()
@@ -157,8 +183,18 @@ def _sightings(counts: _Counts, active: Flags, values: Mapping[str, int]) -> lis
         if described := _describe(ast):
             data, name, shape, variables, refusal = described
             used = {variable: values[variable] for variable in variables if variable in values}
-            found.append(Sighting(data, name, shape, active, calls, used, refusal, weights, *user_lines.of_kernel(ast)))
+            line = user_lines.of_kernel(codec.members_of(ast)[-1] if groups.is_group(ast) else ast)
+            members = tuple(_members(ast, weights))
+            found.append(Sighting(data, name, shape, active, calls, used, refusal, weights, *line, members=members))
     return found
+
+
+def _members(group: UOp, weights: WeightBuffers) -> Iterator[MemberSighting]:
+    for member, ast in zip(group.arg.members, codec.members_of(group)) if groups.is_group(group) else ():
+        if described := _describe(ast):
+            data, name, shape, variables, _ = described
+            own = tuple(at for at, slot in enumerate(member.slots) if slot in weights.slots)
+            yield MemberSighting(data, name, shape, tuple(variables), own, user_lines.of_kernel(ast).place)
 
 
 @functools.cache

@@ -1,11 +1,14 @@
 """Kernels to and from canonical msgpack: `[format, nodes]`, each node `[op, dtype, sources, arg]`, sources first.
 
+A group is `[GROUP_FORMAT, fusion, members]`, each member `[kernel, slots]`. Its AST is made again from those.
+
 The decoder builds only what is listed here. No op that carries source text is allowed, and a variable's name
 must be an identifier, because tinygrad pastes it into C and into Python.
 """
 
 from __future__ import annotations
 
+import functools
 import keyword
 import re
 import struct
@@ -17,8 +20,9 @@ from tinygrad.dtype import AddrSpace, ConstFloat, DType, Invalid, InvalidType, d
 from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import AxisType, KernelInfo, ParamArg, UOp
 
+from autotune.compiler.kernel import groups
 from autotune.errors import FormatError, one_line
-from autotune.model.kernel import Kernel
+from autotune.model.kernel import GROUP_FORMAT, Kernel
 
 FORMAT = 1
 MAX_BYTES, MAX_NODES, MAX_DEPTH, MAX_NESTING = 1 << 20, 20_000, 1_000, 4
@@ -49,6 +53,8 @@ def is_tunable(ast: UOp) -> bool:
     """False for custom and hand-optimised kernels, and for tinygrad's own helpers: those are left alone."""
     if ast.op is not Ops.SINK or ast.tag is not None or not isinstance(ast.arg, KernelInfo):
         return False
+    if groups.is_group(ast):
+        return True
     return replace(ast.arg, beam=0) == KernelInfo() and any(
         node.op is Ops.PARAM and node.arg.device is not None for node in ast.toposort()
     )
@@ -56,6 +62,9 @@ def is_tunable(ast: UOp) -> bool:
 
 def encode(ast: UOp) -> Kernel:
     """The kernel with its device name and `beam` blanked. Raises FormatError for one that `decode` would refuse."""
+    if groups.is_group(ast):
+        _check_bytes(data := msgpack.packb([GROUP_FORMAT, ast.arg.name, ast.arg.members]))
+        return Kernel(data)
     order = {node: index for index, node in enumerate(ast.toposort())}
     _check_size([[order[source] for source in node.src] for node in order])
     nodes = []
@@ -73,21 +82,45 @@ def decode(kernel: Kernel, device: str) -> UOp:
     """The AST, placed on `device`. Raises FormatError, and nothing else, for bytes that are not a kernel."""
     _check_bytes(kernel.data)
     try:
-        version, nodes = msgpack.unpackb(kernel.data)
-        if version != FORMAT:
-            raise FormatError(f"it has format {version!r} and this autotune reads {FORMAT}")
-        _check_size([sources for _, _, sources, _ in nodes])
-        built: list[UOp] = []
-        for op_name, dtype_name, sources, packed in nodes:
-            op, dtype, arg = Ops[op_name], _DTYPES[dtype_name], _unpack_arg(packed, device, MAX_NESTING)
-            _check_node(op, dtype, len(sources), arg)
-            built.append(UOp(op, dtype, tuple(built[index] for index in sources), arg))
-        ast = built[-1]
+        version, *fields = msgpack.unpackb(kernel.data)
+        if version not in (FORMAT, GROUP_FORMAT):
+            raise FormatError(f"it has format {version!r} and this autotune reads {FORMAT} and {GROUP_FORMAT!r}")
+        ast = _decode_nodes(device, *fields) if version == FORMAT else _decode_group(device, *fields)
     except (ValueError, TypeError, LookupError, struct.error, msgpack.UnpackException) as error:
         raise FormatError(f"it is malformed ({type(error).__name__}: {one_line(error)})") from None
     if ast.op is not Ops.SINK or encode(ast) != kernel:
         raise FormatError("it is not one kernel in canonical form")
     return ast
+
+
+@functools.lru_cache(maxsize=256)
+def members_of(group: UOp) -> list[UOp]:
+    """Their ASTs, in the order in which they run."""
+    device = groups.buffers_of(group)[0].arg.device
+    return [decode(Kernel(member.data), device) for member in group.arg.members]
+
+
+def _decode_nodes(device: str, nodes: Any) -> UOp:
+    _check_size([sources for _, _, sources, _ in nodes])
+    built: list[UOp] = []
+    for op_name, dtype_name, sources, packed in nodes:
+        op, dtype, arg = Ops[op_name], _DTYPES[dtype_name], _unpack_arg(packed, device, MAX_NESTING)
+        _check_node(op, dtype, len(sources), arg)
+        built.append(UOp(op, dtype, tuple(built[index] for index in sources), arg))
+    return built[-1]
+
+
+def _decode_group(device: str, fusion: Any, packed: Any) -> UOp:
+    members = [groups.Member(data, tuple(slots)) for data, slots in packed]
+    if not (re.fullmatch(r"[a-z_]{1,32}", fusion) and 1 < len(members) <= groups.MOST_MEMBERS):
+        raise FormatError("it is a group with a bad name or number of members")
+    if any(msgpack.unpackb(data)[0] != FORMAT or {*map(type, slots)} != {int} for data, slots in members):
+        raise FormatError("one of its members is malformed")
+    asts = [decode(Kernel(member.data), device) for member in members]
+    try:
+        return groups.joined(fusion, members, asts)
+    except (AssertionError, ArithmeticError, AttributeError, RuntimeError) as error:  # tinygrad's, at odd indices
+        raise FormatError(f"its members do not join ({type(error).__name__}: {one_line(error)})") from None
 
 
 def _check_bytes(data: bytes) -> None:

@@ -7,7 +7,7 @@ decided it by a hair.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,12 +34,14 @@ class ErrorBounds:
     def __init__(self, evaluator: Float64Evaluator, keeps_subnormals: bool) -> None:
         self._evaluator, self._keeps_subnormals = evaluator, keeps_subnormals
 
-    def at(self, value: UOp, position: Position) -> Bounded:
-        known = {axis: Bounded(each, _NONE) for axis, each in position.items()}
+    def at(self, value: UOp, position: Position, outside: Mapping[UOp, Bounded] = {}) -> Bounded:
+        """`outside` has the reductions that have been worked out around this value."""
+        known = {**{axis: Bounded(each, _NONE) for axis, each in position.items()}, **outside}
         with np.errstate(all="ignore"):
-            for node in value_arrays.in_order(value):
+            for node in (each for each in value_arrays.steps(value) if each not in outside):
                 if node.op is Ops.REDUCE:
-                    runs = [self.at(node.src[0], each) for each in self._evaluator.iterations(node, position)]
+                    same = {each: known[each] for each in value_arrays.invariants(node)}
+                    runs = [self.at(node.src[0], each, same) for each in self._evaluator.iterations(node, position)]
                     known[node] = self._reduced(node, Bounded(*map(np.concatenate, zip(*runs))))
                 elif packed_bytes.is_round_trip(node):
                     known[node] = known[node.src[0].src[0]]

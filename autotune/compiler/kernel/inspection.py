@@ -18,7 +18,7 @@ from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import AxisType, UOp, exec_alu, graph_rewrite
 
 from autotune.compiler import opts
-from autotune.compiler.kernel import padding
+from autotune.compiler.kernel import groups, padding
 from autotune.model.candidate import Opt, Opts
 from autotune.model.kernel import Bindings
 from autotune.model.structure import Access, Axis, KernelStructure
@@ -82,6 +82,7 @@ def read(ast: UOp, renderer: Renderer, bindings: Bindings) -> KernelStructure:
         tensor_cores=_tensor_cores(bare, origins, values),
         shared_elements=renderer.shared_max // bare.reduceop.dtype.itemsize if bare.reduceop is not None else 0,
         unpaddable=tuple(at for at, axis in enumerate(ranges) if padding.counts_padding(bare.ast, axis)),
+        is_group=groups.is_group(ast),
     )
 
 

@@ -7,10 +7,14 @@ import math
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import AxisType, UOp
 
+from autotune.compiler.kernel import groups
+
 _FUNCTIONS = {Ops.EXP2: "exp", Ops.LOG2: "log", Ops.SQRT: "sqrt", Ops.SIN: "sin", Ops.THREEFRY: "random"}
 
 
 def label(ast: UOp) -> str:
+    if groups.is_group(ast):
+        return str(ast.arg.name)
     nodes = ast.toposort()
     parts = [_reduction(node) for node in nodes if node.op is Ops.REDUCE] or ["elementwise"]
     parts += [_FUNCTIONS[node.op] for node in nodes if node.op in _FUNCTIONS]
@@ -20,6 +24,9 @@ def label(ast: UOp) -> str:
 def shape(ast: UOp) -> str:
     """The output's axes, then the reduced ones, as in `128x768 / 3072`."""
     ranges = sorted((node for node in ast.toposort() if node.op is Ops.RANGE), key=lambda node: node.arg[:-1])
+    if groups.is_group(ast):  # of its reductions, only the last
+        last = [node for node in ast.toposort() if node.op is Ops.REDUCE][-1:]
+        ranges = [node for node in ranges if node.arg[-1] is not AxisType.REDUCE or any(node in x.src for x in last)]
     kept = "x".join(_size(node) for node in ranges if node.arg[-1] not in (AxisType.REDUCE, AxisType.DEVICE)) or "1"
     reduced = "x".join(_size(node) for node in ranges if node.arg[-1] is AxisType.REDUCE)
     return f"{kept} / {reduced}" if reduced else kept

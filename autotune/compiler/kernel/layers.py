@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from autotune.model.kernel import Kernel
+from autotune.model.kernel import GROUP_FORMAT, Kernel
 from autotune.model.record import Record
 from autotune.model.text import digest
 
@@ -32,9 +32,14 @@ class _Address(NamedTuple):
 
 def layer_of(kernel: Kernel) -> Layer:
     """The bytes are not validated here, so the codec must have made or decoded this kernel."""
+    version, *fields = msgpack.unpackb(kernel.data)
+    if version == GROUP_FORMAT:
+        members = [(layer_of(Kernel(data)), slots) for data, slots in fields[1]]
+        key = digest(fields[0], [(layer.key, slots) for layer, slots in members])
+        return Layer(key, tuple(size for layer, _ in members for size in layer.sizes))
     seen: list[str | _Address] = []
     sizes: dict[str, int] = {}
-    for op, dtype, sources, arg in msgpack.unpackb(kernel.data)[1]:
+    for op, dtype, sources, arg in fields[0]:
         parts = [seen[index] for index in sources]
         if op == "RANGE":
             sizes[axis := repr(arg)] = parts[0].largest if isinstance(parts[0], _Address) else 1

@@ -58,6 +58,25 @@ def in_order(value: UOp) -> list[UOp]:
     return [*dict.fromkeys(sources), *inner] if inner else [value]
 
 
+@functools.lru_cache(maxsize=64)
+def invariants(reduction: UOp) -> list[UOp]:
+    """The reductions in its terms that are the same for all of them, as a softmax's maximum is. Sources come first."""
+    inner = (node for node in reduction.src[0].toposort() if node.op is Ops.REDUCE)
+    return [node for node in inner if node.ranges.keys() <= reduction.ranges.keys()]
+
+
+@functools.lru_cache(maxsize=64)
+def steps(value: UOp) -> list[UOp]:
+    """The nodes of `in_order`, with each reduction's invariants before it, so that those are worked out once."""
+    each = ([*invariants(node), node] if node.op is Ops.REDUCE else [node] for node in in_order(value))
+    return list(dict.fromkeys(node for nodes in each for node in nodes))
+
+
+def _varying(reduction: UOp) -> list[UOp]:
+    """The nodes that are worked out for each of its terms."""
+    return [node for node in steps(reduction.src[0]) if node not in invariants(reduction)]
+
+
 class Evaluator:
     """Each float is rounded to its type, and terms are taken one after another, as a plain loop does."""
 
@@ -80,34 +99,41 @@ class Evaluator:
 
     def terms(self, value: UOp) -> int:
         """The most terms that go into one of its elements, along any one chain of reductions."""
-        reductions = (node for node in in_order(value) if node.op is Ops.REDUCE)
-        return max([1, *(self.length(node) * self.terms(node.src[0]) for node in reductions)])
+        return self._most_terms(steps(value))
+
+    def _most_terms(self, nodes: Sequence[UOp]) -> int:
+        reductions = (node for node in nodes if node.op is Ops.REDUCE)
+        return max([1, *(self.length(node) * self._most_terms(_varying(node)) for node in reductions)])
 
     def length(self, reduction: UOp) -> int:
         return math.prod(map(self.size, reduction.src[1:]))
 
     def operations(self, value: UOp) -> int:
         """How many it takes to work out one of its elements."""
+        return self._operations(steps(value))
+
+    def _operations(self, nodes: Sequence[UOp]) -> int:
         return sum(
-            self.length(node) * (1 + self.operations(node.src[0])) if node.op is Ops.REDUCE else bool(node.src)
-            for node in in_order(value)
+            self.length(node) * (1 + self._operations(_varying(node))) if node.op is Ops.REDUCE else bool(node.src)
+            for node in nodes
         )
 
     def at(self, value: UOp, position: Position, instead: Mapping[UOp, np.ndarray] = {}) -> np.ndarray:
         """An address that a mask leaves out is -1. The loads in `instead` give those numbers."""
         known = {**position, **{load: self.held(numbers, load.dtype) for load, numbers in instead.items()}}
         with np.errstate(all="ignore"):
-            for node in in_order(value):
+            for node in (each for each in steps(value) if each not in known):
                 if node.op is Ops.REDUCE:
-                    known[node] = self.reduced(node, self._terms(node, position))
-                elif node not in known:
+                    outside = {each: known[each] for each in invariants(node)}
+                    known[node] = self.reduced(node, self._terms(node, {**position, **outside}))
+                else:
                     known[node] = self.computed(node, [known.get(source) for source in node.src])
         return np.broadcast_to(known[value], shape_of(position))
 
     def iterations(self, reduction: UOp, position: Position) -> Iterator[Position]:
         """The positions of its terms, a run at a time. The terms lie along a new first dimension."""
         axes, shape, length = reduction.src[1:], shape_of(position), self.length(reduction)
-        step = max(1, _CACHED_ELEMENTS // max(1, math.prod(shape) * self.terms(reduction.src[0])))
+        step = max(1, _CACHED_ELEMENTS // max(1, math.prod(shape) * self._most_terms(_varying(reduction))))
         for start in range(0, max(1, length), step):
             flat = np.arange(start, min(start + step, length)).reshape(-1, *[1] * len(shape))
             inner = dict(position)

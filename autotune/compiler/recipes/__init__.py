@@ -19,7 +19,7 @@ from autotune.compiler.recipes.kind import Kind
 from autotune.compiler.recipes.loops import Unfit, loops_of
 from autotune.compiler.recipes.rewrites import hoist, split, transpose, unpack, windows
 from autotune.compiler.recipes.sparse import copies, gather, join, overwrite, scan, scatter
-from autotune.compiler.recipes.vector import columns, packed, rows, stencil, threaded, tiles, turned
+from autotune.compiler.recipes.vector import attention, columns, packed, rows, stencil, threaded, tiles, turned
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.model.candidate import Candidate, Recipe
 from autotune.model.kernel import Bindings
@@ -40,6 +40,7 @@ KINDS: dict[str, Kind] = {
     "turned": turned.KIND,
     "packed": packed.KIND,
     "threaded": threaded.KIND,
+    "attention": attention.KIND,
     "workgroups": workgroups.KIND,
     "split": split.KIND,
     "hoist": hoist.KIND,
@@ -67,6 +68,8 @@ def written(kernel: UOp, recipe: Recipe, renderer: Renderer, keeps_nans: bool = 
     """What the generator gives: a vector kernel's source, a GPU's kernel, or parts with no opts yet."""
     if not (kind := kind_of(recipe)).suits(renderer):
         raise Unfit(f"{recipe.kind} is not for this device or renderer")
+    if not kind.takes(kernel):
+        raise Unfit(f"{recipe.kind} is for {'groups of ' + kind.fusion if kind.fusion else 'single kernels'}")
     numbers = kind.nearest_numbers(dict(recipe.numbers))
     loops = loops_of(with_opts(kernel, None), renderer, keeps_nans and kind.makes != "parts")
     if fault := kind.why_illegal(loops, **numbers):
@@ -90,7 +93,7 @@ def seeds(kernel: UOp, renderer: Renderer, bindings: Bindings, is_part: bool = F
     """Where a search of this kernel's recipes starts, the likeliest first. Parts start with tinygrad's own opts."""
     found = []
     for name, kind in KINDS.items():
-        if kind.suits(renderer) and not (is_part and kind.makes == "parts"):
+        if kind.suits(renderer) and kind.takes(kernel) and not (is_part and kind.makes == "parts"):
             with contextlib.suppress(Unfit):
                 for numbers, chance in kind.first_tries(loops_of(with_opts(kernel, None), renderer)):
                     found.append(_seed(kernel, Recipe(name).with_numbers(**numbers), chance, renderer, bindings))

@@ -38,6 +38,11 @@ def tidied(ast: UOp) -> UOp:
     return _simplified(ast.substitute(splits)) if splits else ast
 
 
+def solved(root: UOp) -> UOp:
+    """With its indices free of the divisions that can be worked out. Nothing else changes."""
+    return _Solver().rewrite(root)
+
+
 def _simplified(ast: UOp) -> UOp:
     return graph_rewrite(ast, codegen.sym + codegen.pm_flatten_range)
 

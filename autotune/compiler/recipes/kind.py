@@ -10,6 +10,7 @@ from tinygrad.renderer import Renderer
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler import opts
+from autotune.compiler.kernel import groups
 from autotune.compiler.recipes.loops import KernelLoops
 from autotune.model.candidate import Candidate
 from autotune.model.numbers import Number
@@ -32,6 +33,10 @@ class Kind:
     is_a_guess: bool = False
     # A part as it has to be for the candidate that builds it. Its axes stay the same.
     for_candidate: Callable[[UOp, Candidate], UOp] = lambda part, candidate: part
+    fusion: str = ""  # that of the groups which it builds. With none, it builds single kernels
+
+    def takes(self, kernel: UOp) -> bool:
+        return self.fusion == (kernel.arg.name if groups.is_group(kernel) else "")
 
     def nearest_numbers(self, wanted: Mapping[str, int]) -> dict[str, int]:
         """All of its numbers, each at the allowed value that is nearest to the wanted one, or else at its default."""

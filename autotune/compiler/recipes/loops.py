@@ -12,7 +12,7 @@ from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import AxisType, UOp
 
 from autotune.compiler.codegen import nans
-from autotune.compiler.kernel import flags, inspection
+from autotune.compiler.kernel import flags, groups, inspection
 from autotune.compiler.recipes import indices, masks, rounding
 from autotune.model.kernel import Flags
 
@@ -132,6 +132,8 @@ def loops_of(ast: UOp, renderer: Renderer, keeps_nans: bool = False) -> KernelLo
 
 @functools.lru_cache(maxsize=64)
 def _loops_of(kernel: UOp, renderer: Renderer, keeps_nans: bool, _flags: Flags) -> KernelLoops:
+    if groups.is_group(kernel):  # simplifying would move factors from one member into another
+        return KernelLoops(kernel, kernel, renderer)
     ast = inspection.simplified(kernel)
     upcasts = functools.cache(functools.partial(inspection.default_upcasts, kernel, renderer))
     if not rounding.is_a_part(kernel):

@@ -19,7 +19,7 @@ from autotune.compiler.codegen import alignment, parts, refit
 from autotune.compiler.codegen.build import build, compile_part, launchable, room_for_candidate
 from autotune.compiler.codegen.code_hashes import binary_hash
 from autotune.compiler.device.place import Place
-from autotune.compiler.kernel import codec
+from autotune.compiler.kernel import codec, groups
 from autotune.compiler.opts import with_opts
 from autotune.compiler.runtime import disk_cache, start_up
 from autotune.errors import FormatError
@@ -37,6 +37,7 @@ class Builder:
         """It opens the device, unless it is given that device's pickled renderer by one of our own processes."""
         self.kernel, self.target, self.place, self.ast = kernel, target, place, ast
         self.renderer: Renderer = pickle.loads(renderer) if renderer else Device[place.device].renderer
+        self.members = [Kernel(each.data) for each in ast.arg.members] if groups.is_group(ast) else []
         self._is_open = not renderer
         self._compiling: dict[Code, Future[bytes]] = {}
 
@@ -96,6 +97,10 @@ class Builder:
 
         return parts.changed(built, compiled)
 
+    def program_of(self, code: Code) -> Code:
+        """An AST must have been compiled by tinygrad."""
+        return to_program_cache[to_program_key(code, self.renderer)] if code.op is Ops.SINK else code
+
     def load(self, program: Code) -> None:
         """Load a program now, so that a failure raises while we can still fall back.
 
@@ -123,7 +128,7 @@ class Builder:
 
     def loads(self, candidate: Candidate, data: bytes) -> Code | None:
         """A program of opts also goes into tinygrad's cache of programs, as if it had been compiled."""
-        if (program := disk_cache.loads(data)) is not None and not candidate.recipe:
+        if (program := disk_cache.loads(data)) is not None and not (candidate.recipe or self.members):
             to_program_cache.setdefault(to_program_key(with_opts(self.ast, candidate.opts), self.renderer), program)
         return program
 

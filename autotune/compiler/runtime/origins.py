@@ -46,15 +46,16 @@ def of_program(program: UOp) -> Sighting | None:
 
 
 def note_parts(builder: Builder, recipe: Recipe | None, compiled: UOp) -> None:
-    """Remember the kernel behind each program of a recipe. A rewrite's parts count as kernels of their own.
+    """Remember the kernel behind each program. A rewrite's parts count as kernels of their own.
 
-    Other calls are matched to their kernels by their arguments, but a recipe adds scratch to those.
+    Most calls are matched to their kernels by their arguments, but a recipe or a group adds scratch to those.
     """
-    if recipe is None:
+    if recipe is None or not recipe.parts:
+        if recipe or not builder.members:
+            ast = builder.ast
+            _kernels_of_parts[builder.program_of(compiled)] = lambda: ast
         return
-    if not recipe.parts:
-        _kernels_of_parts[compiled] = lambda: builder.ast
-    for at, part in enumerate(parts.searched(compiled) if recipe.parts else ()):
+    for at, part in enumerate(parts.searched(compiled)):
         _kernels_of_parts[part] = functools.partial(_part, builder, recipe, at)
 
 

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, Protocol
 
+from tinygrad import schedule
 from tinygrad.engine import jit, realize
-from tinygrad.helpers import JIT, JIT_BATCH_SIZE, getenv
+from tinygrad.helpers import JIT, JIT_BATCH_SIZE, VALIDATE_WITH_CPU, getenv
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.codegen import alignment, unguarded
-from autotune.compiler.kernel import capture, flags
+from autotune.compiler.kernel import capture, flags, grouping
 from autotune.compiler.runtime import native_replay
 from autotune.errors import AutotuneError, one_line
 from autotune.model.kernel import Flags
@@ -70,12 +72,25 @@ class Patches:
         def call(captured: Any, input_uops: list[UOp], var_vals: dict[str, int]) -> Any:
             return replay(self._before_replay(captured, input_uops), input_uops, var_vals)
 
+        for module in (schedule, jit):
+            capture.patch(
+                undo, module, "memory_plan_rewrite", functools.partial(self._plan, module.memory_plan_rewrite)
+            )
         capture.patch(undo, realize, "lower_and_compile", self._compile)
         capture.patch(undo, jit, "run_linear", self._run)
         capture.patch(undo, jit, "jit_lower", self._lower)
         capture.patch(undo, jit.CapturedJit, "__call__", call)
         reduce = jit.CapturedJit.__reduce__
         capture.patch(undo, jit.CapturedJit, "__reduce__", lambda captured: reduce(self._to_save(captured)))
+
+    def _plan(self, plan: Callable[..., UOp], linear: UOp, held: set[UOp]) -> UOp:
+        """Groups are made first, so that their intermediates get no memory."""
+        try:
+            if not VALIDATE_WITH_CPU:  # which would compile each call's AST as it is
+                linear = grouping.merged(linear, held, _runs_groups)
+        except Exception as error:
+            self._server.failed(f"looking for groups failed ({one_line(error)}); the kernels run one by one")
+        return plan(linear, held)
 
     def _compile(self, linear: UOp) -> UOp:
         if (lowering := self._here.lowering) is None:
@@ -154,6 +169,11 @@ class Patches:
             self._jits[captured._linear] = held  # the two are one object if no call has changed
             held.stand_ins[key] = None if lowered is captured._linear else replace(captured, _linear=lowered)
         return held.stand_ins[key] or captured
+
+
+def _runs_groups(device: str) -> bool:
+    """Only a CPU that is compiled with clang has recipes for them."""
+    return device.startswith("CPU") and not alignment.matters_on(device)
 
 
 def _lower_again(held: _Jit, inputs: Sequence[UOp] | None) -> UOp:

@@ -158,7 +158,7 @@ def name_of(program: UOp) -> str:
 
 
 def opts_of(program: UOp) -> Opts:
-    return from_native(program.src[0].arg.applied_opts)
+    return () if program.op is Ops.LINEAR else from_native(program.src[0].arg.applied_opts)
 
 
 def float_types(program: UOp) -> set[str]:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
-from tinygrad.codegen import to_program_cache, to_program_key
 from tinygrad.engine import realize
 from tinygrad.helpers import to_tuple
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.codegen import alignment, parts, scratch
+from autotune.compiler.codegen import alignment, members, parts, scratch
 from autotune.compiler.device import target
 from autotune.compiler.device.place import Place
-from autotune.compiler.kernel import codec, flags
+from autotune.compiler.kernel import codec, flags, groups
 from autotune.compiler.runtime import start_up
 from autotune.compiler.runtime.builder import Builder, Code
 from autotune.compiler.runtime.recomputed import RecomputedSums
@@ -60,6 +59,15 @@ def builder_of(use: Use) -> Builder | None:
     return None
 
 
+def ungrouped(schedule: Schedule, but: Container[Call] = ()) -> Schedule:
+    """With the members of its groups in their place. It is the very same if there is no group to take apart."""
+    apart = {call for call in schedule.src if call.op is Ops.CALL and groups.is_group(call.src[0]) and call not in but}
+    if not apart:
+        return schedule
+    calls = (parts.calls(members.one_by_one(call.src[0]), call) if call in apart else [call] for call in schedule.src)
+    return schedule.replace(src=scratch.supplied(list(itertools.chain.from_iterable(calls))))
+
+
 def compiled(schedule: Schedule, chosen: Mapping[Call, Code]) -> Schedule:
     """With the chosen code in place of those calls' kernels. tinygrad compiles what is left, on all cores."""
     calls = (parts.calls(chosen[call], call) if call in chosen else [call] for call in schedule.src)
@@ -75,6 +83,7 @@ class Batch:
 
     def compile(self, wanted: Mapping[Builder, Code]) -> None:
         """What fails here is compiled again by itself, which then says why."""
+        wanted = {builder: code for builder, code in wanted.items() if not groups.is_group(code)}
         own = (builder for builder, code in wanted.items() if code is builder.ast)
         unkept = [builder for builder in own if not start_up.restore_default(builder.ast, builder.renderer)]
         calls = (
@@ -91,8 +100,9 @@ class Batch:
 
 def estimated_work(builder: Builder, code: Code) -> tuple[float, float]:
     """The operations and bytes of one run, by tinygrad's count. An AST must have been compiled."""
-    program = to_program_cache[to_program_key(code, builder.renderer)] if code.op is Ops.SINK else code
-    known = [estimates for part in parts.each(program) if (estimates := part.src[0].arg.estimates)]
+    if groups.is_group(code):  # its members run, and count for themselves
+        return 0.0, 0.0
+    known = [estimates for part in parts.each(builder.program_of(code)) if (estimates := part.src[0].arg.estimates)]
     return sum(_typical(each.ops) for each in known), sum(_typical(each.mem) for each in known)
 
 

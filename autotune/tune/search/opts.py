@@ -39,7 +39,7 @@ class OptsLine:
 def proposed(strategy: Strategy, problem: Problem, count: int) -> list[Prospect]:
     """No two of them give the same kernel."""
     space, chosen = problem.space, {}
-    for proposal in itertools.islice(strategy(problem), 4 * count):
+    for proposal in () if space.structure.is_group else itertools.islice(strategy(problem), 4 * count):
         if (nest := space.nest(proposal.variant)) not in chosen:
             chosen[nest] = Prospect(space.candidate(proposal.variant), proposal.promise)
         if len(chosen) == count:
