@@ -147,7 +147,9 @@ ON_ARM = {
     "tiles of Q5_K": lambda: layer("Q5_K", "prompt", tokens=17),
     "tiles of bytes": lambda: OTHERS["MatMulInteger"](21, 45, 150),
     "rows": lambda: odd_kernels.make("softmax sum", dtypes.float, 33, 37, 75),
-    "columns": lambda: odd_kernels.make("depthwise", dtypes.float, 33, 37, 75),
+    "columns": lambda: odd_kernels.make("column sum", dtypes.float, 33, 37, 75),
+    "stencil": lambda: odd_kernels.make("depthwise", dtypes.float, 33, 37, 75),
+    "turned": lambda: odd_kernels.make("channel norm", dtypes.float, 33, 37, 75),
     **{f"packed {name}": lambda name=name: layer(name) for name in MAIN_FORMATS},
 }
 

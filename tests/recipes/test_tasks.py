@@ -54,12 +54,14 @@ def tasks_of(kernel, program):
         ("tiles", lambda: layer("Q4_K", "prompt", blocks=2, tokens=32), {}),
         ("packed", lambda: layer("Q4_K", "normed", blocks=5), {}),
         ("rows", odd("softmax sum"), {}),
-        ("columns", odd("depthwise"), {}),
+        ("stencil", odd("depthwise"), {"block": 2}),
+        ("turned", odd("channel norm"), {"height": 8}),
+        ("columns", lambda: Tensor.empty(75, 301).sum(0), {}),
         ("columns", lambda: (Tensor.empty(67, 75) + Tensor.empty(75)).gelu(), {}),
     ],
     ids=[
         *("a batch", "shared vectors", "shared rows", "symbolic", "integers", "a quantised prompt", "decoding"),
-        *("rows", "columns", "no sum"),
+        *("rows", "stencil", "turned", "columns", "no sum"),
     ],
 )
 def test_each_kind_has_tasks_and_gives_the_same_bits_on_any_number_of_threads(measurer, kind, make, numbers):
