@@ -5,15 +5,16 @@ Each kernel has its own number of rows, so that tinygrad's caches hand no other 
 
 import contextlib
 import importlib.util
+import os
 import pickle
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from tinygrad import Tensor
-from tinygrad.helpers import Target
-from tinygrad.renderer.llvmir import AMDLLVMRenderer
 from tinygrad.runtime.support.compiler_cpu import ClangCompiler
 from tinygrad.runtime.support.elf import elf_loader
 
@@ -27,7 +28,6 @@ from tests.support import instance_of, matmul
 from tests.travelling import PLAIN, WITH_TASKS, export, tuned
 
 INNER, COLUMNS = 37, 48
-GFX1100 = Target("AMD", "LLVM", "gfx1100")
 NEXT_CLANG = {"compiler": "clang 99"}
 FAULTS = {  # what the compiler does to a source
     "other binary": lambda source: source + "\nconst int harmless = 1;",
@@ -142,8 +142,11 @@ def test_a_record_of_an_earlier_check_and_generator_is_checked_and_then_served(m
 
 
 def test_an_amd_binary_is_known_by_its_machine_code_and_not_by_its_symbols(measurer):
-    with contextlib.closing(Pool(1)) as pool:  # in this process, pocl's own LLVM may be loaded
-        pool.use(replace(measurer.device, name="AMD", renderer=pickle.dumps(AMDLLVMRenderer(GFX1100))))
+    # This process must not load LLVM, since it may load pocl's own.
+    code = "import pickle, sys, tinygrad; pickle.dump(tinygrad.Device.default.renderer, sys.stdout.buffer)"
+    renderer = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"DEV": "NULL:AMDLLVM:gfx1100"})
+    with contextlib.closing(Pool(1)) as pool:
+        pool.use(replace(measurer.device, name="AMD", renderer=renderer))
         program = pickle.loads(pool.result(Task("lower_as_served", instance_of(product(8)), PLAIN)).payload)
     binary = program.src[3].arg
     sections = {each.name: each.header for each in elf_loader(binary)[1]}
