@@ -161,7 +161,7 @@ def _elementwise(loops: KernelLoops) -> Way | None:
 
 def _narrow_maximum(loops: KernelLoops, total: UOp) -> Way | None:
     """The default compares 16-bit floats one by one, so here even gathered vectors gain."""
-    is_narrow = total.arg[0] is Ops.MAX and _is_narrow(total)
+    is_narrow = total.arg[0] is Ops.MAX and _is_narrow(total) and volume(total.src[1:]) >= 4
     return _columns_along(axis for axis in loops.outputs_of(total)[-1:] if is_narrow and size(axis) >= _LONG_ROW)
 
 
@@ -177,13 +177,17 @@ def _is_costly(loops: KernelLoops) -> bool:
 def _default_is_scalar(loops: KernelLoops, total: UOp) -> bool:
     """Whether it works out the transcendentals of this reduction's terms one by one."""
     is_a_loop = volume(total.src[1:]) > _UNROLLED or any(axis.src[0].op is not Ops.CONST for axis in total.src[1:])
-    return is_a_loop or _default_has_own_vectors(loops)
+    return is_a_loop or _innermost_upcast(loops) % 4 == 0
 
 
 def _default_has_own_vectors(loops: KernelLoops) -> bool:
-    """Whether it upcasts its innermost output axis. clang then does not vectorise that loop."""
-    upcasts = inspection.default_upcasts(loops.kernel, loops.renderer)
-    return any(axis.arg[:-1] in upcasts for axis in loops.as_scheduled.outputs[-1:])
+    """Whether it upcasts its innermost output axis. clang then seldom vectorises that loop."""
+    return _innermost_upcast(loops) > 1
+
+
+def _innermost_upcast(loops: KernelLoops) -> int:
+    turns = inspection.default_upcasts(loops.kernel, loops.renderer)
+    return next((size(axis) // turns.get(axis.arg[:-1], size(axis)) for axis in loops.as_scheduled.outputs[-1:]), 1)
 
 
 def _columns_along(axes: Iterable[UOp]) -> Way | None:
