@@ -42,7 +42,7 @@ KERNELS = {  # each with the kinds of its recipe and of that one's parts
     "symbolic sum": (lambda: empty(300, 900)[:, : Variable("length", 1, 900).bind(5)].sum(1), ["rows"]),
     "activation": (lambda: empty(300, 400).gelu(), ["columns"]),
     "plain pass": (lambda: empty(900, 700) + empty(700), ["columns"]),
-    "transposed copy": (lambda: empty(900, 700).T.contiguous(), ["threaded"]),
+    "transposed copy": (lambda: empty(900, 700).T.contiguous(), ["copies"]),
     "quantised batch": (lambda: packed_kernels.layer("Q4_K", "batch", 600, 4, 4), ["packed"]),
     "pooling": (lambda: empty(1, 64, 100, 100).max_pool2d(), ["threaded"]),
     "pooled product": (lambda: (empty(64, 4, 100) @ empty(100, 64)).max(1), ["split", "tiles", "opts"]),
