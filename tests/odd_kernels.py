@@ -184,6 +184,7 @@ LAYERS: dict[str, Make] = {  # these are for recipes
     "padded output": lambda e, m, n, k: e(1, k, 3, m).conv2d(e(n, k, 1, 1)).relu().pad((1, 2, 1, 0)).contiguous(),
     "transposed output": lambda e, m, n, k: (e(3, m, k) @ e(3, k, n)).permute(2, 0, 1).contiguous(),
     "attention": lambda e, m, n, k: (e(2, m, k) / 64).sigmoid() @ e(2, k, n),
+    "gate for all heads": lambda e, m, n, k: e(5, m, k) * (e(m, 1) * e(k) / 64).sigmoid(),
     "gated": _gated,
     "int8 weights": _quantised,
     "matrix times vector": lambda e, m, n, k: (e(m, 4 * k) * e(4 * k)).sum(1) + e(m),

@@ -114,7 +114,8 @@ def _in_parts(loops: KernelLoops) -> Recipe | None:
         rewrites.append(Recipe("split"))
     if not any(way and way.packs for way in ways):
         rewrites += vector_rule.first_tries("hoist", loops)
-    paying = (recipe for recipe, heaviest in _with_parts(loops, rewrites) if heaviest.kind not in ("opts", "threaded"))
+    plain = ("opts", "threaded") if terms else ()  # with no reduction, `hoist` saves work by itself
+    paying = (recipe for recipe, heaviest in _with_parts(loops, rewrites) if heaviest.kind not in plain)
     return next(paying, None)
 
 

@@ -63,7 +63,7 @@ def like_the_default(ast: UOp, renderer: Renderer, upcasts: Callable[[], Upcasts
         for at, source in enumerate(node.src if node in kept else ()):
             value = _operand(node, at, renderer)
             if _rounds_otherwise_inline(node, at, value) and is_shared(value):
-                own = _in_a_variable(done[value])
+                own = in_a_variable(done[value])
                 sources[at] = own if value is source else sources[at].replace(src=(own, *sources[at].src[1:]))
         done[node] = node.replace(src=tuple(sources))
     return done[ast]
@@ -88,6 +88,6 @@ def _rounds_otherwise_inline(user: UOp, at: int, value: UOp) -> bool:
     return value.dtype == dtypes.float16 or is_regrouped or (user.op is Ops.ADD and value.op is Ops.MUL)
 
 
-def _in_a_variable(value: UOp) -> UOp:
+def in_a_variable(value: UOp) -> UOp:
     """The same number. tinygrad cannot see that, and it gives every choice a variable."""
     return value.ne(value).where(value.const_like(float("nan")), value)
