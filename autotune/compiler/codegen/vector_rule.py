@@ -118,7 +118,7 @@ def _tiles(loops: KernelLoops, total: UOp, sides: tuple[Operand, Operand]) -> Wa
     elif dtypes.is_int(total.dtype):
         least = _UNROLLED
     else:
-        least = 24 if _is_contiguous(loops, total.src[0], loops.outputs_of(total)[-1]) else 8
+        least = 12 if _is_contiguous(loops, total.src[0], loops.outputs_of(total)[-1]) else 8
     return Way("tiles", tuple(side.axes for side in sides)) if volume(total.src[1:]) >= least else None
 
 
@@ -171,7 +171,9 @@ def _is_narrow(node: UOp) -> bool:
 
 def _is_costly(loops: KernelLoops) -> bool:
     """Whether an output takes much arithmetic besides its terms. Rounding to bfloat16 is done with integers."""
-    return loops.store.src[0].dtype == dtypes.bfloat16 or _has_transcendentals(loops.store)
+    after = loops.store.toposort(lambda node: node.op is not Ops.REDUCE)
+    rounds = any(node.dtype == dtypes.bfloat16 and node.op in (Ops.ADD, Ops.MUL) for node in after)
+    return rounds or loops.store.src[0].dtype == dtypes.bfloat16 or _has_transcendentals(loops.store)
 
 
 def _default_is_scalar(loops: KernelLoops, total: UOp) -> bool:

@@ -16,7 +16,7 @@ from tinygrad.uop.ops import KernelInfo, UOp
 
 from autotune.compiler.kernel import flags
 from autotune.compiler.recipes.loops import KernelLoops, size, working_type
-from autotune.compiler.recipes.vector import activations
+from autotune.compiler.recipes.vector import activations, bfloat16
 from autotune.compiler.recipes.vector.code import INLINE
 from autotune.model.kernel import Flags
 
@@ -75,6 +75,7 @@ def _for_functions(renderer: Renderer, has_exp2: bool) -> Renderer:
     ours: Any = copy.copy(renderer)
     ours.kernel_typedef, ours.buffer_suffix = f"{INLINE} void", ""
     ours.supports_float4, ours.compiler = False, Compiler()
+    bfloat16.write_constants_as_bits(ours)
     if has_exp2:
         ours.code_for_op = ours.code_for_op | {Ops.EXP2: lambda x, dtype: f"{activations.EXP2}({x})"}
     return ours

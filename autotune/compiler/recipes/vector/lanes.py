@@ -13,6 +13,7 @@ from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.loops import Unfit
+from autotune.compiler.recipes.vector import bfloat16
 from autotune.compiler.recipes.vector.values import FLOAT, LONG, Index, Int, Pointer, Scalar, Vector, VectorType
 from autotune.compiler.recipes.vector.writer import Writer
 from autotune.compiler.recipes.weights import Load, Weights
@@ -98,7 +99,10 @@ class Lanes:
             return self._loaded(self._weights.loads[node], terms, kind)
         if node.op is Ops.INDEX:
             index, table = self.value(node.src[1], terms), self.code.buffer(node.src[0])
-            return kind.of(table[index[lane]] for lane in range(kind.lanes))
+            entries = (table[index[lane]] for lane in range(kind.lanes))
+            if node.dtype == dtypes.bfloat16:  # they are held as integers
+                return _reinterpreted(kind.like(dtypes.uint16).of(entries), node.dtype)
+            return kind.of(entries)
         if node.op is Ops.WHERE:
             return self._chosen(node, terms, kind.dtype)
         if node.op is Ops.BITCAST:
@@ -160,7 +164,7 @@ def _cast(vector: Vector, dtype: DType) -> Vector:
 
 def _rounded(vector: Vector, dtype: DType) -> Vector:
     if dtype == dtypes.bfloat16:
-        raise Unfit("its weights are rounded to bfloat16")
+        return bfloat16.rounded(vector)
     if dtype != dtypes.float16:
         return vector
     return vector.type.like(dtype, as_stored=True).convert(vector).converted(dtype)

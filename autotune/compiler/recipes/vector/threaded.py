@@ -23,7 +23,7 @@ from autotune.compiler.codegen import alignment, nans
 from autotune.compiler.kernel import inspection
 from autotune.compiler.recipes.kind import FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
-from autotune.compiler.recipes.vector import tasks
+from autotune.compiler.recipes.vector import bfloat16, tasks
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.compiler.recipes.vector.units import Numbered
 from autotune.compiler.recipes.vector.values import divided_up, is_multiple, least
@@ -108,6 +108,7 @@ def _inner_loops(code: Writer, ast: UOp, axes: list[UOp], step: int) -> tuple[st
     store = next(node for node in ast.toposort() if node.op is Ops.STORE).substitute(instead, walk=True)
     renderer: Any = copy.copy(loops.renderer)
     renderer.kernel_typedef, renderer.compiler = "__attribute__((noinline)) static void", Compiler()
+    bfloat16.write_constants_as_bits(renderer)
     _, linear, source, *_ = do_to_program(store.end(*store.ranges).sink(arg=KernelInfo(_INNER), tag=1), renderer).src
     taken = [node.arg for node in linear.src if node.op is Ops.PARAM]
     return f"{alignment.ANY_ADDRESS}{_with_bounds(source.arg, taken)}\n#undef aligned", [names[e.slot] for e in taken]

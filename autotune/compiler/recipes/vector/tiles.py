@@ -208,9 +208,9 @@ def _first_try(loops: KernelLoops, side: int, lanes: int, registers: int) -> dic
     if rows == 6 and round_up(volume(tall.axes), 5) * 1.05 < round_up(volume(tall.axes), 6):
         rows = 5
     height, depth = largest("height", _FLOATS_OF_SUMS // block // len(products)), largest("depth", _PACKED // block)
-    if volume(tall.axes) <= _FEW_ROWS and volume(wide.axes) > volume(tall.axes) and not _is_padded(loops, wide):
+    if volume(tall.axes) <= _FEW_ROWS and volume(wide.axes) > volume(tall.axes) and not _is_padded(loops, wide.value):
         depth = largest("depth", prefetch.LARGEST_BLOCK // block)
-    is_plain = all(each.value.op is Ops.INDEX and not _is_padded(loops, each) for _, each in products.values())
+    is_plain = all(each.value.op is Ops.INDEX and not _is_padded(loops, each.value) for _, each in products.values())
     numbers = dict(zip(NUMBERS, (side, lanes, vectors, rows, width, height, depth, int(not is_plain))))
     if any(_stored(loops, total, each) for total, pair in products.items() for each in pair):
         numbers |= {"unpack": 1, "depth": max(depth, 512)}
@@ -219,8 +219,8 @@ def _first_try(loops: KernelLoops, side: int, lanes: int, registers: int) -> dic
     return numbers
 
 
-def _is_padded(loops: KernelLoops, operand: Operand) -> bool:
-    return any(load.src[1].op is Ops.WHERE for load in loops.loads(operand.value) if len(load.src) > 1)
+def _is_padded(loops: KernelLoops, value: UOp) -> bool:
+    return any(load.src[1].op is Ops.WHERE for load in loops.loads(value) if len(load.src) > 1)
 
 
 def _cost(loops: KernelLoops, side: int, lanes: int, rows: int, width: int, height: int, pack: int, **_: int) -> float:
@@ -234,7 +234,8 @@ def _cost(loops: KernelLoops, side: int, lanes: int, rows: int, width: int, heig
         def to_copy(value: UOp, axis: UOp, stored: Sequence[UOp] = stored) -> float:
             if value in stored:
                 return 2 * _COPY
-            return _SCALAR_COPY if loops.step(value, axis) else _COPY + 2 / size(axis)
+            is_scalar = loops.step(value, axis) or (size(axis) < LANES[1] and _is_padded(loops, value))
+            return (_SCALAR_COPY if is_scalar else _COPY) + 2 / size(axis)
 
         by_rows = wide.value in stored or packing.goes_by_rows(loops, wide.value, wide.axes, axes)
         to_pack = _TRANSPOSE + to_copy(wide.value, axes[-1]) if by_rows else to_copy(wide.value, wide.axes[-1])

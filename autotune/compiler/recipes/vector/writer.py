@@ -16,7 +16,7 @@ from tinygrad.renderer.cstyle import ClangRenderer
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, working_type
-from autotune.compiler.recipes.vector import activations, expressions
+from autotune.compiler.recipes.vector import activations, bfloat16, expressions
 from autotune.compiler.recipes.vector.code import INLINE, Code, signature
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.compiler.recipes.vector.values import (
@@ -131,6 +131,8 @@ class Writer(Code):
     def __init__(self, loops: KernelLoops, lanes: int) -> None:
         super().__init__(lanes)
         self.loops, self.most_scratch_bytes = loops, MOST_SCRATCH_BYTES
+        if bfloat16.is_in(loops.ast):
+            self.helpers["bfloat16"] = bfloat16.AS_INTEGERS
         self.addresses: dict[UOp, Pointer[Scalar]] = {}  # of each sum's value at the present position
         self._arrays: dict[Pointer[Scalar], int] = {}
         self._added: list[UOp] = []  # axes that are not the kernel's own
