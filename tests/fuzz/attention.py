@@ -52,6 +52,7 @@ class Form:
     value_head: int = 24
     layout: str = "heads first"
     spare_keys: int = 0  # with any, the keys are the start of a cache, and their number is symbolic
+    spare_queries: int = 0  # the same for the queries
     oddity: str = "none"
     seed: int = 0
 
@@ -64,18 +65,25 @@ class Form:
         keys = max(17, _PRODUCTS // (heads * sharing * queries * (head + value_head))) + pick((0, 1, 30, 64))
         dtype, layout = pick(("float32", "float32", *_TOLERANCES)), pick(("heads first", "tokens first", "transposed"))
         sizes = heads, sharing, queries, keys, head, value_head
-        return cls(pick(STYLES), pick(MASKS), dtype, *sizes, layout, pick((0, 0, 9)), pick(ODDITIES), seed)
+        return cls(
+            pick(STYLES), pick(MASKS), dtype, *sizes, layout, pick((0, 0, 9)), pick((0, 0, 0, 12)), pick(ODDITIES), seed
+        )
 
     def tensor(self) -> Tensor:
         rng, room = np.random.default_rng(self.seed), self.keys + self.spare_keys
         length: Any = Variable("length", 1, room).bind(self.keys) if self.spare_keys else self.keys
-        shapes = (self.heads * self.sharing, self.queries, self.head), (self.heads, room, self.head)
+        shapes = (
+            (self.heads * self.sharing, self.queries + self.spare_queries, self.head),
+            (self.heads, room, self.head),
+        )
         arrays = [rng.standard_normal(shape, "float32") for shape in (*shapes, (self.heads, room, self.value_head))]
         if odd := {"NaN": np.nan, "infinity": np.inf, "minus infinity": -np.inf}.get(self.oddity):
             array = arrays[rng.integers(3)]
             array[0, rng.integers(array.shape[1]), 0] = odd
         arrays[0] *= 30 if self.oddity == "wide" and self.dtype == "float32" else 1
         query, key, value = map(self._laid_out, arrays)
+        if self.spare_queries:
+            query = query[:, :, : Variable("queries", 1, self.queries + self.spare_queries).bind(self.queries)]
         return self._attend(query, key[:, :, :length], value[:, :, :length], rng, length).contiguous()
 
     def _laid_out(self, array: np.ndarray) -> Tensor:
@@ -88,7 +96,7 @@ class Form:
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, rng: np.random.Generator, length: Any) -> Tensor:
         room = self.keys + self.spare_keys
-        shown = np.tri(self.queries, room, max(0, self.keys // 2 - self.queries), bool)
+        shown = np.tri(self.queries + self.spare_queries, room, max(0, self.keys // 2 - self.queries), bool)
         shown[self.queries // 2] &= self.oddity != "masked row"
         added = {
             "added": np.where(shown, 0, -np.inf),
@@ -97,6 +105,7 @@ class Form:
             "bias": rng.standard_normal((self.heads * self.sharing, *shown.shape)),
         }.get(self.mask)
         mask = (Tensor(shown).realize() if added is None else self._stored(added))[..., :length]
+        mask = mask if self.mask == "padding" else mask[..., : query.shape[2], :]
         if self.style == "library":
             given = None if self.mask in ("none", "causal") else mask
             return query.scaled_dot_product_attention(key, value, given, 0, self.mask == "causal", self.sharing > 1)
@@ -111,7 +120,11 @@ class Form:
             weights = (scores - scores.max(-1, keepdim=True)).exp()
             return weights @ value / weights.sum(-1, keepdim=True)
         result = scores.softmax(-1) @ value
-        return result.transpose(1, 2).reshape(self.queries, -1) + 1 if self.style == "merged heads" else result
+        return (
+            result.transpose(1, 2).reshape(query.shape[2], self.heads * self.sharing * self.value_head) + 1
+            if self.style == "merged heads"
+            else result
+        )
 
 
 class Step:

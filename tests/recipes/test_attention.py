@@ -19,10 +19,11 @@ ONE_QUERY = {"queries": 1, "sharing": 3, "keys": 901}
     [
         Form(mask="causal", oddity="infinity", seed=1),
         Form(mask="bools", dtype="float16", sharing=2, oddity="masked row", layout="tokens first"),
-        Form("merged heads", "finite", oddity="NaN", spare_keys=9),
+        Form("merged heads", "finite", oddity="NaN", spare_keys=9, spare_queries=12),
+        Form(mask="added", queries=3, sharing=2, keys=901, spare_queries=29),
         Form("divided last", "padding", oddity="infinity", spare_keys=9, **ONE_QUERY),
     ],
-    ids=["causal", "bools", "merged heads", "one query"],
+    ids=["causal", "bools", "merged heads", "few of many", "one query"],
 )
 def test_masks_nans_and_infinities_give_what_the_default_gives_on_any_number_of_threads(form):
     step = Step(form)

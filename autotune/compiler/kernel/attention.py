@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tinygrad.dtype import dtypes
@@ -61,6 +61,13 @@ class Attention(NamedTuple):
 def is_anchor(ast: UOp) -> bool:
     """Whether this kernel may find a softmax's greatest score."""
     return any(node.op is Ops.REDUCE and node.arg[0] is Ops.MAX and node.dtype in _FLOATS for node in ast.toposort())
+
+
+def may_be_made_of(members: Sequence[UOp]) -> bool:
+    """The dot product comes first, then the peak, and then the total and the second product."""
+    reductions = [node.arg[0] for ast in members for node in ast.toposort() if node.op is Ops.REDUCE]
+    is_in_order = reductions == [Ops.ADD, Ops.MAX, Ops.ADD, Ops.ADD]
+    return is_in_order and any(node.op is Ops.EXP2 for ast in members for node in ast.toposort())
 
 
 def is_worth_fusing(group: UOp) -> bool:

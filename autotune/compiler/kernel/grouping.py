@@ -1,6 +1,6 @@
 """Find the groups in a step's calls, and put one call in the place of each. It comes before tinygrad plans memory.
 
-A fusion is a module with the two functions of `Fusion`, and a line in FUSIONS. A kind of recipe makes its code.
+A fusion is a module with the functions of `Fusion`, and a line in FUSIONS. A kind of recipe makes its code.
 """
 
 from __future__ import annotations
@@ -21,6 +21,9 @@ from autotune.errors import FormatError
 class Fusion(Protocol):
     def is_anchor(self, ast: UOp) -> bool:
         """A quick test for a kernel that each of its groups has. Groups are looked for only around those."""
+
+    def may_be_made_of(self, members: Sequence[UOp]) -> bool:
+        """Another quick test, which spares the work of joining most kernels that are no group."""
 
     def is_worth_fusing(self, group: UOp) -> bool: ...
 
@@ -140,7 +143,7 @@ def _writes_only_its_first_buffer(ast: UOp) -> bool:
 def _group(name: str, members: tuple[tuple[UOp, tuple[int, ...]], ...]) -> UOp | None:
     """Each member comes with its slots."""
     asts = [ast for ast, _ in members]
-    if all(codec.is_tunable(ast) and not groups.is_group(ast) for ast in asts):
+    if FUSIONS[name].may_be_made_of(asts) and all(codec.is_tunable(ast) and not groups.is_group(ast) for ast in asts):
         with contextlib.suppress(FormatError):
             group = groups.joined(name, [groups.Member(codec.encode(ast).data, slots) for ast, slots in members], asts)
             return group if FUSIONS[name].is_worth_fusing(group) else None

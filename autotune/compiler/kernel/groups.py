@@ -7,11 +7,13 @@ reads a kernel can read a group. That AST is never compiled: a group runs on a r
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tinygrad.dtype import AddrSpace
+from tinygrad.helpers import all_int
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import AxisType, KernelInfo, UOp
 
@@ -47,6 +49,7 @@ def buffers_of(ast: UOp) -> dict[int, UOp]:
 
 def joined(name: str, members: Sequence[Member], asts: Sequence[UOp]) -> UOp:
     """The group of these members, given their ASTs too. Raises FormatError if they do not make one."""
+    asts = list(map(_with_flat_indices, asts))
     last = split_outputs(_only_store(asts[-1]).sink()).src[0]
     store = _Inliner(members, asts, _outside_buffers(members, asts)).inlined(len(asts) - 1, last, {})
     group = store.end(*sorted(store.ranges, key=lambda axis: axis.arg[:-1])).sink(
@@ -86,6 +89,18 @@ def _simplified(index: UOp) -> UOp:
     stand_ins = {axis: UOp.variable(f"_axis{at}", 0, axis.vmax, param=True) for at, axis in enumerate(index.ranges)}
     simple = index.substitute(stand_ins, walk=True).simplify()
     return simple.substitute({variable: axis for axis, variable in stand_ins.items()}, walk=True)
+
+
+def _with_flat_indices(ast: UOp) -> UOp:
+    """tinygrad leaves a reshape in some kernels, such as those that read a cache which the same step has made."""
+    flat = {}
+    for load in (node for node in ast.toposort() if node.op is Ops.INDEX and node.src[0].op is Ops.RESHAPE):
+        view, *position = load.src
+        is_plain = all(node.op is not Ops.WHERE for each in position for node in each.toposort())
+        if is_plain and view.src[0].op is Ops.PARAM and len(position) == len(view.shape) and all_int(view.shape):
+            terms = (at * math.prod(view.shape[axis + 1 :]) for axis, at in enumerate(position))
+            flat[load] = view.src[0].index(_simplified(sum(terms, UOp.const(0))))
+    return ast.substitute(flat, walk=True)
 
 
 def _only_store(ast: UOp) -> UOp:

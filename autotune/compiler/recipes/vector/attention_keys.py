@@ -15,7 +15,6 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.vector.attention_rows import LOWEST, AttentionWriter
 from autotune.compiler.recipes.vector.tasks import MOST_SHARED_BYTES
-from autotune.compiler.recipes.vector.units import Numbered
 from autotune.compiler.recipes.vector.values import (
     FLOAT,
     LONG,
@@ -37,27 +36,28 @@ _Row = Callable[[Index], Vector]  # a key or a value: its vectors by number
 
 
 class SplitKeys:
-    def __init__(self, code: AttentionWriter, keys: int) -> None:
-        """A block has about `keys` of them."""
+    def __init__(self, code: AttentionWriter, keys: int, most_rows: int) -> None:
+        """A block has about `keys` of them. At most `most_rows` queries share those."""
+        self._most_rows = most_rows
         self._code, lanes = code, code.lanes
         self._block = block = round_up(keys, lanes)
         self._head, self._value_head = (round_up(each, lanes) for each in (code.axes.head, code.axes.value_head))
         self._pitch = self._value_head + 2 * lanes  # of a state: its sums, its peak in each lane, and its lanes' totals
-        all_rows = most(code.batch) * most(code.rows)
+        all_rows = most(code.batch) * most_rows
         most_runs = max(1, min(_MOST_RUNS, MOST_SHARED_BYTES // (4 * self._pitch * all_rows + 64)))
         self._run = round_up(max(_SHORTEST_RUN, -(-code.keys.most // most_runs)), block)
         self._runs, self._most_runs = divided_up(code.keys.count, self._run), -(-code.keys.most // self._run)
         self._states = code.shared(all_rows * self._most_runs * self._pitch)
-        self._queries = code.reserve(floats("queries"), most(code.rows) * self._head)
+        self._queries = code.reserve(floats("queries"), most_rows * self._head)
         self._scores = code.reserve(floats("scores"), block)
 
-    def write(self) -> None:
+    def write(self, only_if: Int | None = None) -> None:
         code, runs = self._code, self._runs
-        tasks = Numbered(code, count(code.batch) * runs, most(code.batch) * self._most_runs, 1)
+        tasks = code.tasks(count(code.batch) * runs, most(code.batch) * self._most_runs, only_if)
         with code.phase(code.operations, tasks), code.at(code.batch, tasks.number // runs):
             self._weigh_a_run(tasks.number)
         every_row = [*code.batch, *code.rows]
-        rows = Numbered(code, count(every_row), most(every_row), 1)
+        rows = code.tasks(count(every_row), most(code.batch) * self._most_rows, only_if)
         with code.phase(rows.most * self._most_runs * self._pitch, rows), code.at(every_row, rows.number):
             self._join(rows.number)
 
@@ -90,7 +90,7 @@ class SplitKeys:
         """A block's keys or values, by their number in it. They are copied unless they can be read where they lie."""
         code, length = self._code, round_up(most(along), self._code.lanes)
         load = node.src[0] if node.op is Ops.CAST and node.dtype == dtypes.float32 else node
-        is_cheap = load.dtype == dtypes.float32 or (load.dtype == dtypes.float16 and most(code.rows) <= _MOST_WIDENINGS)
+        is_cheap = load.dtype == dtypes.float32 or (load.dtype == dtypes.float16 and self._most_rows <= _MOST_WIDENINGS)
         if is_cheap and len(along) == 1 and length == along[0].most and _is_contiguous(load, along[0].axis):
             first = load.src[1].substitute({along[0].axis: along[0].axis.const_like(0)}, walk=True)
             stored = code.vector.like(load.dtype, as_stored=True)

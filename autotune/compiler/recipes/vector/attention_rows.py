@@ -14,7 +14,19 @@ from autotune.compiler.recipes.loops import KernelLoops, size, volume
 from autotune.compiler.recipes.vector import expressions
 from autotune.compiler.recipes.vector.code import INLINE
 from autotune.compiler.recipes.vector.tasks import TaskWriter
-from autotune.compiler.recipes.vector.values import FLOAT, Index, Int, Pointer, Scalar, Value, Vector, choose, seldom
+from autotune.compiler.recipes.vector.units import Numbered
+from autotune.compiler.recipes.vector.values import (
+    FLOAT,
+    INT,
+    Index,
+    Int,
+    Pointer,
+    Scalar,
+    Value,
+    Vector,
+    choose,
+    seldom,
+)
 from autotune.compiler.recipes.vector.writer import Span
 
 # A running maximum starts here and not at minus infinity, so that a masked score less the maximum is never NaN.
@@ -86,6 +98,10 @@ class AttentionWriter(TaskWriter):
     def magnitude(self, numbers: Pointer[Scalar], count: Index) -> Scalar:
         return FLOAT.call("magnitude", numbers, count)
 
+    def tasks(self, count: Index, most: int, only_if: Int | None) -> Numbered:
+        """Of a phase. There are none while the condition does not hold."""
+        return Numbered(self, count if only_if is None else choose(INT, only_if, count, 0), most, 1)
+
     def copy_row(self, name: str, node: UOp, along: Sequence[Span], row: Pointer[Scalar], step: int = 1) -> None:
         """The present query, key or value, as floats that lie `step` apart."""
         with self.each(along, vectorise=step == 1):
@@ -124,7 +140,7 @@ class AttentionWriter(TaskWriter):
         parameters: list[Value] = [*map(self.index, (*self.axes.batch, *self.axes.rows)), *self.variables]
         parameters += [each for each in (self.keys.count, row, scale, *found.values()) if isinstance(each, Value)]
         outer, self.addresses = self.addresses, found
-        with self.rare_function("redo_row", parameters) as call:
+        with self.rare_function(f"redo_row_{step}", parameters) as call:
             zero = self.variable(FLOAT, "zero", 0.0)
             with self.loop("at", self.axes.value_head) as at:
                 self.add(zero, row[at * step] * 0.0)

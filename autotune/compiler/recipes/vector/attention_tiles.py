@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from tinygrad.dtype import dtypes
 from tinygrad.uop import Ops
@@ -17,7 +18,6 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler.kernel.attention import Attention
 from autotune.compiler.recipes.vector import packing
 from autotune.compiler.recipes.vector.attention_rows import LOWEST, AttentionWriter
-from autotune.compiler.recipes.vector.units import Numbered
 from autotune.compiler.recipes.vector.values import (
     FLOAT,
     INT,
@@ -37,15 +37,21 @@ _UNDERFLOW = -151.0  # 2 to any lower power is 0 as a float
 _LARGEST_DOT = 1e30
 
 
+@dataclass(frozen=True)
+class _Strip:
+    """Queries, by their number among all that share the keys."""
+
+    first: Int
+    count: Index
+
+
 class QueryTiles:
     def __init__(self, code: AttentionWriter, vectors: int, height: int, keys: int, strips: int) -> None:
         """A tile is `vectors` of queries by `height` keys. A block has `keys` of them, and a task has `strips`."""
         self._code, self._vectors, self._height, self._block = code, vectors, height, round_up(keys, height)
         self._width = width = vectors * code.lanes
         self._head, self._value_head = head, value_head = code.axes.head, code.axes.value_head
-        *self._outer, self._queries = code.rows
-        self._along = divided_up(self._queries.count, width)
-        self._most_strips = most(self._outer) * -(-self._queries.most // width)
+        self._most_strips = -(-most(code.rows) // width)
         self._strips = strips = -(-self._most_strips // -(-self._most_strips // strips))  # in even shares
         self._skips = _can_skip(code.nodes)
         self._all_queries = code.reserve(floats("queries"), strips * head * width)
@@ -55,11 +61,11 @@ class QueryTiles:
         self._values = code.reserve(floats("values"), self._block * value_head)
         self._scores = code.reserve(floats("scores"), round_up(self._block, code.lanes) * width)
 
-    def write(self) -> None:
+    def write(self, only_if: Int | None = None) -> None:
         code, strips = self._code, self._strips
-        all_strips = count(self._outer) * self._along
+        all_strips = divided_up(count(code.rows), self._width)
         shares, most_shares = divided_up(all_strips, strips), -(-self._most_strips // strips)
-        tasks = Numbered(code, count(code.batch) * shares, most(code.batch) * most_shares, strips * self._width)
+        tasks = code.tasks(count(code.batch) * shares, most(code.batch) * most_shares, only_if)
         with code.phase(code.operations, tasks), code.at(code.batch, tasks.number // shares):
             self._first = code.let(tasks.number % shares * strips, "first_strip")
             self._taken = code.let(least(strips, all_strips - self._first), "strips")
@@ -76,19 +82,22 @@ class QueryTiles:
                 self._finish(queries)
 
     @contextlib.contextmanager
-    def _each_strip(self) -> Iterator[Span]:
-        code, width, whole = self._code, self._width, self._queries
+    def _each_strip(self) -> Iterator[_Strip]:
+        code, width, rows = self._code, self._width, count(self._code.rows)
         with code.loop("strip", self._taken, unroll=False) as strip:
             self._strip_queries = self._all_queries + strip * (self._head * width)
             self._sums = self._all_sums + strip * (self._value_head * width)
             self._peaks, self._totals = self._all_peaks + strip * width, self._all_totals + strip * width
-            with code.at(self._outer, (self._first + strip) // self._along):
-                first = code.let((self._first + strip) % self._along * width, "first_query")
-                is_even = is_multiple(whole.count, width)
-                taken = width if is_even else code.let(least(width, whole.count - first), "query_count")
-                yield Span(whole.axis, first, taken, width)
+            first, is_even = code.let((self._first + strip) * width, "first_query"), is_multiple(rows, width)
+            yield _Strip(first, width if is_even else code.let(least(width, rows - first), "query_count"))
 
-    def _start(self, queries: Span) -> None:
+    @contextlib.contextmanager
+    def _each_query(self, queries: _Strip) -> Iterator[Int]:
+        code = self._code
+        with code.loop("lane", queries.count, unroll=False) as lane, code.at(code.rows, queries.first + lane):
+            yield lane
+
+    def _start(self, queries: _Strip) -> None:
         code = self._code
         self._fill(self._peaks, 1, LOWEST)
         self._fill(self._totals, 1, 0.0)
@@ -96,9 +105,8 @@ class QueryTiles:
         if isinstance(queries.count, Int):
             with code.when(queries.count < self._width):
                 self._fill(self._strip_queries, self._head, 0.0)
-        with code.each([queries]):
-            place = self._strip_queries + code.position([queries])
-            code.copy_row("find_query", code.nodes.query, code.dots, place, self._width)
+        with self._each_query(queries) as lane:
+            code.copy_row("find_query", code.nodes.query, code.dots, self._strip_queries + lane, self._width)
 
     def _take_in(self, keys: Span) -> None:
         code, head, value_head = self._code, self._head, self._value_head
@@ -118,7 +126,7 @@ class QueryTiles:
                 self._find_scores(queries, keys)
                 self._add_values(keys, self._weigh(keys))
 
-    def _has_weight(self, queries: Span, keys: Span, bound: Scalar, is_tame: Int) -> Int:
+    def _has_weight(self, queries: _Strip, keys: Span, bound: Scalar, is_tame: Int) -> Int:
         """False if every weight of this block would be 0, whatever its dot products within the bound are.
 
         The default multiplies masked values by 0 and adds minus infinity to masked scores. So a block with an infinity
@@ -127,15 +135,14 @@ class QueryTiles:
         code, limit = self._code, _UNDERFLOW / float(self._code.nodes.rate.arg)
         hidden, lane = code.variable(INT, "is_hidden", is_tame), INT.named("lane")
         with code.loop_while(lane, hidden & (lane > -1), -1, queries.count - 1, unroll=False):
-            code.define(code.index(queries.axis), queries.first + lane)
             peak = code.let(self._peaks[lane], "peak")
-            with code.each([keys], vectorise=True):
+            with code.at(code.rows, queries.first + lane), code.each([keys], vectorise=True):
                 for name, dot in (("high", bound), ("low", -bound)):
                     code.score(score := code.variable(FLOAT, name, dot))
                     code.set(hidden, hidden & (score - peak < limit))
         return hidden < 1
 
-    def _find_scores(self, queries: Span, keys: Span) -> None:
+    def _find_scores(self, queries: _Strip, keys: Span) -> None:
         """The last tile may run past the block's keys. What it makes of them is not read."""
         code = self._code
         with code.loop("row", keys.count, self._height, unroll=False) as row:
@@ -144,20 +151,27 @@ class QueryTiles:
             for (at, vector), dot in dots.items():
                 code.set(self._vector(self._scores, row + at, vector), dot)
         loads = (node for node in _beside_the_dot(code.nodes) if node.op is Ops.INDEX)
-        if any(code.loops.stride(each, keys.axis) == 1 < code.loops.stride(each, queries.axis) for each in loads):
+        *outer, inner = code.rows
+        has_rows = any(code.loops.stride(each, keys.axis) == 1 < code.loops.stride(each, inner.axis) for each in loads)
+        if has_rows or (outer and not is_multiple(inner.count, self._width)):
             self._score_along_keys(queries, keys)
-        else:
-            self._score_along_queries(queries, keys)
+            return
+        with code.at(outer, queries.first // inner.count):
+            start = queries.first % inner.count if outer else queries.first
+            self._score_along_queries(Span(inner.axis, start, queries.count, self._width), keys)
 
-    def _score_along_keys(self, queries: Span, keys: Span) -> None:
-        """A stored mask or bias has a row for each query. Turning the block there and back costs less than a gather."""
+    def _score_along_keys(self, queries: _Strip, keys: Span) -> None:
+        """For a stored mask or bias, which has a row for each query, and for a strip that spans several heads.
+
+        Turning the block there and back costs less than a gather.
+        """
         code, lanes, width = self._code, self._code.lanes, self._width
         pitch = round_up(self._block, lanes)
         turned = code.reserve(floats("turned"), width * pitch)
         with code.loop("row", keys.count, lanes, unroll=False) as row, code.loop("lane", width, lanes) as lane:
             packing.transpose(code, turned + lane * pitch + row, pitch, self._scores + row * width + lane, width)
-        with code.each([queries, keys], vectorise=True):
-            code.score(turned[code.position([queries]) * pitch + code.position([keys])])
+        with self._each_query(queries) as lane, code.each([keys], vectorise=True):
+            code.score(turned[lane * pitch + code.position([keys])])
         with code.loop("row", keys.count, lanes, unroll=False) as row, code.loop("lane", width, lanes) as lane:
             packing.transpose(code, self._scores + row * width + lane, width, turned + lane * pitch + row, pitch)
 
@@ -204,11 +218,10 @@ class QueryTiles:
             for (at, vector), new in sums.items():
                 code.set(old := self._vector(self._sums, row + at, vector), old * fades[vector] + new)
 
-    def _finish(self, queries: Span) -> None:
+    def _finish(self, queries: _Strip) -> None:
         code = self._code
         is_finite = code.let(code.magnitude(self._sums, self._value_head * self._width) < math.inf, "is_finite")
-        with code.each([queries]):
-            lane = code.position([queries])
+        with self._each_query(queries) as lane:
             code.finish_row(self._sums + lane, self._width, self._peaks[lane], self._totals[lane], is_finite < 1)
 
     def _tile(
