@@ -51,6 +51,8 @@ RECIPE_DAMAGES = {
     "gathers nothing at the last index": (r"(\(alu\d+<\d+l)\)", r"\1-1)"),
     "copies a piece with another's code": (r"(?m)^( +move)0\((.*)\);", r"\g<1>1(\2);"),
     "leaves a piece out": (r"(?m)^ +move2\(.*\);", ""),
+    "overwrites with all but the last index": (r"(index < \d+)", r"\1 - 1"),
+    "lets the first of equal indices win": (r"int index = 0; index < (\d+); index\+\+", r"int index = \1; index--;"),
     "starts a running result at one": (r"scan0_start\((scan0_result[^;]*)\);", r"*(\1) = 1;"),
     "misplaces a scan's last rows": (r"(const int start = \d+)(;\s*float scan0)", r"\1 - 1\2"),
     "takes a colliding key for its own": (r"if \(\(value\d+ != value\d+\) < 1\) \{\s*break", "{ break"),

@@ -47,6 +47,12 @@ def assigned():
     return table
 
 
+def assigned_elements():
+    table = empty(150, 90).contiguous()
+    table[indices(13), indices(13)] = empty(13)
+    return table
+
+
 KERNELS = {  # the last kernel of each, with a kind that its recipe has
     "embedding gradient": (lambda: gradient(empty(700, 37), lambda table: table[indices(3, 100)]), "scatter"),
     "bfloat16 gradient": (lambda: gradient(empty(99, 37, dtype="bfloat16"), lambda x: x[indices(50)]), "scatter"),
@@ -59,6 +65,7 @@ KERNELS = {  # the last kernel of each, with a kind that its recipe has
     "scatter": (lambda: empty(700, 21).scatter(0, indices(14, 21), empty(14, 21)), "overwrite"),
     "scattered constant": (lambda: empty(21, 700).scatter(1, indices(21, 14), 2.5), "overwrite"),
     "assigned rows": (assigned, "overwrite"),
+    "assigned elements": (assigned_elements, "overwrite"),
     "two indices": (lambda: empty(20, 30, 25)[indices(40), :, indices(40)], "gather"),
     "gathered bools": (lambda: empty(30, 200, dtype=dtypes.bool).gather(1, indices(30, 50)), "gather"),
     "resize gradient": (lambda: gradient(empty(1, 37, 40), lambda x: x.interpolate((90,))), "scatter"),

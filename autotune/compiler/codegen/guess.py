@@ -77,7 +77,7 @@ def _in_one_piece(loops: KernelLoops) -> Recipe | None:
 
 def _without_needless_terms(loops: KernelLoops) -> Recipe | None:
     """A scatter, a scan or a join that shares its kernel with other reductions gets a part of its own."""
-    rewrites = vector_rule.first_tries("gather", loops) + vector_rule.first_tries("overwrite", loops)
+    rewrites = vector_rule.first_tries("gather", loops)
     if not rewrites and (recipe := _sparse(loops)):
         return recipe
     if any(kind.pays(total) for kind in _SPARSE.values() for total in loops.reductions):
@@ -86,7 +86,7 @@ def _without_needless_terms(loops: KernelLoops) -> Recipe | None:
 
 
 def _sparse(loops: KernelLoops) -> Recipe | None:
-    for kind in (*_SPARSE, "copies"):
+    for kind in (*_SPARSE, "overwrite", "copies"):
         with contextlib.suppress(Unfit):
             if tries := vector_rule.first_tries(kind, loops):
                 return tries[0]

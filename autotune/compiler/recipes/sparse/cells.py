@@ -12,7 +12,7 @@ from autotune.compiler.kernel.value_arrays import identity
 from autotune.compiler.recipes.kind import FirstTries
 from autotune.compiler.recipes.loops import Unfit
 from autotune.compiler.recipes.vector import expressions
-from autotune.compiler.recipes.vector.values import FLOAT, LONG, Index, Int, Pointer, Scalar, Type, floats
+from autotune.compiler.recipes.vector.values import FLOAT, LONG, Int, Pointer, Scalar, Type, Value, floats
 from autotune.compiler.recipes.vector.writer import Writer
 
 _FIRST_SLOT = 2500  # beyond any kernel's own, and those of its sums
@@ -39,12 +39,12 @@ def array_of(code: Writer, name: str, node: UOp, length: int) -> Pointer[Scalar]
     return code.reserve(floats(name), -(-length * held_as(node).itemsize // 4)).to(c_type(node))
 
 
-def put(code: Writer, name: str, node: UOp, place: Pointer[Scalar], instead: Mapping[UOp, Index] = {}) -> None:
+def put(code: Writer, name: str, node: UOp, place: Pointer[Scalar], instead: Mapping[UOp, Value] = {}) -> None:
     """Store its value at the present position."""
     code.call(name, expressions.result(held_as(node)).store(node.cast(held_as(node))), place, instead)
 
 
-def value(code: Writer, name: str, node: UOp, instead: Mapping[UOp, Index] = {}) -> Scalar:
+def value(code: Writer, name: str, node: UOp, instead: Mapping[UOp, Value] = {}) -> Scalar:
     """The same, in a new variable."""
     put(code, name, node, (variable := code.variable(c_type(node))).address, instead)
     return variable

@@ -1,7 +1,7 @@
-"""Find the last index that names each output, and load its value: `scatter`, and assignment through a tensor.
+"""Copy a tensor, and then write only where its indices say: `scatter`, and assignment through a tensor.
 
 tinygrad writes these with no loop, as a chain with one choice for each index, which every output goes through. Here the
-chain is rolled up into a reduction, which is a scatter.
+chain is rolled up into a loop. Each block of outputs goes through it in order, so the last of equal indices wins.
 """
 
 from __future__ import annotations
@@ -14,11 +14,18 @@ from tinygrad.dtype import dtypes
 from tinygrad.uop import Ops
 from tinygrad.uop.ops import AxisType, UOp
 
-from autotune.compiler.recipes.kind import FirstTries
-from autotune.compiler.recipes.loops import KernelLoops, Unfit
-from autotune.compiler.recipes.rewrites.rewriting import Rewrite, rewrite_kind
+from autotune.compiler.kernel import sparse_reductions
+from autotune.compiler.kernel.sparse_reductions import Scatter
+from autotune.compiler.recipes.kind import FirstTries, Kind
+from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
+from autotune.compiler.recipes.sparse import cells
+from autotune.compiler.recipes.vector import tasks
+from autotune.compiler.recipes.vector.source import VectorSource
+from autotune.compiler.recipes.vector.values import INT, LONG, UNSIGNED_LONG
+from autotune.compiler.recipes.vector.writer import Blocks, is_clang, vector_unit
 
 _LEAST_INDICES = 12
+_LEAST_BLOCK, _OUTPUTS_AN_INDEX = 8192, 64  # so that reading the indices again for each block takes little time
 
 
 class _Chain(NamedTuple):
@@ -31,20 +38,53 @@ class _Chain(NamedTuple):
 
 def first_tries(loops: KernelLoops) -> FirstTries:
     if _chain(loops):
-        yield {}, 4.0
+        _stores(loops)
+        yield from cells.with_and_without_tasks({}, volume(loops.outputs), 4.0)
 
 
-def build(loops: KernelLoops) -> UOp:
+def build(loops: KernelLoops, grain: int) -> VectorSource:
+    (chain, scatter, missed, hit), code = _stores(loops), tasks.writer(loops, vector_unit(loops.renderer)[0], grain)
+    number = cells.cell(0, chain.axis.cast(dtypes.int32))
+    at_the_index = {chain.axis: number.index(0).cast(dtypes.weakint)}
+    target, is_hit, hit = (each.substitute(at_the_index, walk=True) for each in (scatter.target, chain.hit, hit))
+    block = max(_LEAST_BLOCK, _OUTPUTS_AN_INDEX * size(chain.axis))
+    order = sorted(loops.outputs, key=lambda axis: axis not in target.ranges)
+    if loops.outputs[-1] in target.ranges:  # keep rows whole, at the price of reading their indices again
+        order, block = loops.outputs, _OUTPUTS_AN_INDEX * size(chain.axis) * size(loops.outputs[-1])
+    with code.output_blocks(Blocks(order, block), block) as spans:
+        spans = sorted(spans, key=lambda span: loops.outputs.index(span.axis))
+        with code.each(spans, vectorise=True):
+            code.call("missed", missed)
+        along = next(span for span in spans if span.axis is scatter.axis)
+        indexed = [span for span in spans if span.axis in target.ranges]
+        with code.each(indexed), code.loop("index", size(chain.axis)) as index:
+            given = {number: index.address}
+            place = LONG.cast(cells.value(code, "target", target, given))
+            with code.when(UNSIGNED_LONG.cast(place) - along.first < along.count):
+                code.define(code.index(along.axis), place)
+                row = [span for span in spans if span is not along and span not in indexed]
+                with code.each(row), code.when(INT.cast(cells.value(code, "is_hit", is_hit, given))):
+                    code.call("hit", hit, instead=given)
+    return code.source("overwrite")
+
+
+def _stores(loops: KernelLoops) -> tuple[_Chain, Scatter, UOp, UOp]:
+    """The chain, where its indices go, and the kernel's store for an output that none names and for one that is hit."""
     if not (chain := _chain(loops)):
         raise Unfit("it does not choose among many indices")
-    rewrite, number = Rewrite(loops), chain.axis.cast(dtypes.int32)
-    latest = chain.hit.where(number, number.const_like(dtypes.int32.min)).reduce(chain.axis, arg=Ops.MAX)
-    last = rewrite.set_aside(latest, loops.outputs_of(latest))
-    rewrite.replace(chain.is_hit, last >= 0)
-    if chain.choice is not None and chain.value is not None:
-        place = last.maximum(0).minimum(chain.axis.vmax).cast(dtypes.weakint)
-        rewrite.replace(chain.choice, chain.value.substitute({chain.axis: place}, walk=True))
-    return rewrite.finish()
+    hits = chain.hit.cast(dtypes.int32).reduce(chain.axis, arg=Ops.ADD)
+    chosen = {chain.choice: chain.value} if chain.choice is not None and chain.value is not None else {}
+    missed, hit = (_given(loops.store, chain.is_hit, holds).substitute(chosen, walk=True) for holds in (False, True))
+    output = loops.store.src[0].buf_uop
+    is_overwritten = any(output in each.toposort() for each in (hit.src[1], chain.hit))
+    if is_overwritten or chain.axis in missed.ranges or not (scatter := sparse_reductions.scatter(hits)):
+        raise Unfit("a hit reads the output, or has no one place")
+    return chain, scatter, missed, hit
+
+
+def _given(store: UOp, test: UOp, holds: bool) -> UOp:
+    choices = (node for node in store.toposort() if node.op is Ops.WHERE and node.src[0] is test)
+    return store.substitute({node: node.src[1 if holds else 2] for node in choices} | {test: test.const_like(holds)})
 
 
 @functools.lru_cache(maxsize=8)
@@ -121,4 +161,4 @@ def _step(addresses: tuple[UOp, ...]) -> int | None:
     return step if is_even else None
 
 
-KIND = rewrite_kind({}, first_tries, build)
+KIND = Kind("source", is_clang, {"grain": tasks.GRAIN}, first_tries, build)
