@@ -1,7 +1,7 @@
 """Quantised models, tuned by the default command, beside llama.cpp and onnxruntime on as many threads.
 
-Each model is tuned with empty caches. Both engines are then timed in turn. It needs llama-cpp-python, built for this
-CPU: pip builds it so unless told otherwise. Run nothing else meanwhile.
+Each model is tuned with empty caches, or with --no-tune runs on instant kernels. Both engines are then timed in turn.
+It needs llama-cpp-python, built for this CPU: pip builds it so unless told otherwise. Run nothing else meanwhile.
 """
 
 from __future__ import annotations
@@ -18,9 +18,9 @@ from pathlib import Path
 import click
 
 from autotune.system.cores import usable_cores
-from autotune.workloads.gguf import TURN_TOKENS
+from autotune.workloads.gguf import EARLIER_TOKENS, TURN_TOKENS
 from bench.llm import gguf_files
-from bench.llm.paced import ONNX_TOKENS
+from bench.llm.paced import LONGEST_CONTEXT, ONNX_TOKENS
 from bench.timing.launch import AUTOTUNE, OUT, ROOT, environment, wall_time
 
 _PACED = sys.executable, "-m", "bench.llm.paced"
@@ -29,24 +29,29 @@ Times = list[dict[str, float]]
 
 
 class Model:
-    def __init__(self, path: Path, arguments: Sequence[str], peer: str, folder: Path, keep: bool) -> None:
-        """Tunes it. With `keep`, the records of an earlier run stay."""
+    def __init__(self, path: Path, peer: str, folder: Path, keep: bool) -> None:
+        """With `keep`, the records and caches of an earlier run stay."""
         if not keep:
             shutil.rmtree(folder, ignore_errors=True)
         self._path, self._peer, self._env = path, peer, environment("CPU", folder)
-        self.tuning_s, printed = wall_time([*AUTOTUNE, "tune", "--json", *arguments], self._env)
-        (folder / "report.json").write_text(printed)
-        self.reported_s: float = json.loads(printed)["targets"][0]["tuned_s"]
+        self._folder = folder
+        self.reported_s: float | None = None  # the tuned time of one call, as the report has it
+
+    def tune(self, *arguments: str) -> None:
+        seconds, printed = wall_time([*AUTOTUNE, "tune", "--json", *arguments], self._env)
+        (self._folder / "report.json").write_text(printed)
+        self.reported_s = json.loads(printed)["targets"][0]["tuned_s"]
+        click.echo(f"  tuned in {seconds:.0f} s")
 
     def says_the_same_words(self) -> bool:
         command = *_PACED, "words", str(self._path), "1"
         return wall_time(command, self._env)[1] == wall_time([*AUTOTUNE, "run", "--", *command], self._env)[1]
 
-    def times(self, threads: int, seconds: float) -> tuple[Times, Times]:
+    def times(self, threads: int, seconds: float, context: int = EARLIER_TOKENS) -> tuple[Times, Times]:
         """Ours and the peer's, round by round."""
         run = *AUTOTUNE, "run", "--threads", str(threads), "--"
         engines = [*run, *_PACED, "tinygrad"], [*_PACED, self._peer]
-        processes = [_start([*each, str(self._path), str(threads)], self._env) for each in engines]
+        processes = [_start([*each, str(self._path), str(threads), str(context)], self._env) for each in engines]
         found: tuple[Times, Times] = [], []
         end = time.monotonic() + seconds
         while len(found[0]) < _LEAST_ROUNDS or time.monotonic() < end:
@@ -81,7 +86,15 @@ def _speed_over_peer(ours: Times, theirs: Times, phase: str) -> float:
 @click.option("--onnx", type=Path, help="Time this file instead: Xenova/all-MiniLM-L6-v2's onnx/model_quantized.onnx.")
 @click.option("--threads", "counts", multiple=True, type=int, help="By default one, and all cores.")
 @click.option("--seconds", default=15.0, show_default=True, help="Of timing, for each model and number of threads.")
-@click.option("--words/--no-words", default=True, help="Also run it untuned, and compare the replies.")
+@click.option("--tune/--no-tune", default=True, help="Without tuning, the store is empty and instant kernels run.")
+@click.option(
+    "--context",
+    type=click.IntRange(1, LONGEST_CONTEXT),
+    default=EARLIER_TOKENS,
+    show_default=True,
+    help="The tokens that come before each timed turn.",
+)
+@click.option("--words/--no-words", default=True, help="Also run it on stock tinygrad, and compare the replies.")
 @click.option("--keep", is_flag=True, help="Keep an earlier run's records. The time to tune then means nothing.")
 @click.option("--out", type=Path, default=OUT)
 def main(
@@ -90,19 +103,23 @@ def main(
     onnx: Path | None,
     counts: tuple[int, ...],
     seconds: float,
+    tune: bool,
+    context: int,
     words: bool,
     keep: bool,
     out: Path,
 ) -> None:
     counts = counts or tuple(sorted({1, usable_cores()}))
+    suffix = "" if tune else "-untuned"  # of the folder, so that --keep never finds records there
     if onnx:
-        arguments = "--onnx", str(onnx.absolute()), "--shape", f"input_ids=1x{ONNX_TOKENS}"
-        model = Model(onnx.absolute(), arguments, "onnxruntime", out / onnx.stem, keep)
+        click.echo(onnx.name)
+        model = Model(onnx.absolute(), "onnxruntime", out / f"{onnx.stem}{suffix}", keep)
+        if tune:
+            model.tune("--onnx", str(onnx.absolute()), "--shape", f"input_ids=1x{ONNX_TOKENS}")
         for threads in counts:
             ours, theirs = model.times(threads, seconds)
             click.echo(
-                f"{onnx.name}, tuned in {model.tuning_s:.0f} s, on {threads} threads: "
-                f"{_median(ours, 'step') * 1e3:.1f} ms, "
+                f"  on {threads} threads: {_median(ours, 'step') * 1e3:.1f} ms, "
                 f"{1 / _speed_over_peer(ours, theirs, 'step'):.2f}x onnxruntime's time"
             )
         return
@@ -111,19 +128,21 @@ def main(
         if not (path := out.absolute() / f"{shape}-{format_}.gguf").exists():
             out.mkdir(parents=True, exist_ok=True)
             gguf_files.write(path, gguf_files.SHAPES[shape], format_)
-        model = Model(path, ("--gguf", str(path)), "llama.cpp", path.with_suffix(""), keep)
-        click.echo(f"{path.stem}: tuned in {model.tuning_s:.0f} s")
+        click.echo(f"{path.stem}, after {context} tokens")
+        model = Model(path, "llama.cpp", path.with_name(f"{path.stem}{suffix}"), keep)
+        if tune:
+            model.tune("--gguf", str(path))
         if words and not model.says_the_same_words():
-            raise SystemExit("tuned, it says other words")
+            raise SystemExit("with autotune, it says other words")
         for threads in counts:
-            ours, theirs = model.times(threads, seconds)
+            ours, theirs = model.times(threads, seconds, context)
             for phase, tokens in (("decoding", 1), ("prompt", TURN_TOKENS)):
                 speeds = " against ".join(f"{tokens / _median(each, phase):.1f}" for each in (ours, theirs))
                 (own := ratios.setdefault(f"{phase} on {threads} threads", [])).append(
                     _speed_over_peer(ours, theirs, phase)
                 )
                 click.echo(f"  {phase} on {threads} threads: {speeds} tokens a second, {own[-1]:.2f}x")
-            if threads == usable_cores():  # as it was tuned
+            if model.reported_s and (threads, context) == (usable_cores(), EARLIER_TOKENS):  # as it was tuned
                 turn_s = _median(ours, "prompt") + TURN_TOKENS * _median(ours, "decoding")
                 click.echo(f"  the report's time for a turn, over that: {model.reported_s / turn_s:.2f}x")
     for name, each in ratios.items():

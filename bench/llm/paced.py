@@ -1,6 +1,6 @@
 """Run a model for each line on stdin and print its times as JSON, so that several engines can be timed in turn.
 
-Usage: python -m bench.llm.paced ENGINE FILE THREADS
+Usage: python -m bench.llm.paced ENGINE FILE THREADS [CONTEXT]
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from autotune.workloads.gguf import EARLIER_TOKENS, MAX_CONTEXT, TURN_TOKENS
 
 ONNX_TOKENS = 128
 _REPLY = 8
+LONGEST_CONTEXT = MAX_CONTEXT - TURN_TOKENS - _REPLY - 1
 Round = Callable[[], dict[str, float]]
 
 
@@ -27,10 +28,10 @@ def timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _turns(reply_to: Callable[[list[int]], Iterator[int]]) -> Round:
+def _turns(reply_to: Callable[[list[int]], Iterator[int]], context: int) -> Round:
     """Each round is a new prompt after the same earlier tokens, which both engines keep in their caches."""
     rng = np.random.default_rng(0)
-    earlier = rng.integers(0, 256, EARLIER_TOKENS).tolist()
+    earlier = rng.integers(0, 256, context).tolist()
     firsts = iter(range(1 << 30))
 
     def turn() -> dict[str, float]:
@@ -50,20 +51,20 @@ def app(path: str) -> Any:
     return Transformer.from_gguf(path, MAX_CONTEXT)[0]
 
 
-def _llama_cpp(path: str, threads: int) -> Round:
+def _llama_cpp(path: str, threads: int, context: int) -> Round:
     from llama_cpp import Llama
 
     model = Llama(path, n_ctx=MAX_CONTEXT, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False)
 
     def reply_to(tokens: list[int]) -> Iterator[int]:
         """It samples nothing, which favours it a little."""
-        model.n_tokens = min(model.n_tokens, EARLIER_TOKENS)
+        model.n_tokens = min(model.n_tokens, context)
         model.eval(tokens[model.n_tokens :])
         while True:
             yield 0
             model.eval([0])
 
-    return _turns(reply_to)
+    return _turns(reply_to, context)
 
 
 def _onnx(path: str, threads: int, in_tinygrad: bool) -> Round:
@@ -85,15 +86,17 @@ def _onnx(path: str, threads: int, in_tinygrad: bool) -> Round:
     return lambda: {"step": min(timed(lambda: session.run(None, inputs)) for _ in range(3))}
 
 
-def main(engine: str, path: str, threads: str) -> None:
+def main(engine: str, path: str, threads: str, context: str = str(EARLIER_TOKENS)) -> None:
     if engine == "words":
         reply = app(path).generate(list(range(40, 46)))
         print(json.dumps([next(reply) for _ in range(_REPLY)]))
         return
     if path.endswith(".onnx"):
         one_round = _onnx(path, int(threads), engine == "tinygrad")
+    elif engine == "tinygrad":
+        one_round = _turns(app(path).generate, int(context))
     else:
-        one_round = _turns(app(path).generate) if engine == "tinygrad" else _llama_cpp(path, int(threads))
+        one_round = _llama_cpp(path, int(threads), int(context))
     for _ in range(2):  # these compile and record
         one_round()
     print("ready", flush=True)
