@@ -188,6 +188,7 @@ LAYERS: dict[str, Make] = {  # these are for recipes
     "gated": _gated,
     "int8 weights": _quantised,
     "matrix times vector": lambda e, m, n, k: (e(m, 4 * k) * e(4 * k)).sum(1) + e(m),
+    "experts": lambda e, m, n, k: (e(4, n, 2 * k)[e(m, dtype=dtypes.int)] * e(m, 1, 2 * k)).sum(2) + e(n),
     "layer norm": lambda e, m, n, k: ((e(m, k) - e(m, 1)) / 64).square().mean(1).sqrt(),
     "symbolic rows": _symbolic_rows,
     "symbolic attention": _symbolic_attention,

@@ -64,6 +64,13 @@ def _experts(w: Tensor, tokens: int) -> Tensor:
     return Tensor.empty(2, 1, w.shape[1]) @ chosen.transpose(1, 2)
 
 
+def _routed_prompt(w: Tensor, tokens: int) -> Tensor:
+    """Each token has two of three experts."""
+    length = Variable("tokens", 1, tokens).bind(tokens - 1)
+    chosen = w.reshape(3, -1, w.shape[1])[Tensor.empty(tokens, 2, dtype=dtypes.int)[:length]]
+    return Tensor.empty(tokens, 1, 1, w.shape[1])[:length] @ chosen.transpose(2, 3)
+
+
 USES: dict[str, Callable[[Tensor, int], Tensor]] = {  # the weights have a multiple of 6 rows
     "decoding": lambda w, t: Tensor.empty(w.shape[1]) @ w.T + Tensor.empty(w.shape[0]),
     "normed": _normed,
@@ -73,6 +80,7 @@ USES: dict[str, Callable[[Tensor, int], Tensor]] = {  # the weights have a multi
     "prompt": _prompt,
     "into a cache": _into_a_cache,
     "experts": _experts,
+    "routed prompt": _routed_prompt,
 }
 
 

@@ -25,6 +25,7 @@ _KINDS = {
     "stencil": "sliding window in registers",
     "turned": "transposed in registers",
     "packed": "vectorised dot products",
+    "experts": "tokens grouped by expert",
     "threaded": "tinygrad's loops in parallel",
     "attention": "attention in one pass",
     "workgroups": "threads share each row",

@@ -36,6 +36,7 @@ EXAMPLES = {  # a kernel for each kind of recipe, and numbers. GPUs and groups h
     "stencil": ("depthwise", dict(axis=0, lanes=8, vectors=2, rows=3, block=2)),
     "turned": ("channel norm", dict(axis=1, lanes=8, height=16, width=32)),
     "packed": ("matrix times vector", dict(lanes=8, rows=2, ahead=512)),
+    "experts": ("experts", dict(lanes=8, rows=8, depth=128, tokens=3, grain=1)),
     "threaded": ("matmul", dict(grain=16)),
     "scatter": ("embedding gradient", dict(lanes=8, block=4096)),
     "overwrite": ("overwriting scatter", {}),

@@ -18,9 +18,11 @@ from autotune.compiler import recipes
 from autotune.compiler.kernel import inspection, packed_bytes
 from autotune.compiler.recipes.loops import KernelLoops, size, volume
 from autotune.compiler.recipes.products import Operand, operands
+from autotune.compiler.recipes.routing import chosen_matrix
 from autotune.compiler.recipes.stencils import as_a_stencil, stencil_of
 from autotune.compiler.recipes.vector import stencil
 from autotune.compiler.recipes.vector.code import LANES
+from autotune.compiler.recipes.vector.experts import is_worth_grouping
 from autotune.compiler.recipes.vector.writer import vector_unit
 from autotune.compiler.recipes.weights import Weights, matrix_times_vector
 from autotune.model.candidate import Recipe
@@ -38,13 +40,13 @@ _LEAST_PLAIN_OUTPUTS = 128 << 10  # for a pass over memory to gain from the thre
 class Way(NamedTuple):
     """How a reduction wants to be computed. Those of one kernel can share its loops only if they agree."""
 
-    kind: Literal["stencil", "packed", "tiles", "rows", "columns"]
+    kind: Literal["stencil", "experts", "packed", "tiles", "rows", "columns"]
     axes: tuple[tuple[UOp, ...], ...] = ()  # the output axes of the vectors, and for `tiles` those of the rows
 
     @property
     def packs(self) -> bool:
         """Whether it works an operand out once, for many outputs."""
-        return self.kind in ("stencil", "packed", "tiles")
+        return self.kind in ("stencil", "experts", "packed", "tiles")
 
 
 def choose(loops: KernelLoops) -> Recipe | None:
@@ -55,6 +57,8 @@ def choose(loops: KernelLoops) -> Recipe | None:
     if not way:
         return None
     tries = first_tries(way.kind, loops)
+    if way.kind == "experts" and not tries:  # other sums are fused with it
+        tries = first_tries("packed", loops)
     if way.kind == "columns":
         return _columns(loops, way.axes[0][0], tries)
     return next(iter(tries), None)
@@ -78,6 +82,8 @@ def way_of(loops: KernelLoops, total: UOp) -> Way | None:
         return Way("stencil", (total.src[1:],))  # it shares its loops with no other
     sides = operands(loops, total)
     shorter = min((volume(side.axes) for side in sides or ()), default=1)
+    if shorter < 2 * _LEAST_SIDE and _groups_by_expert(loops, total):
+        return Way("experts", (total.src[1:],))  # it has its loops to itself
     if shorter <= _MOST_CHEAP_PASSES and _streams_weights(loops, total):
         return Way("packed")
     if sides and shorter >= _LEAST_SIDE * (1 if dtypes.is_float(total.dtype) else 2):
@@ -91,6 +97,11 @@ def way_of(loops: KernelLoops, total: UOp) -> Way | None:
     if sides and shorter > (4 if is_gathered or (plain and not _has_transcendentals(total)) else 2):
         return _tiles(loops, total, sides) or plain
     return plain or _narrow_maximum(loops, total)
+
+
+def _groups_by_expert(loops: KernelLoops, total: UOp) -> bool:
+    chosen = chosen_matrix(loops, total)
+    return chosen is not None and _is_dense(chosen.product.weights) and is_worth_grouping(chosen)
 
 
 def _streams_weights(loops: KernelLoops, total: UOp) -> bool:

@@ -19,7 +19,7 @@ from autotune.compiler.recipes.kind import Kind
 from autotune.compiler.recipes.loops import Unfit, loops_of
 from autotune.compiler.recipes.rewrites import hoist, split, transpose, unpack, windows
 from autotune.compiler.recipes.sparse import copies, gather, join, overwrite, scan, scatter
-from autotune.compiler.recipes.vector import attention, columns, packed, rows, stencil, threaded, tiles, turned
+from autotune.compiler.recipes.vector import attention, columns, experts, packed, rows, stencil, threaded, tiles, turned
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.model.candidate import Candidate, Recipe
 from autotune.model.kernel import Bindings
@@ -39,6 +39,7 @@ KINDS: dict[str, Kind] = {
     "stencil": stencil.KIND,
     "turned": turned.KIND,
     "packed": packed.KIND,
+    "experts": experts.KIND,
     "threaded": threaded.KIND,
     "attention": attention.KIND,
     "workgroups": workgroups.KIND,

@@ -21,7 +21,12 @@ from autotune.compiler.recipes.vector.code import INLINE
 from autotune.model.kernel import Flags
 
 RESULT = "result"
-_RESULT_SLOT, _FIRST_SUM_SLOT, _FIRST_VARIABLE_SLOT = 1000, 2000, 3000  # beyond any kernel's own
+_RESULT_SLOT, _FIRST_HELD_SLOT, _FIRST_SUM_SLOT, _FIRST_VARIABLE_SLOT = (
+    1000,
+    1001,
+    2000,
+    3000,
+)  # beyond any kernel's own
 
 
 @dataclass(frozen=True)
@@ -44,18 +49,24 @@ def name_of(loops: KernelLoops, node: UOp) -> str:
     return f"data{node.arg.slot}"
 
 
-def function(loops: KernelLoops, name: str, store: UOp) -> Function:
-    """One store, with the kernel's open axes as arguments, and its sums read from memory."""
-    return _function(loops, name, store, flags.current())
+def function(loops: KernelLoops, name: str, store: UOp, held: tuple[UOp, ...] = ()) -> Function:
+    """One store, with the kernel's open axes as arguments, and its sums read from memory.
+
+    So are the values that are `held`, each a float32 or an int64, from the addresses `held0` and so on.
+    """
+    return _function(loops, name, store, held, flags.current())
 
 
 @functools.lru_cache(maxsize=512)
-def _function(loops: KernelLoops, name: str, store: UOp, _flags: Flags) -> Function:
+def _function(loops: KernelLoops, name: str, store: UOp, held: tuple[UOp, ...], _flags: Flags) -> Function:
     names = {_RESULT_SLOT: RESULT} | {each.arg.slot: name_of(loops, each) for each in loops.buffers}
     values = {}
     for slot, total in enumerate(loops.sums, _FIRST_SUM_SLOT):
         values[total] = UOp.param(slot, working_type(total), (1,)).index(0).cast(total.dtype)
         names[slot] = name_of(loops, total)
+    for at, node in enumerate(held):
+        slot, dtype = _FIRST_HELD_SLOT + at, dtypes.float32 if dtypes.is_float(node.dtype) else dtypes.int64
+        values[node], names[slot] = UOp.param(slot, dtype, (1,)).index(0).cast(node.dtype), f"held{at}"
     # tinygrad tells arguments apart by their slots, so each variable is given one too.
     for slot, each in enumerate([*loops.variables, *loops.axes], _FIRST_VARIABLE_SLOT):
         names[slot] = name_of(loops, each)

@@ -14,7 +14,7 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.loops import Unfit
 from autotune.compiler.recipes.vector import bfloat16
-from autotune.compiler.recipes.vector.values import FLOAT, LONG, Index, Int, Pointer, Scalar, Vector, VectorType
+from autotune.compiler.recipes.vector.values import FLOAT, LONG, Index, Int, Pointer, Scalar, Type, Vector, VectorType
 from autotune.compiler.recipes.vector.writer import Writer
 from autotune.compiler.recipes.weights import Load, Weights
 
@@ -47,13 +47,31 @@ def picked(numbers: Sequence[int], terms: Terms) -> list[int]:
     return [int(numbers[term]) for term in terms]
 
 
+def kept_as(node: UOp) -> Type[Scalar]:
+    """The type of a variable for a value that does not change along the sum."""
+    return FLOAT if dtypes.is_float(node.dtype) else LONG
+
+
+def parts_over(weights: Weights, axes: Sequence[UOp]) -> list[UOp]:
+    """The largest parts of the weights' expression that vary with some of these output axes, and with no other axis."""
+    found, pending = [], list(dict.fromkeys(_constant_along_the_sum(weights)))
+    for node in pending:
+        if not set(node.ranges) <= set(axes):
+            pending += [each for each in dict.fromkeys(node.src) if each not in pending]
+        elif node.ranges:
+            found.append(node)
+    if any(node.dtype == dtypes.float64 for node in found):
+        raise Unfit("its weights hold a float64")
+    return found
+
+
 class Row:
     """One row of weights, at the present output position. It works out here whatever does not change along the sum."""
 
     def __init__(self, code: Writer, weights: Weights, name: str) -> None:
         self.code, self.weights = code, weights
         self.constants: dict[UOp, Scalar] = {
-            node: code.variable(FLOAT if dtypes.is_float(node.dtype) else LONG, f"{name}_{at}")
+            node: code.variable(kept_as(node), f"{name}_{at}")
             for at, node in enumerate(dict.fromkeys(_constant_along_the_sum(weights)))
         }
 

@@ -18,9 +18,10 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.recipes.kind import FirstTries, Kind
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, volume
+from autotune.compiler.recipes.routing import chosen_matrix
 from autotune.compiler.recipes.vector import row_repair, sums, tasks, unpacking
 from autotune.compiler.recipes.vector.code import LANES
-from autotune.compiler.recipes.vector.lanes import Lanes, Row, Terms, gathered
+from autotune.compiler.recipes.vector.lanes import Lanes, Row, Terms, gathered, kept_as, parts_over
 from autotune.compiler.recipes.vector.source import VectorSource
 from autotune.compiler.recipes.vector.units import Units
 from autotune.compiler.recipes.vector.unpacking import Step
@@ -103,12 +104,7 @@ class _Product:
     def __init__(self, code: Writer, product: MatrixTimesVector) -> None:
         self._code, self._product, self._weights = code, product, product.weights
         self._name, self._length = code.name(product.total), unpacking.step_length(product.weights, code.lanes)
-        self._whole, rest = divmod(self._weights.terms, self._length)
-        # Each loop over the sum: its first step, its end, and how a step's terms are dealt out.
-        spans = (0, self._whole, self._length), (self._whole, self._whole + bool(rest), rest)
-        self._loops = [
-            (first, end, Step(self._weights, terms, code.lanes)) for first, end, terms in spans if first < end
-        ]
+        self._loops = unpacking.loops_over(self._weights, self._length, code.lanes)
         self._offset = self._whole_offset(self._loops[0][2].least_code)
         self._group = unpacking.group_length(self._weights, self._length)
         self._groups = 1 << (self._length // self._group - 1).bit_length()  # in a step, as lanes
@@ -141,7 +137,7 @@ class _Product:
     def multiply(self, block: Sequence[Span], together: int, ahead: int) -> None:
         code, total = self._code, self._product.total
         spans = sums.own_spans(code, total, block)
-        with code.scope():
+        with code.scope(), code.holding(self._choice_of_matrix(spans)):
             table = unpacking.table_for(code, self._weights)
             with code.loop("row", count(spans), together) as first:
                 rows = [Row(code, self._weights, f"row{at}") for at in range(together)]
@@ -151,8 +147,19 @@ class _Product:
                 for at, found in enumerate(self._sum_rows(rows, table, ahead)):
                     with code.when(first + at < count(spans)):
                         code.set(code.values_of(total)[first + at], found)
-        if self._weights.is_factored or self._needs_ordinary_activations:
-            row_repair.repair(code, total, self._weights, spans, self._plain, self._least_trusted)
+            if self._weights.is_factored or self._needs_ordinary_activations:
+                row_repair.repair(code, total, self._weights, spans, self._plain, self._least_trusted)
+
+    def _choice_of_matrix(self, spans: Sequence[Span]) -> dict[UOp, Pointer[Scalar]]:
+        """What is loaded to choose an expert is worked out once, for all of a block's rows."""
+        if not chosen_matrix(self._code.loops, self._product.total):
+            return {}
+        code, fixed = self._code, [*self._product.batch, *(span.axis for span in spans if span.most == 1)]
+        variables = {node: code.variable(kept_as(node)) for node in parts_over(self._weights, fixed)}
+        with code.at(spans, 0):
+            for at, (node, variable) in enumerate(variables.items()):
+                code.evaluate(f"{self._name}_choice{at}", node, variable)
+        return {node: variable.address for node, variable in variables.items()}
 
     def _whole_offset(self, least_code: int) -> UOp | None:
         scale, offset = self._weights.scale, self._weights.offset

@@ -31,7 +31,9 @@ class Step:
     each from one byte of every lane.
     """
 
-    def __init__(self, weights: Weights, count: int, lanes: int) -> None:
+    def __init__(self, weights: Weights, count: int, lanes: int, in_place: bool = True) -> None:
+        """Codes that are converted `in_place` have place values."""
+        self._in_place = in_place
         self.weights, self.count, self.small, order = weights, count, _small_code(weights), list(range(count))
         if self.small is not None:  # terms whose bytes are taken apart in the same way go together
             keys = *_choices_in(weights, self.small), weights.main.offsets
@@ -54,7 +56,7 @@ class Step:
 
     @property
     def has_place_values(self) -> bool:
-        return self.small is not None and self.weights.table is None
+        return self._in_place and self.small is not None and self.weights.table is None
 
     def place_value(self, vector: int) -> int:
         """How many times too large that vector's codes are. A code is converted where it lies, which saves a shift."""
@@ -122,6 +124,13 @@ def step_length(weights: Weights, lanes: int) -> int:
     return length
 
 
+def loops_over(weights: Weights, length: int, lanes: int, in_place: bool = True) -> list[tuple[int, int, Step]]:
+    """Each loop over a sum's steps: its first, its end, and how its terms are dealt out. The last step may be short."""
+    whole, rest = divmod(weights.terms, length)
+    spans = (0, whole, length), (whole, whole + bool(rest), rest)
+    return [(first, end, Step(weights, terms, lanes, in_place)) for first, end, terms in spans if first < end]
+
+
 def table_for(code: Writer, weights: Weights) -> Value | None:
     """If their codes come from a small one. Once in each scope that unpacks these weights."""
     if weights.table is None:
@@ -182,6 +191,21 @@ def unpack_in_order(row: Row, periods: Index, count: int, to: Pointer[Scalar]) -
             other = gathered(code, numbers, [term // group for term in terms])
             vector = vector * other if op is Ops.MUL else vector + other
         code.set((to + terms[0]).to(code.vector_of(dtypes.float32, width))[0], vector)
+
+
+def whole_weights(row: Row, periods: Index, step: Step, table: Value | None) -> Iterator[Vector]:
+    """The same in the order of a step's vectors, which takes no shuffles. Its codes must have no place values."""
+    code, weights, lanes = row.code, row.weights, Lanes(row, periods)
+    group, firsts = group_length(weights, step.count), first_of_each_group(weights, step.count)
+    steps = [(op, in_memory(code, lanes.value(node, firsts))) for op, node in weights.steps]
+    vectors = enumerate(step.codes(lanes, table))
+    for groups, alike in itertools.groupby(vectors, lambda each: [term // group for term in step.vectors[each[0]]]):
+        others = [(op, code.let(spread(code, numbers, groups))) for op, numbers in steps]
+        for at, vector in alike:
+            vector = vector + float(step.least_code) if step.least_code else vector
+            for op, other in others:
+                vector = vector * other if op is Ops.MUL else vector + other
+            yield step.masked(at, vector)
 
 
 def _choices_in(weights: Weights, node: UOp) -> list[list[int]]:

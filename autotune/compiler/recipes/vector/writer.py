@@ -134,6 +134,7 @@ class Writer(Code):
         if bfloat16.is_in(loops.ast):
             self.helpers["bfloat16"] = bfloat16.AS_INTEGERS
         self.addresses: dict[UOp, Pointer[Scalar]] = {}  # of each sum's value at the present position
+        self._held: Mapping[UOp, Pointer[Scalar]] = {}
         self._arrays: dict[Pointer[Scalar], int] = {}
         self._added: list[UOp] = []  # axes that are not the kernel's own
         self._sizes = {axis: self._size(axis) for axis in loops.axes}
@@ -175,13 +176,21 @@ class Writer(Code):
         self, name: str, store: UOp, result: Pointer[Any] | None = None, instead: Mapping[UOp, Value | int] = {}
     ) -> None:
         """Evaluate a store at the present position, but with the axes in `instead` at other values."""
-        function = expressions.function(self.loops, name, store)
+        function = expressions.function(self.loops, name, store, tuple(self._held))
         if activations.EXP2 in function.source:
             self.helpers[activations.EXP2] = activations.EXP2_SOURCE
         self.helpers[name] = function.source
         given = {self.name(node): text_of(value) for node, value in {**self.addresses, **instead}.items()}
+        given |= {f"held{at}": address.text for at, address in enumerate(self._held.values())}
         given |= {} if result is None else {expressions.RESULT: result.text}
         self.line(f"{name}({', '.join(given.get(each, each) for each in function.parameters)});")
+
+    @contextlib.contextmanager
+    def holding(self, addresses: Mapping[UOp, Pointer[Scalar]]) -> Iterator[None]:
+        """In here, expressions read these values from a float or a long, and do not work them out."""
+        outer, self._held = self._held, addresses
+        yield
+        self._held = outer
 
     def evaluate(self, name: str, node: UOp, place: Scalar) -> None:
         """Put the value that an expression has at the present position in a place."""
