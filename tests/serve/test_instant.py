@@ -72,6 +72,16 @@ def test_a_guess_that_is_wrong_on_this_machine_leaves_the_default(server, monkey
     assert "an instant kernel's recipe is wrong on this machine (it crashes" in caplog.text
 
 
+@pytest.mark.parametrize(("height", "width", "stride"), [(6, 6, 1), (14, 14, 2), (5, 23, 1)])
+def test_a_small_padded_pooling_keeps_the_nans_that_the_default_keeps(server, height, width, stride):
+    x = (rng := np.random.default_rng(0)).standard_normal((4, 600, height, width)).astype("f4")
+    x[rng.random(x.shape) < 0.05] = np.nan
+    stock = Tensor(x).max_pool2d(3, stride, padding=1).numpy()
+    autotune.enable()
+    np.testing.assert_array_equal(Tensor(x).max_pool2d(3, stride, padding=1).numpy(), stock)
+    assert autotune.stats()["instant"] == 1
+
+
 def test_a_rule_that_fails_leaves_the_default(server, monkeypatch):
     monkeypatch.setattr(guess, "guess", lambda *_: 1 / 0)
     autotune.enable()

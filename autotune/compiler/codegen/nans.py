@@ -2,7 +2,8 @@
 
 tinygrad's `max(a, b)` is `a < b ? b : a`. A loop starts from minus infinity, and so drops every NaN. The default
 unrolls a small window whole, and then starts from its first element, so the result is NaN whenever that element is.
-A candidate that loops over such a window is given the same rule.
+Along a short axis it unrolls the outputs too, and then starts from the first element after the padding.
+A candidate that loops over such a window is given the same rules.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 
 from tinygrad.codegen.opt.postrange import apply_opts
 from tinygrad.dtype import dtypes
@@ -23,6 +25,7 @@ from autotune.model.candidate import Opts
 from autotune.model.kernel import Flags
 
 _LARGEST_WINDOW = 128  # tinygrad's heuristic unrolls no more terms than this
+_SHORT_AXIS = 7  # and no longer axis of outputs that has padding
 
 
 def default_keeps_them(kernel: UOp, renderer: Renderer) -> bool:
@@ -44,7 +47,10 @@ def keeping_them(ast: UOp) -> UOp:
     """Raises ValueError if a window's first element cannot be worked out apart from the others."""
     unused = itertools.count(1 + max((node.arg[0] for node in ast.toposort() if node.op is Ops.RANGE), default=0))
     changed: dict[UOp, UOp] = {}
-    for window in (each for each in _maxima(ast) if not _is_unrolled(each)):
+    for window in _maxima(ast):
+        bounds = _bounds_of_short_axes(window)
+        if _is_unrolled(window) and all(map(_is_constant_once_unrolled, bounds)):
+            continue
         at_the_start = {axis: axis.const_like(0) for axis in _axes(window)}
         for inner in window.src[0].toposort():
             if inner.op in (Ops.REDUCE, Ops.WMMA) and at_the_start.keys() & inner.ranges.keys():
@@ -52,8 +58,32 @@ def keeping_them(ast: UOp) -> UOp:
                     raise ValueError("it would turn a window of NaNs into minus infinity")
                 at_the_start |= {axis: axis.replace(arg=(next(unused), axis.arg[-1])) for axis in _axes(inner)}
         first = window.src[0].substitute(at_the_start, walk=True)
+        along = sorted({*UOp.sink(*bounds).ranges} & {*_axes(window)}, key=lambda axis: axis.arg[:-1])
+        for taps in reversed(list(itertools.product(*(range(int(axis.vmax) + 1) for axis in along))) * bool(along)):
+            here = at_the_start | {axis: axis.const_like(tap) for axis, tap in zip(along, taps)}
+            is_inside = functools.reduce(operator.and_, bounds).substitute(here, walk=True)
+            first = is_inside.where(window.src[0].substitute(here, walk=True), first)
         changed[window] = first.ne(first).where(first, window)
     return ast.substitute(changed, walk=True)
+
+
+def _bounds_of_short_axes(window: UOp) -> list[UOp]:
+    """The conditions under which a term is no padding, for those axes whose outputs the default unrolls."""
+    term, conditions = window.src[0], list[UOp]()
+    while term.op is Ops.WHERE and term.src[2].vmax == -math.inf:
+        conditions += term.src[0].split_uop(Ops.AND)
+        term = term.src[1]
+
+    def is_short(condition: UOp) -> bool:
+        outputs = [axis for axis in condition.ranges if axis not in _axes(window)]
+        is_a_bound = not any(node.op is Ops.INDEX for node in condition.toposort())
+        return is_a_bound and 1 < math.prod(int(axis.vmax) + 1 for axis in outputs) <= _SHORT_AXIS
+
+    return list(filter(is_short, conditions)) if _terms(window) <= _LARGEST_WINDOW else []
+
+
+def _is_constant_once_unrolled(bound: UOp) -> bool:
+    return all(axis.arg[-1] in (AxisType.UPCAST, AxisType.UNROLL) or axis.vmax == 0 for axis in bound.ranges)
 
 
 @functools.lru_cache(maxsize=64)
