@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from bench.timing.runs import step_seconds
 from bench.workloads import WORKLOADS
 
 _SIDES, _PEER = ("stock", "instant", "tuned"), "onnxruntime"
+_RATIOS = ("instant", "stock"), ("instant", "tuned"), ("instant", _PEER), ("tuned", _PEER)
 _LEAST_ROUNDS = 5
 _MOST_ERROR = 1e-3  # over the output's largest value
 
@@ -35,16 +37,17 @@ class Model:
     name: str
     sizes: list[str]
     folder: Path
+    is_tuned: bool
 
     @classmethod
-    def parse(cls, text: str, out: Path) -> Model:
+    def parse(cls, text: str, out: Path, is_tuned: bool) -> Model:
         name, *sizes = text.split(",")
         if name in public_models.MODELS:
             public_models.file_of(name)
         elif name not in WORKLOADS or sizes:
             known = ", ".join(dict.fromkeys([*public_models.MODELS, *WORKLOADS]))
             raise click.UsageError(f"{text} is not a model; choose from {known}. Only the public ones take sizes")
-        return cls(name, sizes, out.absolute() / "instant" / text)
+        return cls(name, sizes, out.absolute() / "instant" / text, is_tuned)
 
     def __str__(self) -> str:
         return " ".join([self.name, *self.sizes])
@@ -56,7 +59,8 @@ class Model:
 
     @property
     def sides(self) -> tuple[str, ...]:
-        return (*_SIDES, _PEER) if self._public_program else _SIDES
+        ours = _SIDES if self.is_tuned else _SIDES[:-1]
+        return (*ours, _PEER) if self._public_program else ours
 
     def tune(self, budget: str | None, afresh: bool) -> None:
         if (report := self.folder / "tuned" / "report.json").exists() and not afresh:
@@ -93,7 +97,7 @@ def _time_a_launch(model: Model, seconds: float) -> dict[str, list[float]]:
             if not process.stdout or process.stdout.readline() != "ready\n":
                 raise SystemExit(f"{model} did not start ({side})")
         end = time.monotonic() + seconds
-        while len(times["tuned"]) < _LEAST_ROUNDS or time.monotonic() < end:
+        while len(times["instant"]) < _LEAST_ROUNDS or time.monotonic() < end:
             sides = model.sides if sum(times["stock"]) < seconds / 6 else model.sides[1:]
             for side in random.sample(sides, len(sides)):
                 times[side].append(step_seconds(processes[side]))
@@ -113,32 +117,30 @@ def _speed(side: str, over: str, launches: list[dict[str, list[float]]]) -> floa
 @click.option("--launches", default=1, show_default=True, help="Where a process's buffers land moves its speed.")
 @click.option("--seconds", default=15.0, show_default=True, help="Of timing, in each launch.")
 @click.option("--out", type=Path, default=OUT, help="Where the stores and caches are kept.")
-def main(names: tuple[str, ...], budget: str | None, retune: bool, launches: int, seconds: float, out: Path) -> None:
-    over_tuned, over_stock, wrong = [], [], []
-    over_peer: dict[str, dict[str, float]] = {side: {} for side in _SIDES[1:]}
-    for model in [Model.parse(name, out) for name in names]:
-        model.tune(budget, retune)
+@click.option("--no-tuning", is_flag=True, help="Leave the tuned model out.")
+def main(
+    names: tuple[str, ...], budget: str | None, retune: bool, launches: int, seconds: float, out: Path, no_tuning: bool
+) -> None:
+    speeds: defaultdict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    wrong = []
+    for model in [Model.parse(name, out, not no_tuning) for name in names]:
+        if model.is_tuned:
+            model.tune(budget, retune)
         timed = [_time_a_launch(model, seconds) for _ in range(launches)]
-        over_tuned.append(_speed("instant", "tuned", timed))
-        over_stock.append(_speed("instant", "stock", timed))
         medians = {side: statistics.median(each for times in timed for each in times[side]) for side in model.sides}
         errors = {side: model.error(side) for side in model.sides[1:]}
         wrong += [f"{model} ({side})" for side, error in errors.items() if not error <= _MOST_ERROR]
-        instant, tuned = model.stats("instant"), model.stats("tuned")
+        stats = model.stats("instant")
         click.echo(
             f"{model}: {', '.join(f'{side} {each * 1e3:.2f} ms' for side, each in medians.items())}; "
-            f"instant is {over_tuned[-1]:.2f}x tuned and {over_stock[-1]:.2f}x stock; "
-            f"{instant['instant']} of {instant['hits'] + instant['misses']} kernels are instant, and the tuned store "
-            f"covers {tuned['covered']:.0%}; outputs off by {max(errors.values()):.0e}"
+            f"{stats['instant']} of {stats['misses']} kernels are instant; outputs off by {max(errors.values()):.0e}"
         )
-        for side in over_peer if _PEER in model.sides else ():
-            over_peer[side][str(model)] = _speed(side, _PEER, timed)
-            click.echo(f"  {side} is {over_peer[side][str(model)]:.2f}x {_PEER}")
-    for side, speeds in ((side, speeds) for side, speeds in over_peer.items() if speeds):
-        mean, worst = statistics.geometric_mean(speeds.values()), min(speeds, key=speeds.__getitem__)
-        click.echo(f"{side} over {_PEER}, geometric mean: {mean:.2f}x; at worst {speeds[worst]:.2f}x, for {worst}")
-    click.echo(f"instant over tuned, geometric mean: {statistics.geometric_mean(over_tuned):.2f}x")
-    click.echo(f"instant over stock, at worst: {min(over_stock):.2f}x")
+        for side, over in (pair for pair in _RATIOS if set(pair) <= set(model.sides)):
+            speeds[side, over][str(model)] = speed = _speed(side, over, timed)
+            click.echo(f"  {side} is {speed:.2f}x {over}")
+    for (side, over), found in speeds.items():
+        mean, worst = statistics.geometric_mean(found.values()), min(found, key=found.__getitem__)
+        click.echo(f"{side} over {over}, geometric mean: {mean:.2f}x; at worst {found[worst]:.2f}x, for {worst}")
     if wrong:
         raise SystemExit(f"these differ from stock tinygrad's result: {', '.join(wrong)}")
 

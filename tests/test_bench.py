@@ -77,7 +77,7 @@ def test_starts_are_timed_with_empty_and_warm_caches(tmp_path, monkeypatch):
 def test_instant_kernels_are_timed_beside_stock_and_a_store_that_is_tuned_once(tmp_path):
     first, second = (bench("instant", "tiny", "--seconds", 0, "--out", tmp_path) for _ in range(2))
     assert "tuned in" in first and "tuned in" not in second
-    assert re.search(r"outputs off by 0e\+00\n.*geometric mean: \d.*\n.*at worst: \d", second)
+    assert re.search(r"outputs off by 0e\+00\n(?s:.*)instant over tuned, geometric mean: \d", second)
 
 
 def test_a_ranker_is_rebuilt(tmp_path):

@@ -23,7 +23,7 @@ from bench.workloads import WORKLOADS
 
 Kind = Literal["untuned", "stock", "pytorch", "default", "opts-only", "budget"]
 _LEAST_ROUNDS = 5
-_SPINNING_S = 0.02  # for which another process's idle threads may still be busy
+_SPINNING_S = 0.08  # for which another process's idle threads may still be busy
 
 
 @dataclass
