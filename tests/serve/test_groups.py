@@ -90,3 +90,18 @@ def test_tuning_gives_one_row_whose_record_covers_a_run_and_a_saved_jit(cli, war
     assert states(result.stats) == {"attention": "tuned"}
     [row] = warm_cli.json("replay", tmp_path / "jit", "--validate")["kernels"]
     assert (row["kind"], row["valid"]) == ("attention", True)
+
+
+def test_gradients_stay_right_when_the_forward_pass_ran_first_as_a_group(server, no_opts):
+    def gradients():
+        arrays = np.random.default_rng(0).standard_normal((3, 2, 45, 32), "float32")
+        inputs = [Tensor(each).realize() for each in arrays]
+        result = Tensor.scaled_dot_product_attention(*inputs, is_causal=True)
+        found = result.square().sum().gradient(*inputs)
+        return [result.numpy(), *(each.numpy() for each in found)]
+
+    right = gradients()
+    autotune.enable()
+    for ours, theirs in zip(gradients(), right):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
+    assert states(autotune.stats())["attention"] == "instant"

@@ -59,8 +59,9 @@ class Attention(NamedTuple):
 
 
 def is_anchor(ast: UOp) -> bool:
-    """Whether this kernel may find a softmax's greatest score."""
-    return any(node.op is Ops.REDUCE and node.arg[0] is Ops.MAX and node.dtype in _FLOATS for node in ast.toposort())
+    """Whether this kernel may find a softmax's greatest score: its one reduction is a maximum along one axis."""
+    reductions = [(node.arg[0], len(node.src) - 1) for node in ast.toposort() if node.op is Ops.REDUCE]
+    return reductions == [(Ops.MAX, 1)]
 
 
 def may_be_made_of(members: Sequence[UOp]) -> bool:

@@ -18,7 +18,7 @@ from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import AxisType, UOp, exec_alu, graph_rewrite
 
 from autotune.compiler import opts
-from autotune.compiler.kernel import groups, padding
+from autotune.compiler.kernel import codec, groups, padding
 from autotune.model.candidate import Opt, Opts
 from autotune.model.kernel import Bindings
 from autotune.model.structure import Access, Axis, KernelStructure
@@ -69,12 +69,15 @@ def read(ast: UOp, renderer: Renderer, bindings: Bindings) -> KernelStructure:
     stored = {node.src[0] for node in bare.ast.toposort() if node.op is Ops.STORE}
     arithmetic = _data_arithmetic(bare.ast)
     inner_ops = sum(map(_in_reduce, arithmetic))
+    flops = float(sum(math.prod(sizes.get(axis, 1) for axis in _loops(node)) for node in arithmetic))
+    if groups.is_group(ast):  # its AST repeats what several members read
+        flops = sum(read(member, renderer, bindings).flops for member in codec.members_of(ast))
     return KernelStructure(
         axes=axes,
         accesses=tuple(_access(index, index in stored, sizes, values) for index in bare.bufs if len(index.src) > 1),
         inner_ops=inner_ops,
         outer_ops=len(arithmetic) - inner_ops,
-        flops=float(sum(math.prod(sizes.get(axis, 1) for axis in _loops(node)) for node in arithmetic)),
+        flops=flops,
         extra_work=_extra_work([node for node in arithmetic if _in_reduce(node)] or arithmetic, ranges),
         has_local=renderer.has_local,
         no_locals=opts.are_locals_barred(),
