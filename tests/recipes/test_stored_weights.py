@@ -11,6 +11,7 @@ from tinygrad.renderer.cstyle import ClangRenderer
 from tinygrad.uop import Ops
 
 from autotune.compiler import recipes
+from autotune.compiler.codegen import guess
 from autotune.compiler.codegen.build import build_and_compile
 from autotune.compiler.device import launch
 from autotune.compiler.kernel import codec
@@ -188,3 +189,15 @@ def test_each_cpu_gets_its_own_instruction(arch, kernel, instruction):
     target = f"--target={renderer.compiler.arch}-none-unknown-elf", *renderer.compiler.args
     command = ["clang", "-S", "-x", "c", "-O2", "-ffreestanding", *target, "-", "-o", "-"]
     assert re.search(instruction, subprocess.check_output(command, input=program.src[2].arg, text=True))
+
+
+def test_a_long_causal_mask_s_positions_are_counted_in_one_pass(measurer):
+    length = Variable("earlier", 0, 600).bind(300) + Variable("tokens", 1, 32).bind(7)
+    instance = instance_of(tensor := Tensor.arange(1, length + 1).clone("CPU"))
+    candidate = guess.by_rule(ast_of(tensor), Device["CPU"].renderer)
+    assert candidate.recipe.kind == "scan"
+    kernel, program = LoadedKernel(launch.KernelBuffers("CPU", instance)), measurer.program(instance, candidate)
+    for size, count in (("least", 1), ("usual", 307), ("most", 632)):
+        [found], _ = kernel.run(program, Case(Fill.SIGNED, size))
+        np.testing.assert_array_equal(found[:count], np.arange(1, count + 1))
+    assert broken_kernels.passes(measurer.check(instance, 1e-4), program)

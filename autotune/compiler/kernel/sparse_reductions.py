@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tinygrad.dtype import Invalid, dtypes
@@ -96,7 +96,9 @@ def gather(total: UOp) -> Gather | None:
 def scan(total: UOp) -> Scan | None:
     if len(total.src) != 2 or not _is_plain(total):
         return None
-    found = (_sliding(total, axis) or _triangular(total, axis) for axis in _outputs(total))
+    found = (
+        _sliding(total, axis) or _triangular(total, axis) or _from_the_end(total, axis) for axis in _outputs(total)
+    )
     return next(filter(None, found), None)
 
 
@@ -183,6 +185,16 @@ def _triangular(total: UOp, axis: UOp) -> Scan | None:
             if total.arg[0] is Ops.ADD and (shift := _shift(term.simplify(), axis, reduced)):
                 return Scan(total, axis, term, end, shift=shift)
     return None
+
+
+def _from_the_end(total: UOp, axis: UOp) -> Scan | None:
+    """An `arange` of symbolic length counts the last of its terms. Integers may be taken in any order."""
+    term, reduced = total.src
+    if not dtypes.is_int(total.dtype) or reduced.src[0].op is Ops.CONST:
+        return None
+    backwards = term.substitute({reduced: reduced * -1 + reduced.src[0] + -1}, walk=True)
+    found = _triangular(total.replace(src=(backwards, reduced)), axis)
+    return found and replace(found, total=total)
 
 
 def _shift(term: UOp, axis: UOp, reduced: UOp) -> Shift | None:

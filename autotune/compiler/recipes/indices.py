@@ -59,7 +59,18 @@ class _Solver:
             is_index = node.dtype == dtypes.weakint and node.op in (Ops.FLOORDIV, Ops.FLOORMOD, Ops.MAX)
             if is_index and (solved := self._solve(node)) is not None:
                 done[old] = self._node(solved)
+            elif self._always_holds(node):
+                done[old] = node.const_like(True)
         return done[ast]
+
+    def _always_holds(self, node: UOp) -> bool:
+        """Of a comparison with a symbolic length."""
+        if node.op is not Ops.CMPLT or any(each.dtype != dtypes.weakint for each in node.src):
+            return False
+        if node.src[1].op is Ops.CONST or node.src[1].ranges:
+            return False
+        left, right = map(self._polynomial, node.src)
+        return self._is_at_least(_less(right, _ONE), left)
 
     def _solve(self, node: UOp) -> Polynomial | None:
         left, right = map(self._polynomial, node.src)
