@@ -98,7 +98,7 @@ def _time_a_launch(model: Model, seconds: float) -> dict[str, list[float]]:
                 raise SystemExit(f"{model} did not start ({side})")
         end = time.monotonic() + seconds
         while len(times["instant"]) < _LEAST_ROUNDS or time.monotonic() < end:
-            sides = model.sides if sum(times["stock"]) < seconds / 6 else model.sides[1:]
+            sides = model.sides if sum(times["stock"]) <= seconds / 6 else model.sides[1:]
             for side in random.sample(sides, len(sides)):
                 times[side].append(step_seconds(processes[side]))
     return times

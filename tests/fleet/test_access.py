@@ -53,8 +53,8 @@ def test_each_role_can_do_its_job_and_no_password_shows(role, cli, home):
     admin, app = redis.Redis.from_url(role("admin")), program("layer.py")
     ports, env = [free_port(), free_port()], {name: {"AUTOTUNE_REDIS_URL": role(name)} for name in ("worker", "reader")}
     worker = cli.start("worker", "--device", "CPU:all", "-v", "--metrics-port", ports[0], env=env["worker"])
+    eventually(lambda: presence.workers(Store(admin)))  # whoever opens a new store first tries to mark it as migrated
     exporter = cli.start("exporter", "--port", ports[1], env=env["reader"])
-    eventually(lambda: presence.workers(Store(admin)))
     said = [cli("submit", "--redis", role("producer"), "--budget", "0.1s", "--wait", "--", *app, role("reader"))]
     said += [
         cli.run(*app, env=env["reader"]),

@@ -141,4 +141,4 @@ def test_stock_beam_searches_nothing_after_the_tinygrad_cache_is_filled(cli, war
         for name, estimate in (("layer.py", "1"), ("growing.py", "0"))
     ]
     assert "BEAM_SEARCH" not in "".join(printed)
-    assert json.loads(printed[0]) == json.loads(cli.run(*program("layer.py"), env=env).stdout)
+    assert json.loads(printed[0]) == json.loads(cli.run(*program("layer.py"), flags=["--exact"], env=env).stdout)

@@ -50,7 +50,7 @@ def test_it_runs_eagerly_and_at_a_nearby_size(hold, cli, recipe, runs):
 
 
 def test_tasks_get_threads_at_a_nearby_size_and_when_they_are_swapped_in(hold, cli):
-    autotune, flags = Path(sys.executable).with_name("autotune"), ["--threads", "2"]
+    autotune, flags = Path(sys.executable).with_name("autotune"), ["--threads", "2", "--exact"]
     with Serving(autotune, "run", "--live", *flags, "--", *program("gated.py", 20, "jit", "serve", "count")) as server:
         assert server.step() == ["r", 0]
         hold(TILES.with_numbers(grain=1))
@@ -61,7 +61,7 @@ def test_tasks_get_threads_at_a_nearby_size_and_when_they_are_swapped_in(hold, c
 
 def test_a_captured_jit_swaps_recipes_in(hold):
     autotune = Path(sys.executable).with_name("autotune")
-    with Serving(autotune, "run", "--live", "--", *program("gated.py", 20, "jit", "serve")) as server:
+    with Serving(autotune, "run", "--live", "--exact", "--", *program("gated.py", 20, "jit", "serve")) as server:
         assert server.step() == ["r"]
         hold(SPLIT)
         server.until(lambda runs: runs == ["r", "tiles"])

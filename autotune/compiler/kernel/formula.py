@@ -15,7 +15,8 @@ from tinygrad.uop.ops import UOp
 
 from autotune.compiler.kernel import index_arrays, sparse_reductions, value_arrays
 from autotune.compiler.kernel.error_bounds import Bounded, ErrorBounds
-from autotune.compiler.kernel.value_arrays import Evaluator, Float64Evaluator, Position, Read, identity
+from autotune.compiler.kernel.identities import identity
+from autotune.compiler.kernel.value_arrays import Evaluator, Float64Evaluator, Position, Read
 
 _AFFINE = Ops.ADD, Ops.MUL, Ops.CONST, Ops.RANGE, Ops.PARAM, Ops.CAST
 

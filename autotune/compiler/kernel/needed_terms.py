@@ -10,7 +10,7 @@ from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.kernel import index_arrays, sparse_reductions
-from autotune.compiler.kernel.value_arrays import identity
+from autotune.compiler.kernel.identities import identity
 
 _SAMPLES = 16384  # positions, at which the masks are evaluated
 _Mask = tuple[UOp, bool]  # a test of the position, and its value where the term counts

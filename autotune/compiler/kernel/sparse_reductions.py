@@ -16,7 +16,7 @@ from tinygrad.dtype import Invalid, dtypes
 from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import AxisType, UOp, exec_alu
 
-from autotune.compiler.kernel.value_arrays import identity
+from autotune.compiler.kernel.identities import identity
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from tinygrad.uop import GroupOp, Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.kernel import index_arrays, inspection
+from autotune.compiler.kernel.identities import identity
 
 Position = Mapping[UOp, np.ndarray]
 Read = Callable[[int, np.ndarray], np.ndarray]  # the numbers in a slot, at addresses that may lie outside it
@@ -195,10 +196,6 @@ class Float64Evaluator(Evaluator):
 
 def shape_of(position: Position) -> tuple[int, ...]:
     return np.broadcast_shapes((1,), *(each.shape for each in position.values()))
-
-
-def identity(reduction: UOp) -> float:
-    return {Ops.ADD: 0, Ops.MUL: 1, Ops.MAX: reduction.dtype.min}[reduction.arg[0]]
 
 
 def operand_type(node: UOp) -> DType:

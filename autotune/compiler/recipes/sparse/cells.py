@@ -8,7 +8,7 @@ from typing import Any
 from tinygrad.dtype import DType, dtypes
 from tinygrad.uop.ops import UOp
 
-from autotune.compiler.kernel.value_arrays import identity
+from autotune.compiler.kernel.identities import identity
 from autotune.compiler.recipes.kind import FirstTries
 from autotune.compiler.recipes.loops import Unfit
 from autotune.compiler.recipes.vector import expressions

@@ -7,7 +7,7 @@ from tinygrad.uop import Ops
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.kernel import sparse_reductions
-from autotune.compiler.kernel.value_arrays import identity
+from autotune.compiler.kernel.identities import identity
 from autotune.compiler.recipes.kind import FirstTries
 from autotune.compiler.recipes.loops import KernelLoops, Unfit, size
 from autotune.compiler.recipes.rewrites.rewriting import Rewrite, rewrite_kind
