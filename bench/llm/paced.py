@@ -51,10 +51,21 @@ def app(path: str) -> Any:
     return Transformer.from_gguf(path, MAX_CONTEXT)[0]
 
 
-def _llama_cpp(path: str, threads: int, context: int) -> Round:
+def _llama_cpp_at_its_best(path: str, threads: int, context: int) -> Round:
+    """On a CPU its flash attention can be several times slower at a long context, so both ways are timed."""
+    rounds = [_llama_cpp(path, threads, context, flash) for flash in (True, False)]
+
+    def best() -> dict[str, float]:
+        first, second = (each() for each in rounds)
+        return {phase: min(first[phase], second[phase]) for phase in first}
+
+    return best
+
+
+def _llama_cpp(path: str, threads: int, context: int, flash: bool) -> Round:
     from llama_cpp import Llama
 
-    model = Llama(path, n_ctx=MAX_CONTEXT, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False)
+    model = Llama(path, n_ctx=MAX_CONTEXT, n_threads=threads, n_threads_batch=threads, flash_attn=flash, verbose=False)
 
     def reply_to(tokens: list[int]) -> Iterator[int]:
         """It samples nothing, which favours it a little."""
@@ -96,7 +107,7 @@ def main(engine: str, path: str, threads: str, context: str = str(EARLIER_TOKENS
     elif engine == "tinygrad":
         one_round = _turns(app(path).generate, int(context))
     else:
-        one_round = _llama_cpp(path, int(threads), int(context))
+        one_round = _llama_cpp_at_its_best(path, int(threads), int(context))
     for _ in range(2):  # these compile and record
         one_round()
     print("ready", flush=True)
