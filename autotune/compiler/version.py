@@ -30,14 +30,15 @@ NEEDED = {
     "codegen.opt": "KernelOptError Opt OptOps tc",
     "codegen.opt.postrange": "Scheduler.apply_opt Scheduler.convert_loop_to_global Scheduler.real_axis apply_opts",
     "device": "Buffer BufferSpec Compiler MultiBuffer TinyELF",
-    "dtype": "AddrSpace ConstFloat DTYPES_DICT DType Invalid InvalidType dtypes.weaks fp8_to_float to_dtype",
+    "dtype": "AddrSpace ConstFloat DTYPES_DICT DType Invalid InvalidType dtypes.weaks float_to_bf16 fp8_to_float "
+    "to_dtype",
     "engine.jit": "CapturedJit _TinyJit compile_linear graph_split_rewrite jit_lower run_linear",
     "engine.realize": "ExecContext _resolve compile_linear estimate_uop get_call_arg_uops get_graph_runtime "
     "get_runtime lower_and_compile optimize_local_size "
     "pm_beam pm_exec pm_optimize_local_size resolve_params run_linear",
     "helpers": "CACHEDB CACHELEVEL CCACHE Context ContextVar DEBUG DEV GlobalCounters IMAGE JIT JIT_BATCH_SIZE "
     "NOLOCALS NUM_CPU_THREADS PROFILE SCACHE Target USE_TC VERSION VIZ ansistrip db_connection diskcache_get "
-    "diskcache_put getenv mv_address to_tuple",
+    "VALIDATE_WITH_CPU all_int diskcache_put getenv mv_address to_tuple",
     "mixin.gradient": "compute_gradient pm_gradient",
     "renderer": "Estimates Renderer",
     "renderer.cstyle": "ClangRenderer.render_dtype",

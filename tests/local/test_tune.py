@@ -43,7 +43,7 @@ def test_bert_is_tuned_and_then_runs_on_its_records_with_the_same_output(cli, wa
     assert not processes_of(home)
 
 
-def test_a_tuned_workload_is_searched_again_only_for_a_larger_budget_another_strategy_or_force(warm_cli):
+def test_a_tuned_workload_is_searched_again_only_for_more_budget_another_strategy_or_force(warm_cli, candidates_win):
     def searches(*flags):
         return warm_cli.json("tune", *DUMMY, *flags)["trials"] > 0
 

@@ -84,7 +84,7 @@ def test_a_miss_explains_itself(put, cli, target, cause):
     assert LISTED not in compiled(result)
     assert cause in result.stderr
     assert "1 never submitted" in result.stderr
-    assert (result.stats["hits"], result.stats["misses"], result.stderr.count("\n")) == (0, 2, 1)
+    assert (result.stats["hits"], result.stats["misses"], result.stats["errors"]) == (0, 2, 0)
 
 
 @pytest.mark.parametrize("opts", [(Opt("UPCAST", 0, 5),), (Opt("UPCAST", 9, None),), (Opt("FASTER", 0, 1),)])

@@ -26,7 +26,7 @@ from autotune.compiler.codegen import nans, parts, scratch
 from autotune.compiler.codegen.build import build_and_compile, launchable
 from autotune.compiler.device import clock, cold, native, target
 from autotune.compiler.device.thread_pool import POOL
-from autotune.compiler.kernel import codec, flags
+from autotune.compiler.kernel import codec, flags, variables
 from autotune.compiler.kernel.operands import Operands
 from autotune.model.candidate import DEFAULT
 from autotune.model.program import DeviceInfo, KernelInstance, Program
@@ -99,7 +99,7 @@ class KernelBuffers:
         self.float_types = float_types(ast)
         self.is_in_host_memory = native.is_cpu(self._device)
         self.keeps_subnormals = self.is_in_host_memory  # a GPU may take them for zero
-        self.bounds = {variable.expr: _bounds(variable) for variable in ast.variables()}
+        self.bounds = variables.bounds(ast)
 
         self.bytes = needed = sum(p.max_numel() * p.dtype.itemsize for p in params)
         limit = target.memory_bytes(device)
@@ -249,8 +249,8 @@ def float_types(ast: UOp) -> set[str]:
 
 
 def middle_value(variable: UOp) -> int:
-    (low, high), step = _bounds(variable), variable.arg.multiple_of or 1
-    return low + (high - low) // (2 * step) * step
+    allowed = variables.values(variable)
+    return allowed[(len(allowed) - 1) // 2]
 
 
 def dtype_name(dtype: DType) -> str:
@@ -259,11 +259,6 @@ def dtype_name(dtype: DType) -> str:
     if dtype == dtypes.bfloat16:
         return "bfloat16"
     return f"{'float' if dtypes.is_float(dtype) else 'uint' if dtypes.is_unsigned(dtype) else 'int'}{dtype.bitsize}"
-
-
-def _bounds(variable: Any) -> tuple[int, int]:
-    step = variable.arg.multiple_of or 1
-    return -(-int(variable.vmin) // step) * step, int(variable.vmax) // step * step
 
 
 def float8_values(name: str) -> list[float]:
