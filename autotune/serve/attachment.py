@@ -102,7 +102,7 @@ class Attachment:
 
     def _hook(self, source: Client | Resolver, options: Options) -> None:
         from autotune.compiler.device.thread_pool import POOL
-        from autotune.compiler.runtime import origins, start_up, symbolic_sizes
+        from autotune.compiler.runtime import onnx_constants, origins, start_up, symbolic_sizes
         from autotune.serve.offers import RecordSource
         from autotune.serve.steps import Steps
 
@@ -113,6 +113,7 @@ class Attachment:
         llm_app.make_importable()
         start_up.keep_the_cpu_s_own_programs(self._undo)
         symbolic_sizes.remember(self._undo)
+        onnx_constants.read_directly(self._undo)
         if CAPTURE_VARIABLE not in os.environ:  # a capture follows each operation through the scheduler, to its line
             start_up.keep_schedules(self._undo)
         self._undo.callback(origins.stop_recording)
