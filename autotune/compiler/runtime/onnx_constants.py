@@ -26,7 +26,7 @@ def read_directly(undo: contextlib.ExitStack) -> None:
 
     def data(tensor: Tensor) -> memoryview:
         if _is_the_loader(sys._getframe(1)) and tensor.dtype.fmt not in (None, "e") and (raw := _in_file(tensor.uop)):
-            return raw.cast(tensor.dtype.fmt, tensor.shape)  # type: ignore[call-overload]
+            return raw.cast(tensor.dtype.fmt, tensor.shape)  # type: ignore[arg-type,return-value]
         return stock(tensor)
 
     capture.patch(undo, Tensor, "data", data)
