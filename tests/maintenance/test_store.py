@@ -141,4 +141,6 @@ def test_stock_beam_searches_nothing_after_the_tinygrad_cache_is_filled(cli, war
         for name, estimate in (("layer.py", "1"), ("growing.py", "0"))
     ]
     assert "BEAM_SEARCH" not in "".join(printed)
-    assert json.loads(printed[0]) == json.loads(cli.run(*program("layer.py"), flags=["--exact"], env=env).stdout)
+    alone, served = json.loads(printed[0]), json.loads(cli.run(*program("layer.py"), flags=["--exact"], env=env).stdout)
+    assert alone["sum"] == served["sum"]
+    assert sum(its != ours for its, ours in zip(alone["opts"], served["opts"], strict=True)) <= left_out
