@@ -102,7 +102,7 @@ class Worker:
     def _plan(self, only: str | None, burst: bool) -> Outlook:
         """Queue the next slices. The consumer calls it before it waits for each one."""
         if time.monotonic() - self._busy_until > IDLE_S:
-            self._measurer.sandbox.close()  # it holds the kernels' buffers, and some drivers' lock on the card
+            self._measurer.sandbox.close()  # it holds the kernels' buffers, and some drivers' lock on the GPU
         if not self._health.is_fit(may_wait=not burst):
             return Outlook.UNFIT
         return Outlook.WORK if self._planner.plan(only) else Outlook.NO_WORK

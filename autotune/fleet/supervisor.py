@@ -1,4 +1,4 @@
-"""`--device AMD:all`: one worker process for each card, started again if it fails."""
+"""`--device AMD:all`: one worker process for each GPU, started again if it fails."""
 
 from __future__ import annotations
 
@@ -30,9 +30,9 @@ class _Card:
 
 
 def usable_cards(first: DeviceName) -> list[int]:
-    """The indices of the cards that tinygrad supports. A driver also lists integrated GPUs, even as its first card.
+    """The indices of the GPUs that tinygrad supports. A driver also lists integrated GPUs, even as its first GPU.
 
-    A card that fails for any other reason stays on the list, since it may recover.
+    A GPU that fails for any other reason stays on the list, since it may recover.
     """
     found, count = [], None
     for index in itertools.count():
@@ -43,12 +43,12 @@ def usable_cards(first: DeviceName) -> list[int]:
             count = sandbox.open().cards
         except DeviceSick as error:
             if _UNSUPPORTED in str(error):
-                log.warning("left out a card: %s", error)
+                log.warning("left out a GPU: %s", error)
                 continue
             if count is None:
                 raise
         finally:
-            sandbox.close()  # some drivers let only one process open a card
+            sandbox.close()  # some drivers let only one process open a GPU
         found.append(index)
     return found
 

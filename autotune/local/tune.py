@@ -76,7 +76,7 @@ def capture_for(
         info = measurer.open()
         device = device or DeviceName.parse(info.name)
         if runs_kernels and not info.on_host_cores:
-            measurer.sandbox.close()  # some drivers let only one process open the card, and the program wants it
+            measurer.sandbox.close()  # some drivers let only one process open the GPU, and the program wants it
     sighted: deque[Sighting] = deque(maxlen=_MOST_COMPILED_EARLY)
     its_cores = usable_cores() // 2  # everything waits for the program, so it gets half of the cores
     kept_idle = measurer.pool.size // 2

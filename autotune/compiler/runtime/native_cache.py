@@ -81,7 +81,7 @@ class Rows:
         return bool(self._with_opts(target, opts))
 
     def remove(self, kernel: Kernel, target: Target, opts: Opts) -> int:
-        """Delete this kernel's rows that hold these opts, for any beam width and card. It opens no device."""
+        """Delete this kernel's rows that hold these opts, for any beam width and GPU. It opens no device."""
         rows, asts = self._with_opts(target, opts), set()
         devices = [target.device, *(f"{target.device}:{index}" for index in range(1, _MOST_CARDS))]
         renderer = Renderer(NativeTarget(target.device))

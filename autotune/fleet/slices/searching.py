@@ -83,7 +83,7 @@ class SliceSearch:
             self._joint.feed()
 
     def keep_the_pool_busy(self) -> None:
-        """On a card, let the pool compile for the next slice while this one promotes."""
+        """On a GPU, let the pool compile for the next slice while this one promotes."""
         goes_on = self._slice.continues and self._context.unfinished and not self._interrupted()
         if goes_on and not self._context.measurer.device.on_host_cores:
             self._joint.feed()

@@ -18,7 +18,7 @@ _STALE_S = 20.0  # a holder that has not renewed for this long is frozen, and it
 
 class DeviceLock:
     def __init__(self, device: DeviceInfo) -> None:
-        card = (device.card or device.name).replace("NV", "CUDA")  # two back ends for the same cards
+        card = (device.card or device.name).replace("NV", "CUDA")  # two back ends for the same GPUs
         name = "host" if device.on_host_cores else re.sub(r"\W", "-", card)
         self._path = os.path.join(tempfile.gettempdir(), f"autotune-device-{name}.lock")
         self._descriptor: int | None = None

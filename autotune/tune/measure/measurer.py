@@ -99,7 +99,7 @@ class Measurer:
 
     @property
     def cores(self) -> int:
-        """How many a kernel can run on here. A card counts as one."""
+        """How many a kernel can run on here. A GPU counts as one."""
         if self.device.target.device == "CPU":
             return min(self.device.threads, usable_cores())
         return usable_cores() if self.device.on_host_cores else 1
@@ -336,7 +336,7 @@ class Measurer:
         return failure
 
     def _measure_floor(self) -> float:
-        """Time the smallest kernel. On a card most of that time is the clock's own, and is taken off later timings."""
+        """Time the smallest kernel. On a GPU most of that time is the clock's own, and is taken off later timings."""
         instance, program = self.pool.result(Task("smallest_kernel"))
         self.sandbox.overhead_s = 0.0
         with self.pool.paused():

@@ -78,7 +78,7 @@ class Sandbox:
         return self._info
 
     def _pin(self, info: DeviceInfo) -> None:
-        """Left to choose again, tinygrad would pass over a card or a compiler that has failed, and take the next."""
+        """Left to choose again, tinygrad would pass over a GPU or a compiler that has failed, and take the next."""
         if self._device is None:
             kind, _, index = info.name.partition(":")
             self._device, self._name = DeviceName(kind, int(index or 0), kind), info.name
@@ -90,7 +90,7 @@ class Sandbox:
     def close(self) -> None:
         """End the sandbox's process.
 
-        On a card it may exit by itself, so that tinygrad's drivers can shut the card down.
+        On a GPU it may exit by itself, so that tinygrad's drivers can shut the GPU down.
         """
         if self._child is not None:
             self._child.finish(EXIT_LIMIT_S if self._info and not self._info.on_host_cores else 0)
