@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Mapping
 from concurrent.futures import Executor
+from functools import partial
 
 from autotune.compiler.codegen.code_hashes import binary_hash, code_hash
 from autotune.compiler.codegen.miscompiles import known_failure
@@ -20,7 +21,7 @@ from autotune.serve.choices import Choice, Reason, Rejected, Rejection, explaine
 from autotune.serve.kept import Kept
 from autotune.serve.known_kernels import KnownKernel, KnownKernels
 from autotune.serve.offers import Answer, Offer, RecordSource
-from autotune.serve.side_by_side import Way, side_by_side
+from autotune.serve.side_by_side import side_by_side
 
 
 class Hook:
@@ -42,7 +43,9 @@ class Hook:
             return schedules.compiled(schedules.ungrouped(schedule), {}), [], []
         try:
             batch = schedules.Batch({known.builder: call for call, known in found.items() if known in answers})
-            ways = {known.builder: _way(known.builder, answer, self._checker) for known, answer in answers.items()}
+            ways = {
+                known.builder: partial(_way, known.builder, answer, self._checker) for known, answer in answers.items()
+            }
             for known, choice in zip(answers, side_by_side(ways, batch.compile)):
                 known.choice = choice
             chosen = {call: known.choice.code for call, known in found.items() if not known.is_apart(known.choice)}
@@ -68,24 +71,20 @@ class Hook:
 
 
 def choose(builder: Builder, answer: Answer, checker: Checker) -> Choice:
-    return side_by_side({builder: _way(builder, answer, checker)})[0]
+    return side_by_side({builder: partial(_way, builder, answer, checker)})[0]
 
 
-def _way(builder: Builder, answer: Answer, checker: Checker) -> Way:
+def _way(builder: Builder, answer: Answer, checker: Checker, threads: Executor) -> Generator[Code | None, None, Choice]:
     """The first offer that builds, loads and is right. With none, the choice is the kernel's own AST."""
-
-    def steps(threads: Executor) -> Generator[Code | None, None, Choice]:
-        rejections: list[Rejection] = []
-        for offer in answer.offers:
-            try:
-                if choice := (yield from _try(builder, offer, checker, threads)):
-                    return explained(choice, answer, rejections)
-            except Rejected as rejected:
-                rejections.append(Rejection(offer, *rejected.args))
-        yield builder.ast
-        return explained(Choice(builder.ast), answer, rejections)
-
-    return steps
+    rejections: list[Rejection] = []
+    for offer in answer.offers:
+        try:
+            if choice := (yield from _try(builder, offer, checker, threads)):
+                return explained(choice, answer, rejections)
+        except Rejected as rejected:
+            rejections.append(Rejection(offer, *rejected.args))
+    yield builder.ast
+    return explained(Choice(builder.ast), answer, rejections)
 
 
 def _try(

@@ -59,7 +59,8 @@ def keeping_them(ast: UOp) -> UOp:
                 at_the_start |= {axis: axis.replace(arg=(next(unused), axis.arg[-1])) for axis in _axes(inner)}
         first = window.src[0].substitute(at_the_start, walk=True)
         along = sorted({*UOp.sink(*bounds).ranges} & {*_axes(window)}, key=lambda axis: axis.arg[:-1])
-        for taps in reversed(list(itertools.product(*(range(int(axis.vmax) + 1) for axis in along))) * bool(along)):
+        every_tap = list(itertools.product(*(range(int(axis.vmax) + 1) for axis in along))) if along else []
+        for taps in reversed(every_tap):
             here = at_the_start | {axis: axis.const_like(tap) for axis, tap in zip(along, taps)}
             is_inside = functools.reduce(operator.and_, bounds).substitute(here, walk=True)
             first = is_inside.where(window.src[0].substitute(here, walk=True), first)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from tinygrad.dtype import DType, dtypes
 from tinygrad.uop.ops import UOp
 
 from autotune.compiler.kernel.identities import identity
+from autotune.compiler.kernel.sparse_reductions import Scan, Scatter
 from autotune.compiler.recipes.kind import FirstTries
 from autotune.compiler.recipes.loops import Unfit
 from autotune.compiler.recipes.vector import expressions
@@ -19,6 +20,8 @@ _FIRST_SLOT = 2500  # beyond any kernel's own, and those of its sums
 _WORTH_THREADS = 30_000  # elements
 _C_TYPES = {dtypes.float32: "float", dtypes.float64: "double", dtypes.bool: "_Bool"}
 _C_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+
+_Found = TypeVar("_Found", Scan, Scatter)
 
 
 def held_as(node: UOp) -> DType:
@@ -85,6 +88,15 @@ def finish(code: Writer, places: Mapping[UOp, Pointer[Scalar]]) -> None:
     loads = {total: each.index(0).cast(total.dtype) for total, each in cells.items()}
     store = code.loops.store.substitute(loads, walk=True)
     code.call("finish", store, instead={cells[total]: place for total, place in places.items()})
+
+
+def along_one_axis(reductions: list[UOp], read: Callable[[UOp], _Found | None], what: str) -> list[_Found]:
+    """Each reduction as `read` finds it. Raises Unfit unless all are of that sort, along the same axis."""
+    require_no_nesting(reductions)
+    found = [each for each in map(read, reductions) if each]
+    if len(found) < len(reductions) or len({each.axis for each in found}) > 1:
+        raise Unfit(f"its reductions are not all {what} along one axis")
+    return found
 
 
 def require_no_nesting(reductions: list[UOp]) -> None:

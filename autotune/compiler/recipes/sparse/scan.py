@@ -7,7 +7,7 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler.kernel import sparse_reductions
 from autotune.compiler.kernel.sparse_reductions import Scan, Shift
 from autotune.compiler.recipes.kind import FirstTries, Kind
-from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
+from autotune.compiler.recipes.loops import KernelLoops, size, volume
 from autotune.compiler.recipes.sparse import cells
 from autotune.compiler.recipes.vector import tasks
 from autotune.compiler.recipes.vector.source import VectorSource
@@ -49,11 +49,7 @@ def build(loops: KernelLoops, rows: int, grain: int) -> VectorSource:
 
 
 def _scans(loops: KernelLoops) -> list[Scan]:
-    cells.require_no_nesting(loops.reductions)
-    found = [each for each in map(sparse_reductions.scan, loops.reductions) if each]
-    if len(found) < len(loops.reductions) or len({each.axis for each in found}) > 1:
-        raise Unfit("its reductions are not all scans along one axis")
-    return found
+    return cells.along_one_axis(loops.reductions, sparse_reductions.scan, "scans")
 
 
 def _run(code: Writer, scans: list[Scan], rows: Span | None) -> None:

@@ -14,7 +14,7 @@ from tinygrad.uop.ops import UOp
 from autotune.compiler.kernel import sparse_reductions
 from autotune.compiler.kernel.sparse_reductions import Scatter
 from autotune.compiler.recipes.kind import FirstTries, Kind
-from autotune.compiler.recipes.loops import KernelLoops, Unfit, size, volume
+from autotune.compiler.recipes.loops import KernelLoops, size, volume
 from autotune.compiler.recipes.sparse import cells
 from autotune.compiler.recipes.vector import tasks
 from autotune.compiler.recipes.vector.code import LANES
@@ -67,11 +67,7 @@ def build(loops: KernelLoops, lanes: int, block: int, grain: int) -> VectorSourc
 
 
 def _scatters(loops: KernelLoops) -> list[Scatter]:
-    cells.require_no_nesting(loops.reductions)
-    found = [each for each in map(sparse_reductions.scatter, loops.reductions) if each]
-    if len(found) < len(loops.reductions) or len({each.axis for each in found}) > 1:
-        raise Unfit("its reductions are not all scatters along one axis")
-    return found
+    return cells.along_one_axis(loops.reductions, sparse_reductions.scatter, "scatters")
 
 
 def _most_outputs(scatters: Sequence[Scatter]) -> int:
